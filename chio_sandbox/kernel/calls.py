@@ -1,0 +1,108 @@
+"""What a broker asks, what a guard is shown, and what a refusal says."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from enum import Enum
+from typing import Literal, NamedTuple, Protocol
+
+from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.canonical import Json
+from chio_sandbox.kernel.errors import ChioError
+
+Kind = Literal["file", "folder", "link", "special", "device"]
+Access = Literal["read", "write"]
+
+
+class Action(Enum):
+    SEE = "see"  # learn that the name exists, and its attributes
+    READ = "read"
+    EDIT = "edit"  # change the bytes
+    ALTER = "alter"  # change the mode, times or extended attributes
+    REMOVE = "remove"
+    PLACE = "place"  # make the name, or replace what it names
+    ALIAS = "alias"  # give the file a second name
+
+
+@dataclass(slots=True)
+class Touch:
+    """One thing that a call does to one path."""
+
+    action: Action
+    path: str
+    kind: Kind | None = None  # PLACE: what comes to be there
+    mode: int = 0  # the permission bits being set
+    content: bytes | None = None  # the file's bytes, or the link's text, once the call is done
+    source: str | None = None  # PLACE by rename or link: where it is now
+    linked: bool = False  # PLACE: the source keeps its name
+    moved: tuple[str, str] | None = None  # PLACE: the old and new path of the folder that carries it along
+
+    @property
+    def access(self) -> Access:
+        return "read" if self.action in (Action.SEE, Action.READ) else "write"
+
+
+@dataclass(slots=True)
+class Call:
+    server: str
+    tool: str
+    parameters: Json
+    touches: tuple[Touch, ...] = ()
+
+
+def file_call(op: str, *touches: Touch, **details: object) -> Call:
+    """The first touch names the call. One that also writes is a write."""
+    tool = "write" if any(touch.access == "write" for touch in touches) else "read"
+    return Call("fs", tool, {"op": op, "path": paths.to_wire(touches[0].path), **details}, touches)
+
+
+class Refusal(NamedTuple):
+    guard: str  # "kernel" for the kernel's own checks
+    reason: str
+    touch: Touch | None = None
+
+
+class Refused(ChioError):
+    """Raised once the deny receipt is in the log."""
+
+    def __init__(self, refusal: Refusal) -> None:
+        super().__init__(refusal.reason)
+        self.refusal = refusal
+
+
+class Files(Protocol):
+    """Facts about protected files. No method follows a link, and one that can't tell raises."""
+
+    def kind(self, path: str) -> Kind | None:
+        """None if nothing is there."""
+
+    def content(self, path: str) -> bytes:
+        """A file's bytes or a link's text. Raises if it is too large to judge."""
+
+    def walk(self, path: str) -> Iterator[tuple[str, Kind]]:
+        """All that lies beneath a folder."""
+
+    def is_tracked(self, path: str) -> bool:
+        """Whether git's index holds exactly this content."""
+
+    def is_own(self, path: str) -> bool:
+        """Whether the worker was the last to write this file."""
+
+    def has_back_door(self, path: str) -> bool:
+        """Whether the file can be changed other than by this name: it is open for writing, or linked."""
+
+    def is_locked_outside(self, path: str) -> bool:
+        """Whether a process outside this run holds a lock on the file."""
+
+
+class Guard:
+    """Objects to touches that the grant covers. A guard that raises has refused."""
+
+    name: str
+    hides = False  # whether it ever objects to Action.SEE; look-ups skip the others
+
+    def objection(self, touch: Touch, files: Files) -> str | None:
+        raise NotImplementedError
+
+    def judges_content(self, path: str, files: Files) -> bool:
+        """Whether each write to this file must be shown to the guard before it is made."""
+        return False

@@ -1,0 +1,21 @@
+"""The errors that users see. Each message is one line that names the cause and the cure."""
+
+
+class ChioError(Exception):
+    """Base of every error that chio-sandbox raises on purpose."""
+
+
+class InputError(ChioError):
+    """A flag, a file or a value is not usable as given."""
+
+
+class StateError(ChioError):
+    """The state folder is damaged, or can't be written."""
+
+
+class SandboxError(ChioError):
+    """The host could not confine the worker."""
+
+
+class FormatError(ChioError):
+    """A token, receipt or checkpoint is not in the wire format."""

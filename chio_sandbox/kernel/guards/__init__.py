@@ -1,0 +1,1 @@
+"""Guards narrow what a grant permits. None can widen it."""

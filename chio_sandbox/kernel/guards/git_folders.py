@@ -1,0 +1,156 @@
+"""Which changes would make the host's git run a program.
+
+Git obeys any folder that has the right entries, whatever it is called. So a folder counts as git's if it is
+named `.git` or has those entries, and the change that completes them is judged with all that is already there.
+"""
+
+import re
+from collections.abc import Callable
+
+from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.calls import Action, Files, Kind, Touch
+from chio_sandbox.kernel.guards import gitconfig
+
+_CONFIGS = ("config", "config.worktree")
+_JUDGED = (*_CONFIGS, "commondir")
+_MARKERS = ("objects", "refs", "head", "commondir")
+RELEVANT = re.compile(r"/(\.git|hooks)(/|\Z)|/(config(\.worktree)?|commondir|objects|refs|head)\Z", re.IGNORECASE)
+
+_POINTER = re.compile(r"gitdir: ((?:\.\./)*|/(?:[^/\n]+/)*?)\.git/(?:modules|worktrees)((?:/[^/\r\n]+)+)\n?")
+_HOOK = "the host's git would run it as a hook"
+_MISDIRECTS = "it would point the host's git at a folder that is not guarded"
+
+_KindOf = Callable[[str], Kind | None]
+
+
+class GitFolders:
+    def __init__(self, workspace_on_host: str) -> None:
+        self._workspace_on_host = workspace_on_host
+
+    def is_judged(self, path: str, kind_of: _KindOf) -> bool:
+        folder, name = paths.split(path)
+        return name.lower() == ".git" or (name.lower() in _JUDGED and _is_git_folder(folder, kind_of))
+
+    def objection(self, touch: Touch, files: Files) -> str | None:
+        kind_after = _kinds_after(touch, files)
+        if reason := self._entry_objection(touch, files, kind_after, trust_present=True):
+            return reason
+        folder, name = paths.split(touch.path)
+        if (
+            touch.action is Action.PLACE
+            and name.lower() in _MARKERS
+            and _is_git_folder(folder, kind_after)
+            and not _is_git_folder(folder, files.kind)
+        ):
+            return self._contents_objection(folder, files, kind_after)
+        return None
+
+    def _contents_objection(self, folder: str, files: Files, kind_after: _KindOf) -> str | None:
+        """Judge what a folder holds as though it were being put there now."""
+        entries = [(path, files.kind(path)) for path in (paths.join(folder, name) for name in (*_JUDGED, "hooks"))]
+        if entries[-1][1] == "folder":
+            entries += files.walk(entries[-1][0])
+        for path, kind in entries:
+            planted = Touch(Action.PLACE, path, kind, source=path)
+            if kind and (reason := self._entry_objection(planted, files, kind_after, trust_present=False)):
+                return f"it would make a git folder around {path}, and {reason}"
+        return None
+
+    def _entry_objection(self, touch: Touch, files: Files, kind_after: _KindOf, trust_present: bool) -> str | None:
+        path = touch.path
+        folder, name = paths.split(path)
+        if _is_hook(touch, files, kind_after):
+            return _HOOK
+        judged = self.is_judged(path, kind_after)
+        if touch.action is Action.PLACE and touch.kind == "link":
+            # The host's git writes through links, so one in its folder may lead only to a sibling.
+            leads_to = _content_after(touch, files)
+            if judged or ("/.git/" in path.lower() and (b"/" in leads_to or leads_to == b"..")):
+                return _MISDIRECTS
+        if not judged or touch.action in (Action.REMOVE, Action.ALTER) or touch.kind == "folder":
+            return None
+        if touch.action is Action.ALIAS or touch.linked or (touch.source and files.has_back_door(touch.source)):
+            return "git's settings could then be changed unseen, by another name or an open handle"
+        content = _content_after(touch, files)
+        if name.lower() in _CONFIGS:
+            present = files.content(path) if trust_present and files.kind(path) == "file" else b""
+            return self._config_objection(folder, content, present)
+        text = content.decode(errors="surrogateescape")
+        if name.lower() == "commondir":
+            is_worktree = paths.split(folder)[0].endswith("/worktrees")
+            return None if is_worktree and text in ("", "../..", "../..\n") else _MISDIRECTS
+        return None if not text or self._points_at_own_repository(folder, text) else _MISDIRECTS
+
+    def _config_objection(self, folder: str, content: bytes, present: bytes) -> str | None:
+        settings = gitconfig.parse(content)
+        if settings is None:
+            return "it is not plain git configuration"
+        kept = set(gitconfig.parse(present) or ())
+        for setting in settings:
+            if not (setting in kept or gitconfig.is_inert(setting) or _is_submodule_tree(folder, setting)):
+                # The subsection is left out: it can be a URL with a password in it.
+                section, key = setting[0].split(".")[0], setting[0].rsplit(".")[-1]
+                return f"the git setting {section}.{key} could make the host run a program"
+        return None
+
+    def _points_at_own_repository(self, folder: str, text: str) -> bool:
+        """Only the `.git` of the workspace or of a folder above the pointer: no link can be slipped into those."""
+        match = _POINTER.fullmatch(text)
+        if not match or ".." in match[2].split("/"):
+            return False
+        if not match[1].startswith("/"):
+            return paths.is_under(folder, paths.WORKSPACE) and match[1].count("../") < folder.count("/")
+        owner = match[1].rstrip("/")
+        if not paths.is_under(owner, self._workspace_on_host):
+            return False
+        owner = paths.rebase(owner, self._workspace_on_host, paths.WORKSPACE)
+        return owner == paths.WORKSPACE or paths.is_under(folder, owner)
+
+
+def _is_git_folder(folder: str, kind_of: _KindOf) -> bool:
+    def has(*names: str) -> bool:
+        return all(kind_of(paths.join(folder, name)) for name in names)
+
+    return folder.lower().endswith("/.git") or has("objects", "refs") or has("commondir", "HEAD")
+
+
+def _is_hook(touch: Touch, files: Files, kind_after: _KindOf) -> bool:
+    folder, name = paths.split(touch.path)
+    if name.lower() == "hooks" and _is_git_folder(folder, kind_after):
+        return (touch.kind or files.kind(touch.path)) == "link"
+    return not name.endswith(".sample") and any(
+        above.lower().endswith("/hooks") and _is_git_folder(paths.split(above)[0], kind_after)
+        for above in paths.ancestors(touch.path)
+    )
+
+
+def _is_submodule_tree(folder: str, setting: gitconfig.Setting) -> bool:
+    """A submodule's settings name its work tree, which must lie beside the `.git` that holds them."""
+    key, value = setting
+    owner, found, _ = folder.partition("/.git/modules/")
+    if key != "core.worktree" or not found or not re.fullmatch(r"(\.\./)++((?!\.\.?(/|\Z))[^/]++/?)++", value):
+        return False
+    tree = paths.normalise(f"{folder}/{value}")
+    return tree is not None and tree.startswith(owner + "/") and "/.git/" not in tree.lower() + "/"
+
+
+def _content_after(touch: Touch, files: Files) -> bytes:
+    if touch.content is not None:
+        return touch.content
+    # Opening a file for writing changes nothing yet: each write is judged as it comes.
+    return files.content(touch.source) if touch.source else b""
+
+
+def _kinds_after(touch: Touch, files: Files) -> _KindOf:
+    """What is where once the touch is done. What arrives by a rename brings its old neighbours along."""
+    if touch.action is not Action.PLACE:
+        return files.kind
+
+    def kind_of(path: str) -> Kind | None:
+        if path.lower() == touch.path.lower():
+            return touch.kind
+        if touch.moved and paths.is_under(path, touch.moved[1]):
+            return files.kind(paths.rebase(path, touch.moved[1], touch.moved[0]))
+        return files.kind(path)
+
+    return kind_of

@@ -1,0 +1,76 @@
+"""Git's configuration syntax, and which settings are known to name no program."""
+
+import re
+
+Setting = tuple[str, str]  # "section.subsection.key", with section and key in lower case, and its value
+
+# Narrower than git's own grammar: what the two might read differently is not read at all.
+_HEADER = re.compile(r'[ \t]*\[([A-Za-z0-9.-]+)(?:[ \t]+"((?:[^"\\\n]|\\[^\n])*)")?\]')
+_BLANK = re.compile(r"[ \t]*(?:[#;][^\n]*)?(?:\n|\Z)")
+_SETTING = re.compile(
+    r"""[ \t]*([A-Za-z][A-Za-z0-9-]*)[ \t]*
+        (?: = ((?: [^"\\\n\#;] | \\. | "(?:[^"\\\n]|\\.)*+" )*+) (?:[\#;][^\n]*)? )?
+        (?:\n|\Z)""",
+    re.VERBOSE | re.DOTALL,
+)
+_ESCAPES = {"\n": "", "n": "\n", "t": "\t", "b": "\b"}
+
+# An allow-list, since git has dozens of settings that run a program and adds more with each release.
+_INERT = re.compile(
+    r"""
+      core\.( repositoryformatversion | filemode | bare | logallrefupdates | ignorecase | symlinks | eol
+            | precomposeunicode | autocrlf | safecrlf | quotepath | abbrev | compression | whitespace | longpaths
+            | sparsecheckout(cone)? | untrackedcache | splitindex | preloadindex | commitgraph | commentchar
+            | trustctime | checkstat )
+    | extensions\.( objectformat | refstorage | worktreeconfig | relativeworktrees | preciousobjects )
+    | (user|author|committer)\.( name | email | useconfigonly )
+    | remote\..+\.( fetch | push | tagopt | mirror | prune | prunetags | promisor | partialclonefilter | gh-resolved )
+    | branch\..+\.( merge | rebase | description | vscode-merge-base | gh-merge-base )
+    | branch\.( autosetupmerge | autosetuprebase | sort )
+    | submodule\.( active | recurse ) | submodule\..+\.( active | branch | ignore | shallow )
+    | (commit|tag)\.( gpgsign | verbose | sort ) | init\.defaultbranch
+    | pull\.( rebase | ff ) | push\.( default | autosetupremote | followtags ) | fetch\.( prune | prunetags )
+    | merge\.( ff | conflictstyle | renames | renamelimit | log ) | rebase\.( autosquash | autostash | updaterefs )
+    | diff\.( renames | renamelimit | algorithm | colormoved | mnemonicprefix | noprefix )
+    | gc\.( auto | autodetach | autopacklimit | pruneexpire | reflogexpire ) | maintenance\.( auto | autodetach )
+    | receive\.( denycurrentbranch | denynonfastforwards ) | lfs\.repositoryformatversion
+    | (advice|color|rerere|status|index|pack|feature|grep)\..+ | log\.( date | decorate | follow )
+    """,
+    re.VERBOSE,
+)
+_LOCATION = re.compile(r"(remote|submodule)\..+\.(push)?url|branch\..+\.(push)?remote|remote\.pushdefault")
+_HELPER = re.compile(r"-|.*::|(?!(https?|ssh|git|file)://)[^/]*://", re.DOTALL)
+_FALSE = ("false", "no", "off", "0")
+
+
+def parse(content: bytes) -> list[Setting] | None:
+    """None if it isn't plain git configuration."""
+    text = content.decode(errors="surrogateescape").removeprefix("\ufeff").replace("\r\n", "\n")
+    if "\0" in text or "\r" in text:
+        return None
+    settings, section, at = [], None, 0
+    while at < len(text):
+        if match := _HEADER.match(text, at):
+            section = match[1].lower() + ("" if match[2] is None else "." + re.sub(r"\\(.)", r"\1", match[2]))
+        elif not (match := _BLANK.match(text, at)):
+            if not (section and (match := _SETTING.match(text, at))):
+                return None
+            value = "true" if match[2] is None else _unquote(match[2])
+            settings.append((f"{section}.{match[1].lower()}", value))
+        at = match.end()
+    return settings
+
+
+def is_inert(setting: Setting) -> bool:
+    key, value = setting
+    if _LOCATION.fullmatch(key):
+        return not _HELPER.match(value.strip())
+    if re.fullmatch(r"submodule\..+\.update", key):
+        return value in ("checkout", "rebase", "merge", "none")
+    if key == "core.fsmonitor":
+        return value.lower() in _FALSE
+    return _INERT.fullmatch(key) is not None
+
+
+def _unquote(raw: str) -> str:
+    return re.sub(r'\\(.)|"', lambda match: _ESCAPES.get(match[1], match[1] or ""), raw.strip(" \t"), flags=re.DOTALL)

@@ -1,0 +1,71 @@
+"""The `host-executed` guard: a worker can't plant what the host would later run unasked."""
+
+import re
+
+from chio_sandbox.kernel.calls import Action, Files, Guard, Touch
+from chio_sandbox.kernel.guards import git_folders
+
+NAME = "host-executed"
+REASON = "the host would later run or obey it unasked"
+
+# At any depth. A folder here is guarded with all that it holds.
+GUARDED = (
+    "chio.toml",
+    ".envrc",
+    "mise.toml",
+    ".mise.toml",
+    "mise.local.toml",
+    ".mise.local.toml",
+    ".husky",
+    ".pre-commit-config.yaml",
+    "lefthook.yml",
+    ".lefthook.yml",
+    "lefthook-local.yml",
+    ".vscode/tasks.json",
+    ".vscode/settings.json",
+    ".vscode/launch.json",
+    ".vscode/mcp.json",
+    ".idea/workspace.xml",
+    ".idea/watcherTasks.xml",
+    ".idea/startup.xml",
+    ".idea/runConfigurations",
+    ".zed/tasks.json",
+    ".zed/settings.json",
+    ".devcontainer/devcontainer.json",
+    ".devcontainer.json",
+    ".exrc",
+    ".nvim.lua",
+    ".dir-locals.el",
+    ".mcp.json",
+    ".claude/settings.json",
+    ".claude/settings.local.json",
+    ".claude/hooks",
+    ".codex/config.toml",
+    ".codex/hooks.json",
+    ".cursor/hooks.json",
+    ".cursor/mcp.json",
+    ".gemini/settings.json",
+    ".aider.conf.yml",
+)
+_GUARDED = re.compile(rf"/({'|'.join(map(re.escape, GUARDED))})(/|\Z)|\.code-workspace\Z", re.IGNORECASE)
+_HOLDERS = tuple({"/" + name.split("/")[0] for name in GUARDED if "/" in name})
+
+
+class HostExecutedGuard(Guard):
+    name = NAME
+
+    def __init__(self, workspace_on_host: str) -> None:
+        self._git = git_folders.GitFolders(workspace_on_host)
+
+    def objection(self, touch: Touch, files: Files) -> str | None:
+        if touch.action is Action.READ:
+            return None
+        # Removal is refused too. Git replaces a file by removing it first, and would otherwise lose it.
+        if _GUARDED.search(touch.path):
+            return REASON
+        if touch.kind == "link" and touch.path.lower().endswith(_HOLDERS):
+            return REASON
+        return self._git.objection(touch, files) if git_folders.RELEVANT.search(touch.path) else None
+
+    def judges_content(self, path: str, files: Files) -> bool:
+        return self._git.is_judged(path, files.kind)

@@ -1,0 +1,116 @@
+"""Guards that go by path alone: the user's rules, and the places that a launch must protect."""
+
+import re
+from collections.abc import Collection, Iterable
+
+from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.calls import Action, Files, Guard, Touch
+
+
+class PathRule(Guard):
+    """Denies "read", "write" or "see" under each path. `patterns` may hold `*`, `?` and `**`; `literals` don't."""
+
+    def __init__(
+        self,
+        name: str,
+        reason: str,
+        deny: Collection[str],
+        *,
+        literals: Iterable[str] = (),
+        patterns: Iterable[str] = (),
+    ) -> None:
+        self.name = name
+        self.hides = "see" in deny
+        self._reason = reason
+        self._deny = deny
+        self._literals = list(literals)
+        self._patterns = []
+        fixed = list(self._literals)
+        for pattern in patterns:
+            if is_pattern(pattern):
+                self._patterns.append([None if part == "**" else _compile(part) for part in _segments(pattern)])
+                fixed.append(re.split(r"[*?]", pattern)[0] + "*")
+            else:
+                self._literals.append(pattern)
+                fixed.append(pattern)
+        self._above = {folder for path in fixed for folder in paths.ancestors(path)}
+
+    def objection(self, touch: Touch, files: Files) -> str | None:
+        if touch.access in self._deny and self._covers(touch.path):
+            return self._reason
+        # A link in place of a folder above the path would let the worker choose what the path leads to.
+        if "write" in self._deny and touch.action is Action.PLACE and touch.kind == "link":
+            return self._reason if touch.path in self._above else None
+        return None
+
+    def _covers(self, path: str) -> bool:
+        return any(paths.is_under(path, literal) for literal in self._literals) or any(
+            _matches_start(pattern, _segments(path)) for pattern in self._patterns
+        )
+
+
+class KeptName(Guard):
+    """A name that must go on existing, though what lies under it may change."""
+
+    def __init__(self, name: str, reason: str, path: str) -> None:
+        self.name = name
+        self._reason = reason
+        self._path = path
+
+    def objection(self, touch: Touch, files: Files) -> str | None:
+        return self._reason if touch.action is Action.REMOVE and touch.path == self._path else None
+
+
+class ImportPathRule(Guard):
+    """Keeps a worker from planting any of `modules` in folders that Python searches for them."""
+
+    def __init__(self, name: str, reason: str, folders: Collection[str], modules: Collection[str]) -> None:
+        self.name = name
+        self._reason = reason
+        self._folders = folders
+        self._modules = modules
+
+    def objection(self, touch: Touch, files: Files) -> str | None:
+        if touch.access == "read":
+            return None
+        for folder in self._folders:
+            if touch.kind == "link" and paths.is_under(folder, touch.path):
+                return self._reason
+            if touch.path.startswith(folder + "/"):
+                first, *rest = touch.path[len(folder) + 1 :].split("/")
+                module, _, suffix = first.partition(".")
+                if module not in self._modules:
+                    continue
+                # A folder shadows an installed module only once it has an __init__.
+                is_package = touch.kind == "link" if not rest else rest[0].startswith("__init__.")
+                if suffix.endswith(("py", "pyc", "so")) or (not suffix and is_package):
+                    return self._reason
+        return None
+
+
+def is_pattern(path: str) -> bool:
+    return "*" in path or "?" in path
+
+
+def _segments(path: str) -> list[str]:
+    return path.split("/")[1:]
+
+
+def _compile(segment: str) -> re.Pattern[str]:
+    # Atomic groups keep matching linear: a cloned repository's rules must not be able to hang the broker.
+    first, *later = [re.escape(piece).replace(r"\?", ".") for piece in segment.split("*")]
+    middle = "".join(f"(?>.*?{piece})" for piece in later[:-1])
+    return re.compile(first + middle + (f".*{later[-1]}" if later else ""), re.DOTALL)
+
+
+def _matches_start(pattern: list[re.Pattern[str] | None], names: list[str]) -> bool:
+    """Whether `pattern`, in which None is `**`, matches the path or a folder above it."""
+    reached = {0}
+    for part in pattern:
+        if part is None:
+            reached = set(range(min(reached), len(names) + 1))
+        else:
+            reached = {at + 1 for at in reached if at < len(names) and part.fullmatch(names[at])}
+        if not reached:
+            return False
+    return True

@@ -1,0 +1,58 @@
+"""The `secrets` guard: credentials that lie in the workspace can't be read or changed."""
+
+import re
+from collections.abc import Collection
+
+from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.calls import Files, Guard, Touch
+
+NAME = "secrets"
+
+_SECRET = re.compile(
+    r"""/(
+        \.env | \.env[._-][^/]* | [^/]+\.env | \.envrc | \.dev\.vars
+      | [._]netrc | \.pypirc | \.pgpass | \.git-credentials | \.htpasswd | \.vault-token | \.s3cfg
+      | id_(rsa|dsa|ecdsa|ed25519)(_sk)? | [^/]+\.(key|p12|pfx|jks|keystore|ppk)
+      | \.ssh/[^/]+ | \.aws/credentials | \.docker/config\.json | \.kube/config | \.cargo/credentials(\.toml)?
+    )\Z""",
+    re.VERBOSE | re.IGNORECASE,
+)
+_HARMLESS = re.compile(
+    r"[/._-](example|sample|template|tmpl|dist|defaults)(\.env)?\Z|\.pub\Z|/\.ssh/(known_hosts|config)\Z",
+    re.IGNORECASE,
+)
+# These names are as often public as not, so their content decides.
+_MAYBE_SECRET = re.compile(
+    r"(\.pem|/\.npmrc|/\.yarnrc\.yml|/(credentials|service[-_]?account[^/]*|client_secret[^/]*)\.json)\Z",
+    re.IGNORECASE,
+)
+_SECRET_CONTENT = re.compile(
+    rb"""PRIVATE\ KEY-----
+      | "(client_secret|refresh_token)"
+      | (_auth|_authToken|_password|npmAuthToken|npmAuthIdent) [ \t]*[=:][ \t]* ["']? [^\s"'$]""",
+    re.VERBOSE,
+)
+
+
+class SecretsGuard(Guard):
+    """`linked` holds the files that secret names lead to by symbolic link."""
+
+    name = NAME
+
+    def __init__(self, linked: Collection[str] = ()) -> None:
+        self._linked = linked
+
+    def objection(self, touch: Touch, files: Files) -> str | None:
+        path = touch.path
+        by_name = has_secret_name(path) or path in self._linked
+        if not (by_name or _MAYBE_SECRET.search(path)) or not paths.is_under(path, paths.WORKSPACE):
+            return None
+        if files.kind(path) != "file" or files.is_own(path):
+            return None
+        if not (by_name or _SECRET_CONTENT.search(files.content(path))) or files.is_tracked(path):
+            return None
+        return "it looks like a credential, and git does not track it"
+
+
+def has_secret_name(path: str) -> bool:
+    return _SECRET.search(path) is not None and _HARMLESS.search(path) is None

@@ -1,0 +1,60 @@
+"""Paths as grants and receipts spell them: absolute, normalised, and split on "/" alone."""
+
+import re
+from collections.abc import Iterator
+
+WORKSPACE = "/workspace"
+
+# A byte that isn't UTF-8 becomes %80..%FF. A real "%" is escaped only where it would read as an escape.
+_NEEDS_ESCAPE = re.compile("[\udc80-\udcff]|%(?=25|[89A-F][0-9A-F])")
+_ESCAPE = re.compile("%(25|[89A-F][0-9A-F])")
+
+
+def is_under(path: str, prefix: str) -> bool:
+    """Whether `path` is `prefix` or lies beneath it, by whole segments."""
+    return path.startswith(prefix) and (len(path) == len(prefix) or path[len(prefix)] == "/" or prefix == "/")
+
+
+def join(folder: str, name: str) -> str:
+    return f"/{name}" if folder == "/" else f"{folder}/{name}"
+
+
+def split(path: str) -> tuple[str, str]:
+    folder, _, name = path.rpartition("/")
+    return folder or "/", name
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """Every folder above `path`, nearest first."""
+    while path != "/":
+        path = split(path)[0]
+        yield path
+
+
+def rebase(path: str, old: str, new: str) -> str:
+    """`path`, which is under `old`, as it would be called under `new`."""
+    return new + path[len(old) :]
+
+
+def normalise(path: str) -> str | None:
+    """Drop empty and "." segments and cancel "..". None if the path is relative or climbs above the root."""
+    if not path.startswith("/") or "\0" in path:
+        return None
+    segments: list[str] = []
+    for segment in path.split("/"):
+        if segment == "..":
+            if not segments:
+                return None
+            segments.pop()
+        elif segment not in ("", "."):
+            segments.append(segment)
+    return "/" + "/".join(segments)
+
+
+def to_wire(name: str) -> str:
+    """Make a name (with surrogate escapes for bytes that aren't UTF-8) fit for JSON, reversibly."""
+    return _NEEDS_ESCAPE.sub(lambda match: f"%{ord(match[0]) & 0xFF:02X}", name)
+
+
+def from_wire(text: str) -> str:
+    return _ESCAPE.sub(lambda match: "%" if match[1] == "25" else chr(0xDC00 + int(match[1], 16)), text)

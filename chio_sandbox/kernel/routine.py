@@ -1,0 +1,33 @@
+"""Refusals that aren't news. They are enforced and recorded like any other, but left out of summaries."""
+
+import re
+from collections.abc import Collection
+
+from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.calls import Action, Touch
+
+# What tools look for in every folder above the one they start in.
+_SETTINGS = re.compile(
+    r"""
+      \.git | \.git(ignore|attributes|modules) | HEAD | objects | \.hg | \.svn | \.jj | \.sl | \.bzr
+    | \.(rg|fd)?ignore | \.editorconfig | \.config | \.tool-versions | \.?mise(\.local)?\.toml | chio\.toml
+    | pyproject\.toml | setup\.(cfg|py) | \.?(tox|pytest|mypy|ruff|uv)\.(ini|toml) | conftest\.py | __init__\.pyi?
+    | pyvenv\.cfg | \.venv | \.(python|node|ruby|java|go)-version | \.flake8 | \.?pylintrc | \.coveragerc
+    | node_modules | package(-lock)?\.json | [tj]sconfig\.json | \.nvmrc | \.npmrc | \.yarnrc(\.yml)? | yarn\.lock
+    | pnpm-(workspace|lock)\.yaml | \.(babel|eslint|prettier|browserslist|mocha)rc(\.\w+)? | \w+\.config\.[cm]?[jt]s
+    | Cargo\.(toml|lock) | \.cargo | rust-toolchain(\.toml)? | \.?(rustfmt|clippy)\.toml | go\.(mod|work)
+    | Gemfile | \.bundle | \.mvn | pom\.xml | settings\.gradle(\.kts)? | \.clang-(format|tidy)
+    | CLAUDE(\.local)?\.md | AGENTS\.md | \.claude | \.codex | \.mcp\.json | \.dockerenv
+    """,
+    re.VERBOSE,
+)
+
+
+def is_routine(touch: Touch, workspace_parents: Collection[str]) -> bool:
+    if touch.action is Action.SEE:
+        folder, name = paths.split(touch.path)
+        return folder in workspace_parents and _SETTINGS.fullmatch(name) is not None
+    # Python tries to cache bytecode beside every module, and does as well without.
+    folder, name = paths.split(touch.path)
+    in_cache = name == "__pycache__" or (folder.endswith("/__pycache__") and ".pyc" in name)
+    return in_cache and touch.access == "write"

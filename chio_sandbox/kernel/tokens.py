@@ -1,0 +1,161 @@
+"""Capability tokens: their shape, how a root is issued, and the checks that need no state."""
+
+from collections.abc import Collection, Mapping
+from itertools import pairwise
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.canonical import Json, canonical
+from chio_sandbox.kernel.errors import FormatError
+from chio_sandbox.kernel.signing import Signer, signature_holds
+
+SCHEMA = "chio.capability.v1"
+MAX_TOKEN_BYTES = 1 << 20
+MAX_DELEGATION_DEPTH = 16
+
+_Key = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
+_Time = Annotated[int, msgspec.Meta(ge=0)]
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
+_Operation = Literal["invoke", "read_result", "read", "subscribe", "get", "delegate"]
+
+
+class _Closed(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """An unknown member might be a restriction, so it is never ignored."""
+
+
+class Constraint(_Closed, frozen=True):
+    type: str
+    value: Any = None
+
+
+class Money(_Closed, frozen=True):
+    units: Annotated[int, msgspec.Meta(ge=0)]
+    currency: str
+
+
+class ToolGrant(_Closed, frozen=True):
+    server_id: str
+    tool_name: str
+    operations: tuple[_Operation, ...]
+    constraints: tuple[Constraint, ...] = ()
+    max_invocations: _Count | None = None
+    max_cost_per_invocation: Money | None = None
+    max_total_cost: Money | None = None
+    dpop_required: bool = False
+
+
+class TokenScope(_Closed, frozen=True):
+    grants: tuple[ToolGrant, ...] = ()
+    resource_grants: tuple[Json, ...] = ()
+    prompt_grants: tuple[Json, ...] = ()
+
+
+class CallBudget(_Closed, frozen=True):
+    scope: Literal["capability", "delegation_family"]
+    max_invocations: _Count
+    root_binding: Json | None = None
+
+
+class Token(_Closed, frozen=True):
+    id: Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
+    issuer: _Key
+    subject: _Key
+    scope: TokenScope
+    issued_at: _Time
+    expires_at: _Time
+    signature: str
+    schema: Literal["chio.capability.v1"] = "chio.capability.v1"
+    delegation_chain: Annotated[tuple[Json, ...], msgspec.Meta(max_length=MAX_DELEGATION_DEPTH)] = ()
+    attenuation_proof: Json | None = None
+    scope_attenuations: tuple[Json, ...] = ()
+    budget_share_bps: Annotated[int, msgspec.Meta(ge=0, le=10_000)] | None = None
+    aggregate_invocation_budget: CallBudget | None = None
+    caveats: tuple[Any, ...] = ()
+    algorithm: str | None = None
+
+
+def decode(wire: Json) -> Token:
+    """Check the shape only. The result is unverified."""
+    if len(canonical(wire)) > MAX_TOKEN_BYTES:
+        raise FormatError(f"the token is larger than {MAX_TOKEN_BYTES >> 20} MiB")
+    try:
+        return msgspec.convert(wire, Token)
+    except msgspec.ValidationError as error:
+        raise FormatError(str(error)) from None
+
+
+def issue_root(
+    issuer: Signer,
+    *,
+    token_id: str,
+    subject: str,
+    files: Mapping[str, Collection[str]],
+    issued_at: int,
+    expires_at: int,
+    max_calls: int | None = None,
+) -> Json:
+    """A token to launch a worker and to use `files`, which maps a path prefix to "read", "write" or both."""
+    grants: list[Json] = [{"server_id": "process", "tool_name": "launch", "operations": ["invoke"]}]
+    grants += [
+        {
+            "server_id": "fs",
+            "tool_name": access,
+            "operations": ["invoke"],
+            "constraints": [{"type": "path_prefix", "value": paths.to_wire(prefix)}],
+        }
+        for prefix, accesses in files.items()
+        for access in sorted(accesses)
+    ]
+    body: Json = {
+        "schema": SCHEMA,
+        "id": token_id,
+        "issuer": issuer.public_key,
+        "subject": subject,
+        "scope": {"grants": grants},
+        "issued_at": issued_at,
+        "expires_at": expires_at,
+    }
+    if max_calls is not None:
+        body["aggregate_invocation_budget"] = {"scope": "capability", "max_invocations": max_calls}
+    return sign(body, issuer)
+
+
+def sign(body: Json, issuer: Signer) -> Json:
+    return {**body, "signature": issuer.sign("token", _signed_bytes(body))}
+
+
+def signature_valid(wire: Json) -> bool:
+    return signature_holds("token", _signed_bytes(wire), wire.get("issuer"), wire.get("signature"))
+
+
+def time_status(token: Token, now: float) -> Literal["valid", "not_yet_valid", "expired"]:
+    if now < token.issued_at:
+        return "not_yet_valid"
+    return "valid" if now < token.expires_at else "expired"
+
+
+def chain_shape_valid(token: Token, max_depth: int = MAX_DELEGATION_DEPTH) -> bool:
+    """Whether the links are signed, joined and in time order. It says nothing of what they delegate."""
+    links = token.delegation_chain
+    return (
+        len(links) <= max_depth
+        and all(_link_signed(link) for link in links)
+        and all(
+            earlier.get("delegatee") == later["delegator"] and earlier["timestamp"] <= later["timestamp"]
+            for earlier, later in pairwise(links)
+        )
+    )
+
+
+def _link_signed(link: Json) -> bool:
+    body = {name: value for name, value in link.items() if name != "signature"}
+    return isinstance(link.get("timestamp"), int) and signature_holds(
+        "link", canonical(body), link.get("delegator"), link.get("signature")
+    )
+
+
+def _signed_bytes(wire: Json) -> bytes:
+    body = {name: value for name, value in wire.items() if name not in ("signature", "algorithm")}
+    return canonical({"schema": SCHEMA, **body})

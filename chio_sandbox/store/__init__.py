@@ -1,0 +1,1 @@
+"""Everything kept between runs: keys, the database and the receipt logs."""

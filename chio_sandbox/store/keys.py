@@ -1,0 +1,53 @@
+"""Key files. A damaged one is reported and left as it is, never replaced."""
+
+import json
+import os
+from contextlib import suppress
+
+from chio_sandbox.kernel.errors import StateError
+from chio_sandbox.kernel.signing import Signer
+
+KEY_VERSION = 1
+
+
+def load_or_create(path: str) -> Signer:
+    if not os.path.lexists(path):
+        _create(path)
+    return load(path)
+
+
+def load(path: str) -> Signer:
+    cure = "restore it from a backup, or set CHIO_HOME to a new folder"
+    try:
+        with open(path, "rb") as file:
+            stored = json.loads(file.read(4096))
+        if stored["version"] != KEY_VERSION:
+            raise StateError(f"{path}: this key file has version {stored['version']!r}; upgrade chio-sandbox")
+        signer = Signer(bytes.fromhex(stored["seed"]))
+        # Any 32 bytes make a key, so only the stored public half can show that a digit has changed.
+        if signer.public_key != stored["public_key"]:
+            raise ValueError
+    except OSError as error:
+        raise StateError(f"{path}: can't read the key ({error.strerror}); {cure}") from None
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise StateError(f"{path}: the key file is damaged; {cure}") from None
+    return signer
+
+
+def _create(path: str) -> None:
+    """Appears whole or not at all. Of several first runs, one wins and the rest use its key."""
+    seed = os.urandom(32)
+    stored = {"version": KEY_VERSION, "seed": seed.hex(), "public_key": Signer(seed).public_key}
+    draft = f"{path}.{os.urandom(8).hex()}.new"
+    try:
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
+            file.write(json.dumps(stored) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        with suppress(FileExistsError):
+            os.link(draft, path)
+    except OSError as error:
+        raise StateError(f"{path}: can't write a new key ({error.strerror}); check the disk and CHIO_HOME") from None
+    finally:
+        with suppress(OSError):
+            os.unlink(draft)
