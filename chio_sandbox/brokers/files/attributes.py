@@ -1,0 +1,134 @@
+"""Changing a file's size, mode, times and extended attributes."""
+
+import errno
+import os
+import stat
+
+from chio_sandbox.brokers.files import facts, host
+from chio_sandbox.brokers.files.contents import clear_set_id_bits, judged_content
+from chio_sandbox.brokers.files.host import Pinned
+from chio_sandbox.brokers.files.nodes import Handle, Node
+from chio_sandbox.brokers.files.tree import Tree
+from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.calls import Action, Touch, file_call
+from chio_sandbox.linux import files, fuse
+from chio_sandbox.linux.fuse import Request
+
+_SET_OWNER = fuse.SET_UID | fuse.SET_GID
+_SET_TIMES = fuse.SET_ATIME | fuse.SET_MTIME
+_OPS = ((fuse.SET_SIZE, "truncate"), (fuse.SET_MODE, "chmod"), (_SET_OWNER, "chown"), (_SET_TIMES, "utimes"))
+# The other namespaces hold access lists, labels and capabilities, which grant things on the host.
+_NAMESPACE = "user."
+
+
+class Attributes:
+    def __init__(self, tree: Tree, handles: dict[int, Handle]) -> None:
+        self._tree = tree
+        self._handles = handles
+
+    def setattr(self, request: Request, node: Node, valid: int, handle_id: int, size: int, *rest: int) -> bytes:
+        tree = self._tree
+        atime, mtime, atime_ns, mtime_ns, mode, uid, gid = rest
+        op = next((op for bits, op in _OPS if valid & bits), None)
+        if op is None:
+            tree.require_seen("stat", node)
+            with tree.pin_held(node) as pinned:
+                return fuse.attributes_reply(*tree.describe(node, pinned.status))
+        mode = stat.S_IMODE(mode) if valid & fuse.SET_MODE else 0
+        self._admit_setattr(op, node, valid, size, mode)
+        # Everything is shown as the caller's already, and no other owner is mapped.
+        if (valid & fuse.SET_UID and uid != tree.owner[0]) or (valid & fuse.SET_GID and gid != tree.owner[1]):
+            raise host.error(errno.EPERM)
+        handle = self._handles.get(handle_id) if valid & fuse.SET_HANDLE else None
+        with tree.pin_for_change(node, os.W_OK if valid & fuse.SET_SIZE and not handle else 0) as pinned:
+            if valid & fuse.SET_MODE:
+                _refuse_link(pinned, errno.EOPNOTSUPP)
+                os.chmod(pinned.path, mode)
+            if valid & fuse.SET_SIZE:
+                _refuse_link(pinned, errno.EINVAL)
+                clear_set_id_bits(pinned)
+                os.truncate(handle.fd if handle else pinned.path, size)
+            elif valid & _SET_TIMES:
+                files.set_times(
+                    pinned.fd,
+                    _time(valid & fuse.SET_ATIME, valid & fuse.SET_ATIME_NOW, atime, atime_ns),
+                    _time(valid & fuse.SET_MTIME, valid & fuse.SET_MTIME_NOW, mtime, mtime_ns),
+                )
+            status = self._note_changed(pinned)
+        if valid & fuse.SET_MODE and stat.S_ISDIR(status.st_mode) and not mode & stat.S_IXUSR:
+            for below in node.descendants():  # or Linux would go on answering stat for them
+                tree.connection.expire_attributes(below.id)
+        return fuse.attributes_reply(*tree.describe(node, status))
+
+    def getxattr(self, request: Request, node: Node, room: int, name: str) -> bytes:
+        if not name.startswith(_NAMESPACE) or node.resource is None:
+            raise host.error(errno.ENODATA)
+        self._tree.kernel.admit(file_call("getxattr", Touch(Action.READ, node.path), name=paths.to_wire(name)))
+        with self._tree.pin_held(node) as pinned:
+            self._tree.require_mode(pinned.status, os.R_OK)
+            return _sized(os.getxattr(pinned.path, name), room)
+
+    def listxattr(self, request: Request, node: Node, room: int) -> bytes:
+        names = []
+        if node.resource and self._tree.kernel.sees(node.path):
+            with self._tree.pin_held(node) as pinned:
+                names = [name for name in os.listxattr(pinned.path) if name.startswith(_NAMESPACE)]
+        return _sized(b"".join(os.fsencode(name) + b"\0" for name in names), room)
+
+    def setxattr(self, request: Request, node: Node, flags: int, name: str) -> bytes:
+        with self._pin_for_xattr("setxattr", node, name) as pinned:
+            os.setxattr(pinned.path, name, request.data, flags)
+            self._note_changed(pinned)
+        return b""
+
+    def removexattr(self, request: Request, node: Node, name: str) -> bytes:
+        with self._pin_for_xattr("removexattr", node, name) as pinned:
+            os.removexattr(pinned.path, name)
+            self._note_changed(pinned)
+        return b""
+
+    def _admit_setattr(self, op: str, node: Node, valid: int, size: int, mode: int) -> None:
+        tree = self._tree
+        path = tree.name_of(node)
+        touches = [Touch(Action.ALTER, path, host.kind_of(node.mode), mode)]
+        details: dict[str, object] = {"mode": f"{mode:04o}"} if valid & fuse.SET_MODE else {}
+        if valid & fuse.SET_SIZE:
+            content = None
+            if node.resource and tree.kernel.judges_content(path):
+                if size > facts.MAX_JUDGED_BYTES:
+                    raise host.error(errno.EFBIG)
+                with tree.pin_held(node) as pinned:
+                    content = judged_content(pinned.fd)[:size].ljust(size, b"\0")
+            touches.insert(0, Touch(Action.EDIT, path, content=content))
+        tree.kernel.admit(file_call(op, *touches, **details))
+
+    def _pin_for_xattr(self, op: str, node: Node, name: str) -> Pinned:
+        tree = self._tree
+        if not name.startswith(_NAMESPACE):
+            raise host.error(errno.EOPNOTSUPP)
+        tree.kernel.admit(file_call(op, Touch(Action.ALTER, tree.name_of(node)), name=paths.to_wire(name)))
+        return tree.pin_for_change(node, os.W_OK)
+
+    def _note_changed(self, pinned: Pinned) -> os.stat_result:
+        status = os.fstat(pinned.fd)
+        self._tree.provenance.note_written(status)
+        return status
+
+
+def _refuse_link(pinned: Pinned, code: int) -> None:
+    if stat.S_ISLNK(pinned.status.st_mode):
+        raise host.error(code)
+
+
+def _time(is_set: int, is_now: int, seconds: int, nanoseconds: int) -> tuple[int, int]:
+    if not is_set:
+        return 0, files.UTIME_OMIT
+    return (0, files.UTIME_NOW) if is_now else (seconds, nanoseconds)
+
+
+def _sized(value: bytes, room: int) -> bytes:
+    if room == 0:
+        return fuse.size_reply(len(value))
+    if len(value) > room:
+        raise host.error(errno.ERANGE)
+    return value

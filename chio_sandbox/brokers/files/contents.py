@@ -1,0 +1,216 @@
+"""Opening files. Reads and writes belong to the receipt of the open that made their handle."""
+
+import errno
+import os
+import stat
+from itertools import count
+
+from chio_sandbox.brokers.files import facts, host
+from chio_sandbox.brokers.files.host import Pinned
+from chio_sandbox.brokers.files.locks import Locks
+from chio_sandbox.brokers.files.nodes import Handle, Node
+from chio_sandbox.brokers.files.tree import Tree
+from chio_sandbox.kernel.calls import Action, Call, Refused, Touch, file_call
+from chio_sandbox.linux import files, fuse
+from chio_sandbox.linux.fuse import Request
+
+MAX_OPEN_FILES = 8192
+_MADE_UP = 0  # the handle of every made-up file, such as /etc/passwd
+_ACCESS_NAMES = {os.R_OK: "read", os.W_OK: "write", os.R_OK | os.W_OK: "read,write"}
+
+
+class Contents:
+    def __init__(self, tree: Tree, locks: Locks, handles: dict[int, Handle], max_open: int) -> None:
+        self._tree = tree
+        self._locks = locks
+        self._handles = handles
+        self._max_open = max_open
+        self._ids = count(_MADE_UP + 1)
+
+    def open(self, request: Request, node: Node, flags: int) -> bytes:
+        if node.resource is None and _needs(flags) == os.R_OK:
+            return fuse.open_reply(_MADE_UP)
+        self._require_room()
+        if node.resource:
+            self._require_current(request, node)
+        return self._open_existing(node, flags)
+
+    def create(self, request: Request, folder: Node, flags: int, mode: int, name: str) -> bytes:
+        tree = self._tree
+        self._require_room()
+        path = tree.name_of(folder, name)
+        if folder.resource and tree.kernel.sees(path) and tree.host.status(path, folder.resource):
+            # The host made it while Linux still remembered it as absent.
+            raise host.error(errno.EEXIST if flags & os.O_EXCL else errno.ESTALE)
+        mode = stat.S_IMODE(mode)
+        needs = _needs(flags) | os.W_OK
+        reading = [Touch(Action.READ, path)] if needs & os.R_OK else []
+        placing = Touch(Action.PLACE, path, "file", mode)
+        tree.kernel.admit(file_call("create", placing, *reading, access=_ACCESS_NAMES[needs]))
+        with tree.pin_folder(folder, os.W_OK | os.X_OK) as pinned:
+            try:
+                fd = os.open(name, _host_flags(flags) | os.O_CREAT | os.O_EXCL, mode, dir_fd=pinned.fd)
+            except FileExistsError:
+                raise host.error(errno.EEXIST if flags & os.O_EXCL else errno.ESTALE) from None
+        status = os.fstat(fd)
+        tree.provenance.note_written(status)
+        node, entry = tree.entry_reply(folder, name, status)
+        return entry + self._register(node, fd, flags, status)
+
+    def read(self, request: Request, node: Node, handle: int, offset: int, size: int) -> bytes:
+        if handle == _MADE_UP and node.entry:
+            return node.entry.content[offset : offset + size]
+        return os.pread(self._use(handle).fd, size, offset)
+
+    def write(self, request: Request, node: Node, handle_id: int, offset: int, origin: int, flags: int) -> bytes:
+        handle = self._use(handle_id)
+        # Asked of each write, since fcntl can switch O_APPEND, and a mapping's pages are never appended.
+        appends = flags & os.O_APPEND and not origin & fuse.WRITE_FROM_CACHE
+        if handle.judged:
+            self._judge_write(handle, None if appends else offset, request.data)
+        return fuse.size_reply(os.pwritev(handle.fd, [request.data], offset, os.RWF_APPEND if appends else 0))
+
+    def fallocate(self, request: Request, node: Node, handle_id: int, offset: int, length: int, mode: int) -> bytes:
+        handle = self._use(handle_id)
+        if handle.judged:
+            raise host.error(errno.EOPNOTSUPP)
+        files.allocate(handle.fd, mode, offset, length)
+        return b""
+
+    def lseek(self, request: Request, node: Node, handle: int, offset: int, whence: int) -> bytes:
+        if handle == _MADE_UP and node.entry:
+            if offset >= len(node.entry.content):
+                raise host.error(errno.ENXIO)
+            return fuse.offset_reply(offset if whence == os.SEEK_DATA else len(node.entry.content))
+        return fuse.offset_reply(os.lseek(self._use(handle).fd, offset, whence))
+
+    def fsync(self, request: Request, node: Node, handle: int, flags: int) -> bytes:
+        if handle != _MADE_UP:
+            (os.fdatasync if flags & fuse.SYNC_DATA_ONLY else os.fsync)(self._use(handle).fd)
+        return b""
+
+    def release(self, request: Request, handle_id: int) -> bytes:
+        handle = self._handles.pop(handle_id, None)
+        if handle is None:
+            return b""
+        assert handle.node.handles
+        handle.node.handles.remove(handle)
+        try:
+            if handle.owes_truncation and not handle.was_refused and not self._tree.kernel.why_ended():
+                os.ftruncate(handle.fd, 0)
+            if handle.writes:
+                self._tree.provenance.note_writer_closed(os.fstat(handle.fd))
+        finally:
+            self._locks.release(handle)
+        return b""
+
+    def _require_room(self) -> None:
+        if len(self._handles) >= self._max_open:
+            raise host.error(errno.ENFILE)
+
+    def _require_current(self, request: Request, node: Node) -> None:
+        """If the host changed the file, Linux would read it short or old. ESTALE has it look again, once."""
+        try:
+            with self._tree.pin(node) as pinned:
+                status = pinned.status
+        except FileNotFoundError:
+            if node.is_orphan:
+                raise
+            raise host.error(errno.ESTALE) from None  # so that O_CREAT gets its chance
+        except PermissionError:
+            return  # admission comes first, and the open then fails the same way
+        is_retry, node.told_stale = node.told_stale == request.pid, None
+        if node.inode != host.inode_of(status) or node.version != (status.st_size, status.st_mtime_ns):
+            self._tree.connection.expire_attributes(node.id)
+            if not is_retry:
+                node.told_stale = request.pid
+                raise host.error(errno.ESTALE)
+
+    def _open_existing(self, node: Node, flags: int) -> bytes:
+        tree = self._tree
+        needs = _needs(flags)
+        tree.kernel.admit(_open_call(tree.name_of(node), needs, flags))
+        with tree.pin_for_change(node, needs) if needs & os.W_OK else tree.pin(node) as pinned:
+            if not stat.S_ISREG(pinned.status.st_mode):
+                raise host.error(errno.ESTALE)
+            if flags & fuse.OPEN_FOR_EXEC:
+                tree.require_access(pinned, os.X_OK)
+            else:
+                tree.require_mode(pinned.status, needs)
+            defers = bool(flags & os.O_TRUNC and flags & os.O_ACCMODE) and tree.kernel.judges_content(node.path)
+            if needs & os.W_OK:
+                tree.require_access(pinned, needs)
+                clear_set_id_bits(pinned)
+            fd = files.reopen(pinned.fd, _host_flags(flags) | (0 if defers else flags & os.O_TRUNC))
+        node.inode = host.inode_of(pinned.status)
+        return self._register(node, fd, flags, pinned.status, owes_truncation=defers)
+
+    def _register(
+        self, node: Node, fd: int, flags: int, status: os.stat_result, owes_truncation: bool = False
+    ) -> bytes:
+        handle = Handle(next(self._ids), node, fd, _host_flags(flags) & os.O_ACCMODE, host.inode_of(status))
+        try:
+            handle.judged = handle.writes and self._tree.kernel.judges_content(node.path)
+            self._locks.adopt(handle)
+        except OSError:
+            os.close(fd)
+            raise
+        handle.owes_truncation = owes_truncation
+        self._handles[handle.id] = handle
+        node.handles = [*(node.handles or ()), handle]
+        if handle.writes:
+            self._tree.provenance.writers[handle.inode] += 1
+        # Only the host knows where the file ends, and only an uncached write reaches a guard whole.
+        is_direct = handle.judged or (handle.writes and flags & os.O_APPEND)
+        return fuse.open_reply(handle.id, fuse.OPEN_DIRECT_IO if is_direct else 0)
+
+    def _use(self, handle: int) -> Handle:
+        self._tree.require_live()
+        if handle not in self._handles:
+            raise host.error(errno.EBADF)
+        return self._handles[handle]
+
+    def _judge_write(self, handle: Handle, offset: int | None, data: bytes) -> None:
+        content = b"" if handle.owes_truncation else judged_content(handle.fd)
+        offset = len(content) if offset is None else offset
+        if offset + len(data) > facts.MAX_JUDGED_BYTES:
+            raise host.error(errno.EFBIG)
+        content = content[:offset].ljust(offset, b"\0") + data + content[offset + len(data) :]
+        try:
+            self._tree.kernel.check(file_call("write", Touch(Action.EDIT, handle.node.path, content=content)))
+        except Refused:
+            handle.was_refused = True
+            self._tree.connection.expire_attributes(handle.node.id)
+            raise
+        if handle.owes_truncation:
+            os.ftruncate(handle.fd, 0)
+            handle.owes_truncation = False
+
+
+def judged_content(fd: int) -> bytes:
+    with Pinned(os.dup(fd)) as pinned:
+        return facts.read_small_file(pinned, facts.MAX_JUDGED_BYTES)
+
+
+def clear_set_id_bits(pinned: Pinned) -> None:
+    """Linux does this for a write by an ordinary user, but not by root, and not through a mapping."""
+    mode = pinned.status.st_mode
+    if mode & host.SET_ID_BITS and stat.S_ISREG(mode):
+        os.chmod(pinned.path, stat.S_IMODE(mode) & ~host.SET_ID_BITS)
+
+
+def _needs(flags: int) -> int:
+    access = flags & os.O_ACCMODE
+    reads, writes = access != os.O_WRONLY, access != os.O_RDONLY or flags & os.O_TRUNC
+    return (os.R_OK if reads else 0) | (os.W_OK if writes else 0)
+
+
+def _host_flags(flags: int) -> int:
+    # O_NONBLOCK: a lease on the file must not stall the broker. O_SYNC isn't passed on, as Linux sends an fsync.
+    return min(flags & os.O_ACCMODE, os.O_RDWR) | os.O_NONBLOCK
+
+
+def _open_call(path: str, needs: int, flags: int) -> Call:
+    touches = [Touch(action, path) for bit, action in ((os.W_OK, Action.EDIT), (os.R_OK, Action.READ)) if needs & bit]
+    details = {name: True for name, bit in (("truncate", os.O_TRUNC), ("exec", fuse.OPEN_FOR_EXEC)) if flags & bit}
+    return file_call("open", *touches, access=_ACCESS_NAMES[needs], **details)

@@ -1,0 +1,112 @@
+"""Answers to the questions that guards ask about files."""
+
+import errno
+import fcntl
+import hashlib
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+
+from chio_sandbox.brokers.files import host
+from chio_sandbox.brokers.files.host import Host
+from chio_sandbox.brokers.files.provenance import Provenance
+from chio_sandbox.brokers.files.view import View
+from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.calls import Kind
+from chio_sandbox.linux import files
+
+MAX_JUDGED_BYTES = 4 << 20
+_MAX_INDEX_BYTES = 512 << 20
+
+
+class HostFacts:
+    def __init__(self, view: View, files_on_host: Host, provenance: Provenance) -> None:
+        self._view = view
+        self._host = files_on_host
+        self._provenance = provenance
+        self._tracked: dict[host.Inode, int] = {}
+
+    def kind(self, path: str) -> Kind | None:
+        status = self._host.status(path)
+        return status and host.kind_of(status.st_mode)
+
+    def content(self, path: str) -> bytes:
+        with self._host.pin(path) as pinned:
+            if stat.S_ISLNK(pinned.status.st_mode):
+                return os.readlink(b"", dir_fd=pinned.fd)
+            return read_small_file(pinned, MAX_JUDGED_BYTES)
+
+    def walk(self, path: str) -> Iterator[tuple[str, Kind]]:
+        pending = [path]
+        while pending:
+            folder = pending.pop()
+            with self._host.pin(folder) as pinned:
+                entries = [(paths.join(folder, name), host.kind_of(mode)) for name, _, mode in host.list_folder(pinned)]
+            yield from entries
+            pending += [child for child, kind in entries if kind == "folder"]
+
+    def is_tracked(self, path: str) -> bool:
+        """Looks for the content's object id in the index, so an entry with the right name proves nothing."""
+        with self._host.pin(path) as pinned:
+            inode, changed = host.inode_of(pinned.status), pinned.status.st_ctime_ns
+            if self._tracked.get(inode) == changed:
+                return True  # and stays so while git rewrites the index around it
+            content = read_small_file(pinned, MAX_JUDGED_BYTES)
+        blob = b"blob %d\0%b" % (len(content), content)
+        object_ids = (hashlib.sha1(blob).digest(), hashlib.sha256(blob).digest())
+        for index in _indexes(self._view.host_path_of(path)):
+            if any(object_id in index for object_id in object_ids):
+                self._tracked[inode] = changed
+                return True
+        return False
+
+    def is_own(self, path: str) -> bool:
+        status = self._host.status(path)
+        return status is not None and self._provenance.is_own(status)
+
+    def has_back_door(self, path: str) -> bool:
+        with self._host.pin(path) as pinned:
+            return pinned.status.st_nlink > 1 or host.inode_of(pinned.status) in self._provenance.writers
+
+    def is_locked_outside(self, path: str) -> bool:
+        status = self._host.status(path)
+        if status is None or not stat.S_ISREG(status.st_mode) or host.inode_of(status) in self._provenance.claimed:
+            return False
+        with self._host.pin(path) as pinned, open_file(pinned) as opened:
+            return files.conflicting_lock(opened.fd, files.RangeLock(fcntl.F_WRLCK)) is not None
+
+
+def open_file(pinned: host.Pinned) -> host.Pinned:
+    if not stat.S_ISREG(pinned.status.st_mode):
+        raise host.error(errno.EINVAL)
+    return host.Pinned(files.reopen(pinned.fd, os.O_RDONLY))
+
+
+def read_small_file(pinned: host.Pinned, limit: int) -> bytes:
+    if pinned.status.st_size > limit:
+        raise host.error(errno.EFBIG)
+    with open_file(pinned) as opened, open(opened.fd, "rb", closefd=False) as file:
+        return file.read(pinned.status.st_size + 1)
+
+
+def _indexes(host_path: str) -> Iterator[bytes]:
+    """The index files of the nearest repository. Git itself is never run: the worker can shape its settings."""
+
+    def read(path: str, limit: int) -> bytes:
+        with host.Pinned(os.open(path, os.O_PATH)) as pinned:
+            return read_small_file(pinned, limit)
+
+    markers = (paths.join(folder, ".git") for folder in paths.ancestors(host_path))
+    git_folder = next(filter(os.path.lexists, markers), None)
+    if git_folder is None:
+        return
+    with suppress(OSError, ValueError):
+        if os.path.isfile(git_folder):
+            pointer = os.fsdecode(read(git_folder, 4096)).removeprefix("gitdir:").strip()
+            git_folder = os.path.join(os.path.dirname(git_folder), pointer)
+        for name in os.listdir(git_folder):
+            if name == "index" or name.startswith("sharedindex."):
+                index = read(f"{git_folder}/{name}", _MAX_INDEX_BYTES)
+                if index.startswith(b"DIRC"):
+                    yield index

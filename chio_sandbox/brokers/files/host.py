@@ -1,0 +1,149 @@
+"""The only way to protected files: from a resource's descriptor downwards, never through a link."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from contextlib import suppress
+from types import TracebackType
+
+from chio_sandbox.brokers.files.view import Resource, View
+from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.calls import Kind
+from chio_sandbox.linux import files
+
+Inode = tuple[int, int]  # device and number
+
+SET_ID_BITS = stat.S_ISUID | stat.S_ISGID
+_KINDS: dict[int, Kind] = {
+    stat.S_IFREG: "file",
+    stat.S_IFDIR: "folder",
+    stat.S_IFLNK: "link",
+    stat.S_IFIFO: "special",
+    stat.S_IFSOCK: "special",
+}
+
+
+class Pinned:
+    """A descriptor and its status, so that what was checked is what gets used. Closed on leaving `with`."""
+
+    __slots__ = ("fd", "status")
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        try:
+            self.status = os.fstat(fd)
+        except OSError:
+            os.close(fd)
+            raise
+
+    def __enter__(self) -> "Pinned":
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        os.close(self.fd)
+
+    @property
+    def path(self) -> str:
+        return files.by_descriptor(self.fd)
+
+
+class Host:
+    def __init__(self, view: View) -> None:
+        self._view = view
+        self._anchors = {
+            resource.name: files.pin_exact(resource.host if resource.is_folder else paths.split(resource.host)[0])
+            for resource in view.resources
+        }
+
+    def pin(self, path: str, resource: Resource | None = None) -> Pinned:
+        resource = resource or self._view.holder_of(path)
+        if resource is None:
+            raise error(errno.ENOENT)
+        relative = path[len(resource.name) + 1 :] or "."
+        if not resource.is_folder:
+            relative = paths.split(resource.host)[1] + path[len(resource.name) :]
+        try:
+            return Pinned(files.pin_beneath(self._anchors[resource.name], relative))
+        except OSError as failure:
+            # A folder on the way is no longer one. ESTALE has Linux look the whole path up again.
+            raise error(errno.ESTALE) if failure.errno in (errno.ELOOP, errno.ENOTDIR) else failure from None
+
+    def status(self, path: str, resource: Resource | None = None) -> os.stat_result | None:
+        try:
+            with self.pin(path, resource) as pinned:
+                return pinned.status
+        except OSError as failure:
+            if failure.errno in (errno.ENOENT, errno.ESTALE):
+                return None
+            raise
+
+    def statvfs(self, resource: Resource) -> os.statvfs_result:
+        return os.statvfs(self._anchors[resource.name])
+
+
+def list_folder(folder: Pinned) -> Iterator[tuple[str, int, int]]:
+    """The name, inode number and type bits of each entry."""
+    fd = files.reopen(folder.fd, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        with os.scandir(fd) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    yield entry.name, entry.inode(), _type_bits(entry)
+    finally:
+        os.close(fd)
+
+
+def replace_with_copy(original: Pinned, folder: Pinned, name: str) -> None:
+    """Give `name` an inode of its own, with the same bytes, mode, times and attributes."""
+    status = original.status
+    draft = f".chio-{os.urandom(8).hex()}"
+    try:
+        if stat.S_ISLNK(status.st_mode):
+            os.symlink(os.readlink("", dir_fd=original.fd), draft, dir_fd=folder.fd)
+        elif stat.S_ISREG(status.st_mode):
+            _copy_file(original, folder, draft)
+        else:
+            os.mknod(draft, status.st_mode & ~SET_ID_BITS, dir_fd=folder.fd)
+        with suppress(PermissionError):  # only root can keep another user's ownership
+            os.chown(draft, status.st_uid, status.st_gid, dir_fd=folder.fd, follow_symlinks=False)
+        os.utime(draft, ns=(status.st_atime_ns, status.st_mtime_ns), dir_fd=folder.fd, follow_symlinks=False)
+        os.rename(draft, name, src_dir_fd=folder.fd, dst_dir_fd=folder.fd)
+    except OSError:
+        with suppress(OSError):
+            os.unlink(draft, dir_fd=folder.fd)
+        raise
+
+
+def inode_of(status: os.stat_result) -> Inode:
+    return status.st_dev, status.st_ino
+
+
+def kind_of(mode: int) -> Kind:
+    return _KINDS.get(stat.S_IFMT(mode), "device")
+
+
+def error(code: int) -> OSError:
+    return OSError(code, os.strerror(code))
+
+
+def _copy_file(original: Pinned, folder: Pinned, name: str) -> None:
+    def opener(path: str, flags: int) -> int:
+        return os.open(path, flags, 0o600, dir_fd=folder.fd)
+
+    with open(original.path, "rb") as source, open(name, "xb", opener=opener) as copy:
+        while os.sendfile(copy.fileno(), source.fileno(), None, 1 << 30):
+            pass
+        with suppress(OSError):  # not every file system has extended attributes
+            for attribute in os.listxattr(source.fileno()):
+                if attribute.startswith("user.") or attribute == "system.posix_acl_access":
+                    os.setxattr(copy.fileno(), attribute, os.getxattr(source.fileno(), attribute))
+        os.fchmod(copy.fileno(), stat.S_IMODE(original.status.st_mode) & ~SET_ID_BITS)
+
+
+def _type_bits(entry: os.DirEntry[str]) -> int:
+    if entry.is_file(follow_symlinks=False):
+        return stat.S_IFREG
+    if entry.is_dir(follow_symlinks=False):
+        return stat.S_IFDIR
+    return stat.S_IFLNK if entry.is_symlink() else stat.S_IFMT(entry.stat(follow_symlinks=False).st_mode)

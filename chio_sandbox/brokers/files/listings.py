@@ -1,0 +1,98 @@
+"""Listing folders. Names outside the grant are left out."""
+
+import errno
+import os
+import stat
+from dataclasses import dataclass
+from itertools import count
+
+from chio_sandbox.brokers.files import host
+from chio_sandbox.brokers.files.nodes import Node
+from chio_sandbox.brokers.files.tree import Tree
+from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.calls import Action, Touch, file_call
+from chio_sandbox.linux import files, fuse
+from chio_sandbox.linux.fuse import Request
+
+_FRAME_TYPES = {"folder": stat.S_IFDIR, "file": stat.S_IFREG, "link": stat.S_IFLNK}
+_UNKNOWN_INODE = 0xFFFFFFFF  # not 0, which the C library takes for a deleted entry
+MAX_OPEN_FOLDERS = 4096
+
+
+@dataclass(slots=True)
+class _Listing:
+    node: Node
+    admitted: bool  # if not, it shows only the frame and the way to granted paths, which the worker knows already
+    entries: list[bytes] | None = None
+
+
+class Listings:
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        self._open: dict[int, _Listing] = {}
+        self._ids = count(1)
+
+    def opendir(self, request: Request, node: Node) -> bytes:
+        tree = self._tree
+        if len(self._open) >= MAX_OPEN_FOLDERS:
+            raise host.error(errno.ENFILE)
+        admitted = node.resource is not None and tree.kernel.ways_through(node.path) is None
+        if admitted:
+            tree.kernel.admit(file_call("list", Touch(Action.READ, node.path)))
+            if not node.is_orphan:
+                with tree.pin(node) as pinned:
+                    tree.require_access(pinned, os.R_OK)
+        handle = next(self._ids)
+        self._open[handle] = _Listing(node, admitted)
+        return fuse.open_reply(handle)
+
+    def readdir(self, request: Request, node: Node, handle: int, offset: int, room: int) -> bytes:
+        self._tree.require_live()
+        listing = self._listing(handle)
+        if offset == 0 or listing.entries is None:
+            listing.entries = [
+                fuse.directory_entry(number, position, mode, name)
+                for position, (name, (number, mode)) in enumerate(self._read(listing).items(), 1)
+            ]
+        end = offset
+        while end < len(listing.entries) and (room := room - len(listing.entries[end])) >= 0:
+            end += 1
+        return b"".join(listing.entries[offset:end])
+
+    def fsyncdir(self, request: Request, node: Node, handle: int) -> bytes:
+        if self._listing(handle).admitted and not node.is_orphan:
+            with self._tree.pin(node) as pinned, host.Pinned(files.reopen(pinned.fd, os.O_RDONLY)) as opened:
+                os.fsync(opened.fd)
+        return b""
+
+    def releasedir(self, request: Request, handle: int) -> bytes:
+        self._open.pop(handle, None)
+        return b""
+
+    def _listing(self, handle: int) -> _Listing:
+        if handle not in self._open:
+            raise host.error(errno.EBADF)
+        return self._open[handle]
+
+    def _read(self, listing: _Listing) -> dict[str, tuple[int, int]]:
+        tree, node = self._tree, listing.node
+        entries = {
+            name: (tree.inode_number(*folder.inode) if folder.inode else _UNKNOWN_INODE, stat.S_IFDIR)
+            for name, folder in ((".", node), ("..", node.parent or node))
+        }
+        if listing.admitted:
+            with tree.pin(node) as pinned:
+                for name, number, mode in host.list_folder(pinned):
+                    if tree.kernel.sees(paths.join(node.path, name)):
+                        entries[name] = tree.inode_number(pinned.status.st_dev, number), mode
+        elif node.resource:
+            for name in tree.kernel.ways_through(node.path) or ():
+                path = paths.join(node.path, name)
+                if tree.kernel.sees(path) and (status := tree.host.status(path, node.resource)):
+                    entries[name] = tree.inode_number(*host.inode_of(status)), status.st_mode
+        for name, entry in node.entry.children.items() if node.entry else ():
+            if entry.resource and not tree.kernel.sees(entry.resource.name):
+                entries.pop(name, None)
+            else:
+                entries.setdefault(name, (_UNKNOWN_INODE, _FRAME_TYPES[entry.kind]))
+        return entries

@@ -1,0 +1,123 @@
+"""The names that Linux currently knows. A node is a name, not an inode: an open carries no path, so two
+hard links sharing a node would share their rights."""
+
+import errno
+import os
+import stat
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from chio_sandbox.brokers.files import host
+from chio_sandbox.brokers.files.view import Entry, Resource
+from chio_sandbox.kernel import paths
+from chio_sandbox.linux import fuse
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    id: int
+    parent: "Node | None"  # None for the root, and for an orphan: a node whose name has gone
+    name: str
+    path: str  # in a resource, what grants call it; elsewhere, its path in the view
+    resource: Resource | None
+    entry: Entry | None = None  # set for the view's fixed frame, whose nodes never change or go
+    children: "dict[str, Node] | None" = None
+    handles: "list[Handle] | None" = None
+    lookups: int = 0
+    mode: int = 0
+    inode: host.Inode | None = None
+    version: tuple[int, int] | None = None  # the size and mtime that Linux was last told
+    told_stale: int | None = None  # the process whose open we last sent back to look the name up again
+    last_status: os.stat_result | None = None  # of an orphan
+
+    @property
+    def is_orphan(self) -> bool:
+        return self.parent is None and self.entry is None
+
+    def child(self, name: str) -> "Node | None":
+        return self.children.get(name) if self.children else None
+
+    def descendants(self) -> "Iterator[Node]":
+        """Parents come before their children."""
+        pending = [self]
+        while pending:
+            children = list((pending.pop().children or {}).values())
+            yield from children
+            pending += children
+
+
+@dataclass(slots=True, eq=False)
+class Handle:
+    """An admitted open of a file."""
+
+    id: int
+    node: Node
+    fd: int
+    access: int  # O_RDONLY, O_WRONLY or O_RDWR
+    inode: host.Inode
+    judged: bool = False  # a guard must see each write
+    owes_truncation: bool = False  # a judged file is emptied only when its new content has passed
+    was_refused: bool = False
+    lock_owners: set[int] = field(default_factory=set)
+
+    @property
+    def writes(self) -> bool:
+        return self.access != os.O_RDONLY
+
+
+class Nodes:
+    def __init__(self, root: Entry) -> None:
+        self._by_id = {fuse.ROOT_ID: Node(fuse.ROOT_ID, None, "", "/", None, root, mode=stat.S_IFDIR)}
+        self._last_id = fuse.ROOT_ID
+
+    def __getitem__(self, node_id: int) -> Node:
+        try:
+            return self._by_id[node_id]
+        except KeyError:
+            raise host.error(errno.ESTALE) from None
+
+    def add(self, parent: Node, name: str, entry: Entry | None = None) -> Node:
+        if present := parent.child(name):
+            self.orphan(present)
+        self._last_id += 1
+        node = Node(self._last_id, parent, name, paths.join(parent.path, name), parent.resource, entry)
+        if entry and entry.resource:
+            node.resource, node.path = entry.resource, entry.resource.name
+        self._by_id[node.id] = node
+        self._attach(node, parent, name)
+        return node
+
+    def orphan(self, node: Node) -> None:
+        if node.parent and node.parent.children:
+            del node.parent.children[node.name]
+        node.parent = None
+        for below in list(node.descendants()):
+            below.parent = below.children = None
+        node.children = None
+
+    def move(self, moves: list[tuple[Node, Node, str]]) -> None:
+        """Give each node a new parent and name, all at once. What had such a name is orphaned."""
+        for node, _, _ in moves:
+            if node.parent and node.parent.children:
+                del node.parent.children[node.name]
+        for node, parent, name in moves:
+            if replaced := parent.child(name):
+                self.orphan(replaced)
+            self._attach(node, parent, name)
+            for moved in (node, *node.descendants()):
+                assert moved.parent
+                moved.path, moved.resource = paths.join(moved.parent.path, moved.name), parent.resource
+
+    def forget(self, node_id: int, count: int) -> None:
+        node = self._by_id.get(node_id)
+        if node and node.entry is None:
+            node.lookups -= count
+            if node.lookups <= 0:
+                self.orphan(node)
+                del self._by_id[node_id]
+
+    def _attach(self, node: Node, parent: Node, name: str) -> None:
+        node.parent, node.name = parent, name
+        if parent.children is None:
+            parent.children = {}
+        parent.children[name] = node

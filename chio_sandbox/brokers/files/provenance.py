@@ -1,0 +1,39 @@
+"""What this run has done to each inode: which it has open, wrote last, or linked."""
+
+import os
+from collections import Counter
+
+from chio_sandbox.brokers.files.host import Inode, inode_of
+
+
+class Provenance:
+    def __init__(self) -> None:
+        self.writers: Counter[Inode] = Counter()
+        self.claimed: dict[Inode, int] = {}  # database indexes that we hold against the host, and their lock arenas
+        self._written: dict[Inode, tuple[int, int]] = {}
+        self._names: dict[Inode, int] = {}
+
+    def note_written(self, status: os.stat_result) -> None:
+        self._written[inode_of(status)] = (status.st_size, status.st_ctime_ns)
+
+    def note_writer_closed(self, status: os.stat_result) -> None:
+        inode = inode_of(status)
+        self.writers[inode] -= 1
+        if self.writers[inode] <= 0:
+            del self.writers[inode]
+        self.note_written(status)
+
+    def is_own(self, status: os.stat_result) -> bool:
+        """An edit on the host, such as pasting a real key into the worker's file, ends the ownership."""
+        inode = inode_of(status)
+        return inode in self.writers or self._written.get(inode) == (status.st_size, status.st_ctime_ns)
+
+    def note_names(self, status: os.stat_result, count: int) -> None:
+        """The worker made every one of this inode's `count` names."""
+        if count > 1:
+            self._names[inode_of(status)] = count
+        else:
+            self._names.pop(inode_of(status), None)
+
+    def is_linked_here(self, status: os.stat_result) -> bool:
+        return status.st_nlink > 1 and self._names.get(inode_of(status)) == status.st_nlink

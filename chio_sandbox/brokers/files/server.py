@@ -1,0 +1,131 @@
+"""Every request that a worker can make of the file broker. Any other is answered ENOSYS."""
+
+import errno
+import resource
+from collections.abc import Callable
+
+from chio_sandbox.brokers.files.attributes import Attributes
+from chio_sandbox.brokers.files.contents import MAX_OPEN_FILES, Contents
+from chio_sandbox.brokers.files.listings import Listings
+from chio_sandbox.brokers.files.locks import Locks
+from chio_sandbox.brokers.files.lookups import Lookups
+from chio_sandbox.brokers.files.names import Names
+from chio_sandbox.brokers.files.nodes import Handle
+from chio_sandbox.brokers.files.tree import Tree
+from chio_sandbox.kernel.calls import Refused
+from chio_sandbox.linux import fuse
+from chio_sandbox.linux.fuse import Op, Request
+
+# Returns the reply, or None if there is none or it is sent later.
+_Handler = Callable[..., bytes | None]
+
+_WITH_NAMES = {Op.LOOKUP, Op.MKNOD, Op.MKDIR, Op.UNLINK, Op.RMDIR, Op.LINK, Op.CREATE}
+_RESERVED_DESCRIPTORS = 64
+
+
+class FileBroker:
+    def __init__(self, tree: Tree) -> None:
+        self._tree = tree
+        handles: dict[int, Handle] = {}
+        self.locks = locks = Locks(tree, handles)
+        contents = Contents(tree, locks, handles, _room_for_handles())
+        lookups, listings, names, attributes = (
+            Lookups(tree),
+            Listings(tree),
+            Names(tree),
+            Attributes(tree, handles),
+        )
+        self._about_nodes: dict[int, _Handler] = {
+            Op.LOOKUP: lookups.lookup,
+            Op.GETATTR: lookups.getattr,
+            Op.READLINK: lookups.readlink,
+            Op.ACCESS: lookups.access,
+            Op.STATFS: lookups.statfs,
+            Op.OPENDIR: listings.opendir,
+            Op.READDIR: listings.readdir,
+            Op.FSYNCDIR: listings.fsyncdir,
+            Op.OPEN: contents.open,
+            Op.CREATE: contents.create,
+            Op.READ: contents.read,
+            Op.WRITE: contents.write,
+            Op.FALLOCATE: contents.fallocate,
+            Op.LSEEK: contents.lseek,
+            Op.FSYNC: contents.fsync,
+            Op.MKDIR: names.mkdir,
+            Op.MKNOD: names.mknod,
+            Op.SYMLINK: names.symlink,
+            Op.LINK: names.link,
+            Op.UNLINK: names.unlink,
+            Op.RMDIR: names.rmdir,
+            Op.RENAME: names.rename,
+            Op.RENAME2: names.rename2,
+            Op.SETATTR: attributes.setattr,
+            Op.GETXATTR: attributes.getxattr,
+            Op.LISTXATTR: attributes.listxattr,
+            Op.SETXATTR: attributes.setxattr,
+            Op.REMOVEXATTR: attributes.removexattr,
+            Op.GETLK: locks.getlk,
+            Op.SETLK: locks.setlk,
+            Op.SETLKW: locks.setlk,
+        }
+        self._housekeeping: dict[int, _Handler] = {
+            Op.INIT: lambda request, *_: fuse.init_reply(request),
+            Op.FORGET: lambda request, *_: lookups.forget(request),
+            Op.BATCH_FORGET: lambda request, *_: lookups.forget(request),
+            Op.INTERRUPT: locks.interrupt,
+            Op.FLUSH: locks.flush,
+            Op.RELEASE: contents.release,
+            Op.RELEASEDIR: listings.releasedir,
+        }
+
+    def serve_one(self) -> None:
+        """Raises EOFError once unmounted. Any other error has failed its request, and must end the run."""
+        connection = self._tree.connection
+        request = connection.receive()
+        if request is None:
+            return
+        try:
+            reply = self._dispatch(request)
+        except Refused:
+            connection.fail(request.unique, errno.EACCES)
+        except OSError as failure:
+            # ENOSYS would switch the whole operation off for the rest of the run.
+            connection.fail(request.unique, errno.EIO if failure.errno in (None, errno.ENOSYS) else failure.errno or 0)
+        except OverflowError:
+            connection.fail(request.unique, errno.EINVAL)
+        except NotImplementedError:
+            connection.fail(request.unique, errno.ENOSYS)
+        except BaseException:
+            connection.fail(request.unique, errno.EIO)
+            raise
+        else:
+            if reply is not None:
+                connection.reply(request.unique, reply)
+
+    def _dispatch(self, request: Request) -> bytes | None:
+        if handler := self._about_nodes.get(request.op):
+            _require_plain_names(request)
+            return handler(request, self._tree.nodes[request.node], *request.arguments)
+        if handler := self._housekeeping.get(request.op):
+            return handler(request, *request.arguments)
+        raise NotImplementedError
+
+
+def _require_plain_names(request: Request) -> None:
+    """Linux resolves "." and ".." itself and sends one component at a time. Nothing else here rechecks that."""
+    if request.op in _WITH_NAMES:
+        names = request.arguments[-1:]
+    elif request.op in (Op.RENAME, Op.RENAME2):
+        names = request.arguments[-2:]
+    else:
+        names = request.arguments[:1] if request.op == Op.SYMLINK else ()
+    for name in names:
+        if "/" in name or name in ("", ".", ".."):
+            raise OSError(errno.EINVAL, "not a single name")
+
+
+def _room_for_handles() -> int:
+    """Half of our descriptors at most, so that locks and the log always find one."""
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    return min(MAX_OPEN_FILES, (most - _RESERVED_DESCRIPTORS) // 2)

@@ -1,0 +1,201 @@
+"""What all the broker's operations share: reaching a node's file, and describing it to Linux."""
+
+import errno
+import os
+import stat
+import time
+
+from chio_sandbox.brokers.files import host
+from chio_sandbox.brokers.files.host import Host, Pinned
+from chio_sandbox.brokers.files.nodes import Node, Nodes
+from chio_sandbox.brokers.files.provenance import Provenance
+from chio_sandbox.brokers.files.view import View
+from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.admission import Kernel
+from chio_sandbox.kernel.calls import Action, Touch, file_call
+from chio_sandbox.linux import files, fuse
+
+CACHE_SECONDS = 1
+# A mount detaches if the name under it is ever found to have changed, so the frame's names are never asked again.
+_FOR_GOOD = 1 << 30
+_MADE_UP_MODES = {"folder": stat.S_IFDIR | 0o755, "file": stat.S_IFREG | 0o644, "link": stat.S_IFLNK | 0o777}
+_MADE_UP_INODES = 1 << 62
+
+
+class Tree:
+    def __init__(
+        self,
+        view: View,
+        files_on_host: Host,
+        provenance: Provenance,
+        kernel: Kernel,
+        connection: fuse.Connection,
+    ) -> None:
+        self.view = view
+        self.host = files_on_host
+        self.provenance = provenance
+        self.kernel = kernel
+        self.connection = connection
+        self.nodes = Nodes(view.root)
+        # Linux refuses to write to a file whose owner isn't mapped, so everything is shown as the caller's.
+        self.owner = (os.geteuid(), os.getegid())
+        self._is_root = self.owner[0] == 0
+        self._unsearchable: set[Node] = set()
+        self._devices: dict[int, int] = {}
+        self._started = (time.time_ns(),) * 3
+
+    def name_of(self, node: Node, child: str | None = None) -> str:
+        """What grants and receipts call a node, or a name in it."""
+        path = node.path if child is None else paths.join(node.path, child)
+        return path if node.resource else self.view.outside_name(path)
+
+    def require_live(self) -> None:
+        if self.kernel.why_ended():
+            raise host.error(errno.EACCES)
+
+    def require_seen(self, op: str, node: Node) -> None:
+        if node.entry is None and not self.kernel.sees(node.path):
+            self.kernel.check(file_call(op, Touch(Action.SEE, node.path)))
+
+    def pin(self, node: Node) -> Pinned:
+        """The file that has this node's name now. For an orphan, the one that is still open."""
+        if node.resource is None:
+            raise host.error(errno.EACCES)
+        if node.is_orphan:
+            if not node.handles:
+                raise host.error(errno.ENOENT)
+            return Pinned(os.dup(node.handles[0].fd))
+        if self._unsearchable:
+            self._require_searchable(node.parent)
+        pinned = self.host.pin(node.path, node.resource)
+        if self.is_same_file(node, pinned.status):
+            return pinned
+        os.close(pinned.fd)
+        if node.entry is None:
+            self.nodes.orphan(node)
+        raise host.error(errno.ESTALE)
+
+    def pin_held(self, node: Node) -> Pinned:
+        """Like `pin`, for requests that may come through an open descriptor, whatever became of the name."""
+        try:
+            return self.pin(node)
+        except OSError as failure:
+            if failure.errno == errno.ENOENT and node.entry is None:
+                self.nodes.orphan(node)
+            if not node.handles:
+                raise
+            return Pinned(os.dup(node.handles[0].fd))
+
+    def pin_folder(self, node: Node, access: int) -> Pinned:
+        pinned = self.pin(node)
+        try:
+            self.require_mode(pinned.status, access)
+        except OSError:
+            os.close(pinned.fd)
+            raise
+        return pinned
+
+    def is_same_file(self, node: Node, status: os.stat_result) -> bool:
+        """A node follows its name to a new inode, unless open handles tie its cached pages to the old one."""
+        if node.mode and stat.S_IFMT(node.mode) != stat.S_IFMT(status.st_mode):
+            return False
+        return not node.handles or node.entry is not None or node.inode == host.inode_of(status)
+
+    def require_mode(self, status: os.stat_result, access: int) -> None:
+        """The host checks an ordinary user's access itself. It would let root's worker past every mode bit."""
+        if self._is_root and (status.st_mode >> 6) & access != access:
+            raise host.error(errno.EACCES)
+
+    def require_access(self, pinned: Pinned, access: int) -> None:
+        """As `require_mode`, where no host call follows that would make the ordinary user's check."""
+        self.require_mode(pinned.status, access)
+        if not os.access(pinned.path, access):
+            raise host.error(errno.EACCES)
+
+    def pin_for_change(self, node: Node, access: int = 0) -> Pinned:
+        """The node's file, made safe to change: a change must not show under a name that wasn't admitted."""
+        pinned = self.pin_held(node)
+        try:
+            status = pinned.status
+            self.require_mode(pinned.status, access)
+            if stat.S_ISDIR(status.st_mode) or any(handle.writes for handle in node.handles or ()):
+                return Pinned(os.dup(pinned.fd))
+            if node.is_orphan:
+                if status.st_nlink:
+                    raise host.error(errno.EACCES)
+            elif status.st_nlink > 1 and not self.provenance.is_linked_here(status):
+                self.require_access(pinned, access)
+                return self._unshare(node, pinned)
+            return Pinned(os.dup(pinned.fd))
+        finally:
+            os.close(pinned.fd)
+
+    def entry_reply(self, parent: Node, name: str, status: os.stat_result) -> tuple[Node, bytes]:
+        node = parent.child(name)
+        if node is None or not self.is_same_file(node, status):
+            node = self.nodes.add(parent, name)
+        node.lookups += 1
+        return node, fuse.entry_reply(node.id, CACHE_SECONDS, *self.describe(node, status))
+
+    def frame_reply(self, node: Node) -> bytes:
+        return fuse.entry_reply(node.id, _FOR_GOOD, *self.describe_frame(node))
+
+    def describe(self, node: Node, status: os.stat_result) -> tuple[int, bytes]:
+        """How long Linux may keep these attributes, and the attributes."""
+        mode = status.st_mode
+        if not stat.S_ISDIR(mode):
+            mode &= ~host.SET_ID_BITS
+        elif not mode & stat.S_IXUSR:
+            self._unsearchable.add(node)
+        elif self._unsearchable:
+            self._unsearchable.discard(node)
+        node.mode, node.inode, node.version = (
+            mode,
+            host.inode_of(status),
+            (status.st_size, status.st_mtime_ns),
+        )
+        times = (status.st_atime_ns, status.st_mtime_ns, status.st_ctime_ns)
+        number = self.inode_number(status.st_dev, status.st_ino)
+        packed = fuse.attributes(number, mode, status.st_nlink, status.st_size, status.st_blocks, times, self.owner)
+        # Linux can't know that a change under one name of a linked file shows under the others.
+        return 0 if self.provenance.is_linked_here(status) else CACHE_SECONDS, packed
+
+    def describe_frame(self, node: Node) -> tuple[int, bytes]:
+        assert node.entry
+        if node.resource and self.kernel.sees(node.path):
+            try:
+                with self.pin(node) as pinned:
+                    if host.kind_of(pinned.status.st_mode) == node.entry.kind:
+                        return self.describe(node, pinned.status)
+            except OSError:
+                pass  # the frame stands even where the host has nothing
+        node.mode = _MADE_UP_MODES[node.entry.kind]
+        size, links = len(node.entry.content), 2 if node.entry.kind == "folder" else 1
+        packed = fuse.attributes(_MADE_UP_INODES + node.id, node.mode, links, size, 0, self._started, self.owner)
+        return CACHE_SECONDS if node.resource else _FOR_GOOD, packed
+
+    def inode_number(self, device: int, number: int) -> int:
+        """The worker sees one device, so numbers from the host's others are moved out of each other's way."""
+        return number ^ (self._devices.setdefault(device, len(self._devices)) << 48)
+
+    def _require_searchable(self, folder: Node | None) -> None:
+        while folder:
+            if folder in self._unsearchable:
+                raise host.error(errno.EACCES)
+            folder = folder.parent
+
+    def _unshare(self, node: Node, original: Pinned) -> Pinned:
+        """Package managers link files into caches that other projects share, so the first change copies."""
+        assert node.parent and node.resource
+        if node.entry:
+            raise host.error(errno.EMLINK)  # a file granted alone: its folder isn't ours to write in
+        with self.pin(node.parent) as folder:
+            host.replace_with_copy(original, folder, node.name)
+        copy = self.host.pin(node.path, node.resource)
+        node.inode = host.inode_of(copy.status)
+        for handle in node.handles or ():
+            with Pinned(files.reopen(copy.fd, handle.access)) as reopened:
+                os.dup2(reopened.fd, handle.fd, inheritable=False)
+            handle.inode = node.inode
+        self.connection.expire_attributes(node.id)
+        return copy

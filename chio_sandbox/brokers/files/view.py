@@ -1,0 +1,74 @@
+"""The fixed frame of the worker's file system, as the launch plan hands it to the broker."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Literal
+
+from chio_sandbox.kernel import paths
+
+# Host paths that would read as part of a resource get this prefix in receipts.
+_ESCAPE = "/host"
+
+
+@dataclass(frozen=True)
+class Resource:
+    name: str  # what grants and receipts call it
+    host: str  # its real path, with no link in it
+    is_folder: bool = True
+
+
+@dataclass
+class Entry:
+    """A name that the worker can't change: a mount point, a made-up file or link, or a folder leading to one."""
+
+    kind: Literal["folder", "file", "link"] = "folder"
+    content: bytes = b""
+    resource: Resource | None = None
+    curated: bool = False  # what this folder lacks is simply not there: no receipt says so
+    children: dict[str, "Entry"] = field(default_factory=dict)
+
+
+@dataclass
+class View:
+    resources: list[Resource]
+    root: Entry = field(default_factory=Entry)
+
+    def add(self, path: str, entry: Entry) -> Entry | None:
+        """The entry now at `path`, which may be an earlier one. None if a file or link is in the way."""
+        *folders, name = path.split("/")[1:]
+        parent = self.root
+        for folder in folders:
+            parent = parent.children.setdefault(folder, Entry(curated=parent.curated))
+            if parent.kind != "folder":
+                return None
+        entry.curated = entry.curated or parent.curated
+        present = parent.children.setdefault(name, entry)
+        return present if present.kind == entry.kind else None
+
+    def entries(self) -> Iterator[tuple[str, Entry]]:
+        """Parents come before their children."""
+        pending = [("/", self.root)]
+        while pending:
+            path, entry = pending.pop()
+            yield path, entry
+            pending += [(paths.join(path, name), child) for name, child in entry.children.items()]
+
+    def name_of(self, host_path: str) -> str | None:
+        """What grants call a host path, if it lies in a resource. The innermost one names it."""
+        holders = [resource for resource in self.resources if paths.is_under(host_path, resource.host)]
+        holder = max(holders, key=lambda resource: len(resource.host), default=None)
+        return paths.rebase(host_path, holder.host, holder.name) if holder else None
+
+    def outside_name(self, host_path: str) -> str:
+        """What receipts call a host path that lies in no resource: itself, unless that would be ambiguous."""
+        taken = [_ESCAPE, *(resource.name for resource in self.resources if resource.name != resource.host)]
+        return _ESCAPE + host_path if any(paths.is_under(host_path, name) for name in taken) else host_path
+
+    def holder_of(self, name: str) -> Resource | None:
+        holders = [resource for resource in self.resources if paths.is_under(name, resource.name)]
+        return max(holders, key=lambda resource: len(resource.name), default=None)
+
+    def host_path_of(self, name: str) -> str:
+        if holder := self.holder_of(name):
+            return paths.rebase(name, holder.name, holder.host)
+        return name.removeprefix(_ESCAPE) if name.startswith(_ESCAPE + "/") else name

@@ -1,0 +1,1 @@
+"""The Linux ABI. All ctypes code lives here, and it knows nothing of grants or receipts."""

@@ -1,0 +1,106 @@
+"""File system calls that Python's os module lacks."""
+
+import errno
+import fcntl
+import os
+import struct
+from typing import NamedTuple
+
+from chio_sandbox.linux.libc import checked, libc, syscall
+
+RENAME_NOREPLACE = 1
+RENAME_EXCHANGE = 2
+UTIME_NOW = (1 << 30) - 1
+UTIME_OMIT = (1 << 30) - 2
+END_OF_FILE = 2**63 - 1
+
+_OPENAT2 = 437
+_AT_FDCWD = -100
+_AT_EMPTY_PATH = 0x1000
+_RESOLVE_NO_SYMLINKS = 0x04
+_RESOLVE_BENEATH = 0x08
+_PATH_MAX = 4096
+_PIN = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
+_HOW_BENEATH = struct.pack("QQQ", _PIN, 0, _RESOLVE_BENEATH | _RESOLVE_NO_SYMLINKS)
+_HOW_EXACT = struct.pack("QQQ", _PIN & ~os.O_NOFOLLOW, 0, _RESOLVE_NO_SYMLINKS)
+_FLOCK = struct.Struct("hhqqi4x")
+
+
+class RangeLock(NamedTuple):
+    kind: int  # fcntl.F_RDLCK, F_WRLCK or F_UNLCK
+    start: int = 0
+    end: int = END_OF_FILE  # inclusive
+
+
+def pin_beneath(folder: int, path: str) -> int:
+    """An O_PATH descriptor for what `path` names under `folder`. No link is followed; a last one is pinned."""
+    encoded = os.fsencode(path)
+    if len(encoded) < _PATH_MAX:
+        return syscall(_OPENAT2, folder, encoded, _HOW_BENEATH, len(_HOW_BENEATH))
+    cut = encoded.rfind(b"/", 0, _PATH_MAX)
+    if cut <= 0:
+        raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
+    middle = pin_beneath(folder, os.fsdecode(encoded[:cut]))
+    try:
+        return pin_beneath(middle, os.fsdecode(encoded[cut + 1 :]))
+    finally:
+        os.close(middle)
+
+
+def pin_exact(path: str) -> int:
+    """An O_PATH descriptor for a path that was resolved earlier, failing if a link has come into it since."""
+    return syscall(_OPENAT2, _AT_FDCWD, os.fsencode(path), _HOW_EXACT, len(_HOW_EXACT), subject=path)
+
+
+def by_descriptor(fd: int) -> str:
+    """A path to the very inode that `fd` holds, for calls that refuse an O_PATH descriptor."""
+    return f"/proc/self/fd/{fd}"
+
+
+def reopen(fd: int, flags: int) -> int:
+    return os.open(by_descriptor(fd), flags)
+
+
+def rename(old_folder: int, old_name: str, new_folder: int, new_name: str, flags: int) -> None:
+    checked(libc.renameat2(old_folder, os.fsencode(old_name), new_folder, os.fsencode(new_name), flags))
+
+
+def link(fd: int, folder: int, name: str) -> None:
+    """Give the inode that `fd` holds another name. A symbolic link is linked itself, not followed."""
+    os.link(by_descriptor(fd), name, dst_dir_fd=folder, follow_symlinks=True)
+
+
+def set_times(fd: int, accessed: tuple[int, int], modified: tuple[int, int]) -> None:
+    checked(libc.utimensat(fd, b"", struct.pack("qqqq", *accessed, *modified), _AT_EMPTY_PATH))
+
+
+def allocate(fd: int, mode: int, offset: int, length: int) -> None:
+    syscall({"x86_64": 285, "aarch64": 47}[os.uname().machine], fd, mode, offset, length)
+
+
+def set_lock(fd: int, lock: RangeLock) -> None:
+    """Without waiting. The lock belongs to the open file, so closing another descriptor can't drop it."""
+    fcntl.fcntl(fd, fcntl.F_OFD_SETLK, _pack_lock(lock))
+
+
+def conflicting_lock(fd: int, lock: RangeLock) -> RangeLock | None:
+    kind, _, start, length, _ = _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _pack_lock(lock)))
+    return None if kind == fcntl.F_UNLCK else RangeLock(kind, start, start + length - 1 if length else END_OF_FILE)
+
+
+def held_locks(fd: int) -> list[RangeLock]:
+    with open(f"/proc/self/fdinfo/{fd}") as info:
+        rows = [line.split() for line in info if "OFDLCK" in line]
+    return [
+        RangeLock(
+            fcntl.F_RDLCK if "READ" in row else fcntl.F_WRLCK,
+            int(row[-2]),
+            END_OF_FILE if row[-1] == "EOF" else int(row[-1]),
+        )
+        for row in rows
+    ]
+
+
+def _pack_lock(lock: RangeLock) -> bytes:
+    length = 0 if lock.end >= END_OF_FILE else lock.end - lock.start + 1
+    return _FLOCK.pack(lock.kind, os.SEEK_SET, lock.start, length, 0)

@@ -1,0 +1,280 @@
+"""The FUSE wire protocol (linux/fuse.h, version 7.31 and later): requests in, replies out."""
+
+import errno
+import os
+import struct
+from enum import IntEnum
+from struct import Struct
+from typing import Any, NamedTuple
+
+ROOT_ID = 1
+MAX_WRITE = 1 << 20
+
+
+class Op(IntEnum):
+    LOOKUP = 1
+    FORGET = 2
+    GETATTR = 3
+    SETATTR = 4
+    READLINK = 5
+    SYMLINK = 6
+    MKNOD = 8
+    MKDIR = 9
+    UNLINK = 10
+    RMDIR = 11
+    RENAME = 12
+    LINK = 13
+    OPEN = 14
+    READ = 15
+    WRITE = 16
+    STATFS = 17
+    RELEASE = 18
+    FSYNC = 20
+    SETXATTR = 21
+    GETXATTR = 22
+    LISTXATTR = 23
+    REMOVEXATTR = 24
+    FLUSH = 25
+    INIT = 26
+    OPENDIR = 27
+    READDIR = 28
+    RELEASEDIR = 29
+    FSYNCDIR = 30
+    GETLK = 31
+    SETLK = 32
+    SETLKW = 33
+    ACCESS = 34
+    CREATE = 35
+    INTERRUPT = 36
+    BATCH_FORGET = 42
+    FALLOCATE = 43
+    RENAME2 = 45
+    LSEEK = 46
+
+
+# Which members of a SETATTR request are set.
+SET_MODE, SET_UID, SET_GID, SET_SIZE, SET_ATIME, SET_MTIME, SET_HANDLE, SET_ATIME_NOW, SET_MTIME_NOW = (
+    1 << n for n in range(9)
+)
+OPEN_FOR_EXEC = 0x20
+OPEN_DIRECT_IO = 1
+WRITE_FROM_CACHE = 1
+LOCK_IS_FLOCK = 1
+SYNC_DATA_ONLY = 1
+
+_FEATURES = (
+    1 << 0  # ASYNC_READ
+    | 1 << 1  # POSIX_LOCKS, and
+    | 1 << 10  # FLOCK_LOCKS: locks come to us, and so can reach the host
+    | 1 << 3  # ATOMIC_O_TRUNC: an open that truncates is one call
+    | 1 << 5  # BIG_WRITES
+    | 1 << 12  # AUTO_INVAL_DATA: cached pages go when size or mtime changes
+    | 1 << 18  # PARALLEL_DIROPS
+    | 1 << 22  # MAX_PAGES
+    | 1 << 28  # HANDLE_KILLPRIV_V2: we clear set-id bits, which saves a request for each write
+    | 1 << 30  # INIT_EXT
+    | 1 << 36  # DIRECT_IO_ALLOW_MMAP: a file opened for appending can still be mapped
+)
+_MINOR_VERSION = 39
+_HEADER_IN = Struct("=IIQQ8xI4x")
+_HEADER_OUT = Struct("=IiQ")
+_ATTRIBUTES = Struct("=QQQqqqIIIIIIIII4x")
+_LOCK_IN = ("QQQQIII4x", 0)
+_NOTIFY_INVALIDATE_INODE = 2
+
+# For each request: its fixed fields (x skips what we don't use), and how many names follow them.
+_LAYOUTS = {
+    Op.INIT: ("IIII", 0),  # major, minor, readahead, flags
+    Op.LOOKUP: ("", 1),
+    Op.FORGET: ("Q", 0),  # count
+    Op.BATCH_FORGET: ("I4x", 0),
+    Op.GETATTR: ("", 0),
+    Op.SETATTR: ("I4xQQ8xqq8xII4xI4xII4x", 0),  # valid, handle, size, atime, mtime, their ns, mode, uid, gid
+    Op.READLINK: ("", 0),
+    Op.SYMLINK: ("", 2),  # name, text
+    Op.MKNOD: ("I12x", 1),  # mode
+    Op.MKDIR: ("I4x", 1),  # mode
+    Op.UNLINK: ("", 1),
+    Op.RMDIR: ("", 1),
+    Op.RENAME: ("Q", 2),  # new folder
+    Op.RENAME2: ("QI4x", 2),  # new folder, flags
+    Op.LINK: ("Q", 1),  # existing node
+    Op.OPEN: ("I4x", 0),  # flags
+    Op.CREATE: ("II8x", 1),  # flags, mode
+    Op.READ: ("QQI", 0),  # handle, offset, size
+    Op.WRITE: ("QQ4xI8xI4x", 0),  # handle, offset, write flags, open flags
+    Op.FLUSH: ("Q8xQ", 0),  # handle, lock owner
+    Op.RELEASE: ("Q", 0),
+    Op.FSYNC: ("QI", 0),  # handle, flags
+    Op.FALLOCATE: ("QQQI", 0),  # handle, offset, length, mode
+    Op.LSEEK: ("QqI", 0),  # handle, offset, whence
+    Op.OPENDIR: ("", 0),
+    Op.READDIR: ("QQI", 0),  # handle, offset, size
+    Op.RELEASEDIR: ("Q", 0),
+    Op.FSYNCDIR: ("Q", 0),
+    Op.STATFS: ("", 0),
+    Op.ACCESS: ("I", 0),  # mask
+    Op.SETXATTR: ("4xI", 1),  # flags
+    Op.GETXATTR: ("I4x", 1),  # room
+    Op.LISTXATTR: ("I", 0),  # room
+    Op.REMOVEXATTR: ("", 1),
+    Op.GETLK: _LOCK_IN,  # handle, owner, start, end, kind, pid, flags
+    Op.SETLK: _LOCK_IN,
+    Op.SETLKW: _LOCK_IN,
+    Op.INTERRUPT: ("Q", 0),  # the request to interrupt
+}
+_DECODERS = {int(op): (Struct("=" + fields), names) for op, (fields, names) in _LAYOUTS.items()}
+
+
+class ProtocolError(Exception):
+    """A message that Linux would never send."""
+
+
+class Request(NamedTuple):
+    op: int
+    unique: int
+    node: int
+    pid: int
+    arguments: tuple[Any, ...]  # the fields, then the names
+    data: bytes  # what follows them
+
+
+def decode(message: bytes) -> Request:
+    try:
+        length, op, unique, node, pid = _HEADER_IN.unpack_from(message)
+        if length != len(message):
+            raise ValueError("the length is wrong")
+        if op not in _DECODERS:
+            return Request(op, unique, node, pid, (), b"")
+        fields, names = _DECODERS[op]
+        arguments = fields.unpack_from(message, _HEADER_IN.size)
+        at = _HEADER_IN.size + fields.size
+        for _ in range(names):
+            end = message.index(0, at)
+            arguments += (os.fsdecode(message[at:end]),)
+            at = end + 1
+    except (struct.error, ValueError) as error:
+        raise ProtocolError(f"malformed FUSE request: {error}") from None
+    return Request(op, unique, node, pid, arguments, message[at:])
+
+
+def forgotten_nodes(request: Request) -> list[tuple[int, int]]:
+    """The (node, count) pairs of a BATCH_FORGET."""
+    return list(struct.iter_unpack("=QQ", request.data[: len(request.data) // 16 * 16]))
+
+
+class Connection:
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+        self._buffer = memoryview(bytearray(MAX_WRITE + 8192))
+        os.set_blocking(fd, False)
+
+    def receive(self) -> Request | None:
+        """None if nothing is waiting. Raises EOFError once the file system is unmounted."""
+        try:
+            length = os.readv(self.fd, [self._buffer])
+        except (BlockingIOError, FileNotFoundError):
+            return None
+        except OSError as error:
+            if error.errno in (errno.ENODEV, errno.ECONNABORTED):
+                raise EOFError from None
+            raise
+        return decode(bytes(self._buffer[:length]))
+
+    def reply(self, unique: int, payload: bytes = b"") -> None:
+        self._send(0, unique, payload)
+
+    def fail(self, unique: int, code: int) -> None:
+        self._send(-code, unique, b"")
+
+    def expire_attributes(self, node: int) -> None:
+        """Takes no page lock, so the serving thread may call it."""
+        self._send(_NOTIFY_INVALIDATE_INODE, 0, struct.pack("=Qqq", node, -1, 0))
+
+    def drop_pages(self, node: int) -> None:
+        """Waits for reads in flight, so the serving thread must never call it."""
+        self._send(_NOTIFY_INVALIDATE_INODE, 0, struct.pack("=Qqq", node, 0, 0))
+
+    def _send(self, code: int, unique: int, payload: bytes) -> None:
+        try:
+            os.writev(self.fd, (_HEADER_OUT.pack(_HEADER_OUT.size + len(payload), code, unique), payload))
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENODEV):  # the request, node or mount has gone
+                raise
+
+
+def init_reply(request: Request) -> bytes:
+    _, minor, readahead, flags = request.arguments
+    offered = flags | int.from_bytes(request.data[:4], "little") << 32
+    wanted = offered & _FEATURES
+    # Releases are background requests. A wide window keeps them in order with the calls that follow them.
+    background, congestion = 1024, 768
+    return struct.pack(
+        "=IIIIHHIIHHI28x",
+        *(7, min(minor, _MINOR_VERSION), readahead, wanted & 0xFFFFFFFF, background, congestion),
+        *(MAX_WRITE, 1, MAX_WRITE // 4096, 0, wanted >> 32),
+    )
+
+
+def attributes(
+    inode: int,
+    mode: int,
+    links: int,
+    size: int,
+    blocks: int,
+    times_ns: tuple[int, int, int],
+    owner: tuple[int, int],
+) -> bytes:
+    atime, atime_ns = divmod(times_ns[0], 10**9)
+    mtime, mtime_ns = divmod(times_ns[1], 10**9)
+    ctime, ctime_ns = divmod(times_ns[2], 10**9)
+    return _ATTRIBUTES.pack(
+        inode, size, blocks, atime, mtime, ctime, atime_ns, mtime_ns, ctime_ns, mode, links, *owner, 0, 4096
+    )
+
+
+def entry_reply(node: int, name_seconds: int, attribute_seconds: int, packed: bytes) -> bytes:
+    return struct.pack("=Q8xQQ8x", node, name_seconds, attribute_seconds) + packed
+
+
+def absent_reply(seconds: int) -> bytes:
+    return entry_reply(0, seconds, 0, bytes(_ATTRIBUTES.size))
+
+
+def attributes_reply(seconds: int, packed: bytes) -> bytes:
+    return struct.pack("=Q8x", seconds) + packed
+
+
+def open_reply(handle: int, flags: int = 0) -> bytes:
+    return struct.pack("=QI4x", handle, flags)
+
+
+def size_reply(size: int) -> bytes:
+    return struct.pack("=I4x", size)
+
+
+def offset_reply(offset: int) -> bytes:
+    return struct.pack("=Q", offset)
+
+
+def lock_reply(kind: int, start: int, end: int, pid: int) -> bytes:
+    return struct.pack("=QQII", start, end, kind, pid)
+
+
+def statfs_reply(s: os.statvfs_result) -> bytes:
+    return struct.pack(
+        "=QQQQQIII28x",
+        s.f_blocks,
+        s.f_bfree,
+        s.f_bavail,
+        s.f_files,
+        s.f_ffree,
+        s.f_bsize,
+        s.f_namemax,
+        s.f_frsize,
+    )
+
+
+def directory_entry(inode: int, next_offset: int, mode: int, name: str) -> bytes:
+    encoded = os.fsencode(name)
+    return struct.pack("=QQII", inode, next_offset, len(encoded), mode >> 12) + encoded + bytes(-len(encoded) % 8)

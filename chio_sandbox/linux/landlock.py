@@ -1,0 +1,63 @@
+"""Landlock: a second wall that would hold even if a host descriptor or mount reached the worker."""
+
+import os
+import stat
+import struct
+from collections.abc import Mapping
+
+from chio_sandbox.linux.libc import syscall
+
+# Version 1 can't allow a rename between folders, which nearly every program needs.
+MINIMUM_VERSION = 2
+
+EXECUTE, WRITE_FILE, READ_FILE, READ_DIR, REMOVE_DIR, REMOVE_FILE, MAKE_CHAR, MAKE_DIR = (1 << n for n in range(8))
+MAKE_REG, MAKE_SOCK, MAKE_FIFO, MAKE_BLOCK, MAKE_SYM, REFER, TRUNCATE, IOCTL_DEV = (1 << n for n in range(8, 16))
+RESOLVE_UNIX = 1 << 16
+
+READ = EXECUTE | READ_FILE | READ_DIR
+WRITE = WRITE_FILE | TRUNCATE
+MAKE = MAKE_DIR | MAKE_REG | MAKE_SOCK | MAKE_FIFO | MAKE_SYM
+USE = READ | WRITE | MAKE | REMOVE_DIR | REMOVE_FILE | REFER | RESOLVE_UNIX
+
+_FOR_FILES = EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE | IOCTL_DEV
+_SINCE_VERSION = {TRUNCATE: 3, IOCTL_DEV: 5, RESOLVE_UNIX: 9}
+_SCOPES_SINCE_VERSION = 6
+_SCOPE_SOCKETS_AND_SIGNALS = 0b11
+_CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
+_ASK_VERSION = _PATH_BENEATH = 1
+
+
+def version() -> int:
+    """0 if Landlock is not built in or not switched on."""
+    try:
+        return syscall(_CREATE_RULESET, None, 0, _ASK_VERSION)
+    except OSError:
+        return 0
+
+
+def restrict(rights_beneath: Mapping[str, int]) -> None:
+    """Deny this process and its children every right that this Linux knows, but those given."""
+    known = version()
+    handled = (RESOLVE_UNIX << 1) - 1
+    for right, since in _SINCE_VERSION.items():
+        if known < since:
+            handled &= ~right
+    scopes = _SCOPE_SOCKETS_AND_SIGNALS if known >= _SCOPES_SINCE_VERSION else 0
+    attributes = struct.pack("QQQ", handled, 0, scopes)
+    ruleset = syscall(_CREATE_RULESET, attributes, len(attributes), 0)
+    try:
+        for path, rights in rights_beneath.items():
+            _allow(ruleset, path, rights & handled)
+        syscall(_RESTRICT_SELF, ruleset, 0)
+    finally:
+        os.close(ruleset)
+
+
+def _allow(ruleset: int, path: str, rights: int) -> None:
+    fd = os.open(path, os.O_PATH)
+    try:
+        if not stat.S_ISDIR(os.fstat(fd).st_mode):
+            rights &= _FOR_FILES
+        syscall(_ADD_RULE, ruleset, _PATH_BENEATH, struct.pack("=Qi", rights, fd), 0, subject=path)
+    finally:
+        os.close(fd)

@@ -1,0 +1,87 @@
+"""Mounts. Most are made detached, as descriptors, and attached later."""
+
+import os
+import re
+import struct
+from typing import NamedTuple
+
+from chio_sandbox.linux.files import by_descriptor
+from chio_sandbox.linux.libc import checked, libc, syscall
+
+READ_ONLY, NO_SUID, NO_DEVICES, NO_EXEC = 1, 2, 4, 8
+
+_OPEN_TREE, _MOVE_MOUNT, _FSOPEN, _FSCONFIG, _FSMOUNT, _MOUNT_SETATTR = 428, 429, 430, 431, 432, 442
+_SET_FLAG, _SET_STRING, _CREATE = 0, 1, 6
+_AT_FDCWD = -100
+_AT_EMPTY_PATH = 0x1000
+_CLOEXEC = 1
+_OPEN_TREE_CLONE = 1
+_FROM_EMPTY_PATH = 4
+_MS_REC, _MS_PRIVATE = 0x4000, 0x40000
+_MNT_DETACH = 2
+
+
+class HostMount(NamedTuple):
+    path: str
+    kind: str
+    root: str
+    options: tuple[str, ...]
+
+
+def new(kind: str, attributes: int, **options: str | int | None) -> int:
+    """A new file system. An option whose value is None is a flag."""
+    context = syscall(_FSOPEN, kind.encode(), _CLOEXEC, subject=kind)
+    try:
+        for name, value in options.items():
+            command, text = (_SET_FLAG, None) if value is None else (_SET_STRING, os.fsencode(str(value)))
+            syscall(_FSCONFIG, context, command, name.encode(), text, 0, subject=kind)
+        syscall(_FSCONFIG, context, _CREATE, None, None, 0, subject=kind)
+        return syscall(_FSMOUNT, context, _CLOEXEC, attributes, subject=kind)
+    finally:
+        os.close(context)
+
+
+def clone(source: int, attributes: int = 0) -> int:
+    """A bind mount of what `source` holds, without the mounts beneath it."""
+    mount = syscall(_OPEN_TREE, source, b"", _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_EMPTY_PATH)
+    if attributes:
+        change = struct.pack("QQQQ", attributes, 0, 0, 0)
+        syscall(_MOUNT_SETATTR, mount, b"", _AT_EMPTY_PATH, change, len(change))
+    return mount
+
+
+def overlay(source: int, empty_folder: int) -> int:
+    """A read-only copy of a folder with inodes of its own, so the host's sockets and FIFOs in it are dead."""
+    layers = f"{by_descriptor(empty_folder)}:{by_descriptor(source)}"
+    return new("overlay", READ_ONLY | NO_SUID | NO_DEVICES, lowerdir=layers, userxattr=None)
+
+
+def attach(mount: int, target: str) -> None:
+    syscall(_MOVE_MOUNT, mount, b"", _AT_FDCWD, os.fsencode(target), _FROM_EMPTY_PATH, subject=target)
+
+
+def detach(target: str) -> None:
+    checked(libc.umount2(os.fsencode(target), _MNT_DETACH), target)
+
+
+def stop_propagation() -> None:
+    checked(libc.mount(None, b"/", None, _MS_REC | _MS_PRIVATE, None))
+
+
+def make_root_here() -> None:
+    """Make the working folder the root, and drop the old root altogether."""
+    checked(libc.pivot_root(b".", b"."))
+    detach(".")
+    os.chdir("/")
+
+
+def host_mounts() -> list[HostMount]:
+    def unescape(field: bytes) -> str:
+        return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), field))
+
+    with open("/proc/self/mountinfo", "rb") as table:
+        rows = [line.rstrip(b"\n").split(b" ") for line in table]
+    return [
+        HostMount(unescape(row[4]), unescape(row[-3]), unescape(row[3]), tuple(unescape(row[-1]).split(",")))
+        for row in rows
+    ]

@@ -1,0 +1,57 @@
+"""Namespaces, capabilities and the other attributes of a process."""
+
+import errno
+import fcntl
+import signal
+import socket
+import struct
+
+from chio_sandbox.linux.libc import checked, libc, prctl
+
+NEW_MOUNT = 0x00020000
+NEW_CGROUP = 0x02000000
+NEW_UTS = 0x04000000
+NEW_IPC = 0x08000000
+NEW_USER = 0x10000000
+NEW_PID = 0x20000000
+NEW_NET = 0x40000000
+NEW_TIME = 0x00000080
+
+_SET_PDEATHSIG, _SET_DUMPABLE, _CAPBSET_DROP, _SET_SECUREBITS, _SET_NO_NEW_PRIVS = 1, 4, 24, 28, 38
+# NOROOT and NO_CAP_AMBIENT_RAISE, each locked, and KEEP_CAPS locked off: uid 0 regains nothing by exec.
+_SECUREBITS = 0b1110_0011
+_CAPABILITY_VERSION_3 = 0x20080522
+_SIOCSIFFLAGS = 0x8914
+_UP_LOOPBACK_RUNNING = 0x49
+
+
+def unshare(namespaces: int) -> None:
+    checked(libc.unshare(namespaces))
+
+
+def die_with_parent() -> None:
+    """A change of uid or gid clears this, so call it again after one."""
+    prctl(_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def forbid_inspection() -> None:
+    """Keep other processes of the same uid out of our memory, environment and descriptors."""
+    prctl(_SET_DUMPABLE, 0)
+
+
+def drop_capabilities() -> None:
+    """All of them, for good: neither this process nor anything that it runs can get one back."""
+    prctl(_SET_SECUREBITS, _SECUREBITS)
+    for capability in range(64):
+        try:
+            prctl(_CAPBSET_DROP, capability)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # EINVAL: past the last one that this Linux knows
+                raise
+    checked(libc.capset(struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24)))
+    prctl(_SET_NO_NEW_PRIVS, 1)
+
+
+def bring_up_loopback() -> None:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
+        fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _UP_LOOPBACK_RUNNING))

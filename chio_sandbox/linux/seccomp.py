@@ -1,0 +1,115 @@
+"""The system call filter, compiled by the system's libseccomp."""
+
+import ctypes
+import errno
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+from chio_sandbox.linux import process, syscall_policy
+
+_ALLOW = 0x7FFF0000
+_KILL_PROCESS = 0x80000000
+_ERRNO = 0x00050000
+_ATTRIBUTE_BAD_ARCH = 2
+_GREATER_OR_EQUAL, _MASKED_EQUAL = 5, 7
+_LOW_32_BITS = 0xFFFFFFFF
+_NAMESPACES = (
+    process.NEW_MOUNT,
+    process.NEW_CGROUP,
+    process.NEW_UTS,
+    process.NEW_IPC,
+    process.NEW_USER,
+    process.NEW_PID,
+    process.NEW_NET,
+)
+
+
+class _Comparison(ctypes.Structure):
+    _fields_ = (("arg", ctypes.c_uint), ("op", ctypes.c_int), ("a", ctypes.c_uint64), ("b", ctypes.c_uint64))
+
+
+@cache
+def library() -> ctypes.CDLL:
+    """Call this while the host's files are still in reach."""
+    lib = ctypes.CDLL("libseccomp.so.2")
+    lib.seccomp_init.restype = ctypes.c_void_p
+    lib.seccomp_init.argtypes = [ctypes.c_uint32]
+    lib.seccomp_attr_set.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_uint32]
+    lib.seccomp_rule_add_array.argtypes = [
+        ctypes.c_void_p,
+        ctypes.c_uint32,
+        ctypes.c_int,
+        ctypes.c_uint,
+        ctypes.c_void_p,
+    ]
+    lib.seccomp_load.argtypes = lib.seccomp_release.argtypes = [ctypes.c_void_p]
+    return lib
+
+
+def install() -> None:
+    """Two filters, since one can't both allow a call and refuse some of its arguments. The stricter wins."""
+    with _filter(default=_ALLOW) as arguments:
+        for call in ("clone", "unshare"):
+            for flag in _NAMESPACES:
+                arguments.add(_ERRNO | errno.EPERM, call, _Comparison(0, _MASKED_EQUAL, flag, flag))
+        time = process.NEW_TIME  # in clone, this bit is part of the exit signal
+        arguments.add(_ERRNO | errno.EPERM, "unshare", _Comparison(0, _MASKED_EQUAL, time, time))
+        for request in syscall_policy.FORBIDDEN_IOCTLS:
+            arguments.add(_ERRNO | errno.EPERM, "ioctl", _equal(1, request))
+        # Other families reach past a network namespace (vsock) or into rarely used parts of Linux.
+        usable = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
+        for call in ("socket", "socketpair"):
+            for family in set(range(max(usable))).difference(usable):
+                arguments.add(_ERRNO | errno.EAFNOSUPPORT, call, _equal(0, family))
+            arguments.add(_ERRNO | errno.EAFNOSUPPORT, call, _Comparison(0, _GREATER_OR_EQUAL, max(usable) + 1, 0))
+    with _filter(default=_ERRNO | errno.ENOSYS) as calls:
+        for name in (*syscall_policy.ALLOWED, "socket", "socketpair"):
+            calls.add(_ALLOW, name)
+        for name, number in syscall_policy.ALLOWED_BY_NUMBER.items():
+            calls.add(_ALLOW, name if _number(name) >= 0 else number)
+        for name in syscall_policy.FORBIDDEN:
+            calls.add(_ERRNO | errno.EPERM, name)
+
+
+class _Filter:
+    def __init__(self, context: int) -> None:
+        self._context = context
+
+    def add(self, action: int, call: str | int, comparison: _Comparison | None = None) -> None:
+        number = _number(call) if isinstance(call, str) else call
+        if number < 0 and comparison is None:
+            return  # this architecture has no such call, or libseccomp doesn't know it; the default refuses it
+        count, array = (0, None) if comparison is None else (1, ctypes.byref(comparison))
+        _checked(library().seccomp_rule_add_array(self._context, action, number, count, array))
+
+
+@contextmanager
+def _filter(default: int) -> Iterator[_Filter]:
+    context = library().seccomp_init(default)
+    if not context:
+        raise OSError(errno.EINVAL, "libseccomp could not make a filter")
+    try:
+        # A foreign ABI numbers its calls differently, so no rule would apply to it.
+        _checked(library().seccomp_attr_set(context, _ATTRIBUTE_BAD_ARCH, _KILL_PROCESS))
+        yield _Filter(context)
+        _checked(library().seccomp_load(context))
+    finally:
+        library().seccomp_release(context)
+
+
+def _equal(argument: int, value: int) -> _Comparison:
+    # Linux reads these arguments as 32 bits, so whatever is in the upper half must not matter here either.
+    return _Comparison(argument, _MASKED_EQUAL, _LOW_32_BITS, value)
+
+
+def _number(name: str) -> int:
+    number: int = library().seccomp_syscall_resolve_name(name.encode())
+    return number
+
+
+def _checked(result: int) -> None:
+    if result < 0:
+        raise OSError(-result, os.strerror(-result))
