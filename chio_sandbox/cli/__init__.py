@@ -1,0 +1,1 @@
+"""chio-run and chioctl: parsing and printing only."""

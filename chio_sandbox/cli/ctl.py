@@ -1,0 +1,114 @@
+"""chioctl."""
+
+import json
+import os
+import sys
+from functools import partial
+
+import click
+
+from chio_sandbox import __version__
+from chio_sandbox.cli.common import HELP_OPTIONS, execute, say
+from chio_sandbox.sdk.text import plural, shown
+
+_PROGRAM = "chioctl"
+_FAILED, _BAD_INPUT, _NOT_WHOLE = 1, 2, 3
+
+_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")
+_run_option = click.option("--run", metavar="ID", help="One run: 'last', or the start or end of its id.")
+
+
+@click.group(context_settings=HELP_OPTIONS)
+@click.version_option(__version__, prog_name=_PROGRAM)
+def chioctl() -> None:
+    """Inspect and verify what chio-run has recorded."""
+
+
+@chioctl.command()
+@_run_option
+@click.option("--agent", metavar="NAME", help="Only this agent's.")
+@click.option("--outcome", type=click.Choice(["allow", "deny"], case_sensitive=False), help="Only this verdict.")
+@click.option("--path", metavar="PATH", help="Only calls at or under this path. A relative one starts at /workspace.")
+@click.option("-f", "--follow", is_flag=True, help="Wait for more. With --run, until that run ends.")
+@_json_option
+def receipts(
+    run: str | None, agent: str | None, outcome: str | None, path: str | None, follow: bool, as_json: bool
+) -> None:
+    """List receipts, oldest first."""
+    from chio_sandbox.sdk import history
+
+    for receipt, line in history.receipts(history.Query(run, agent, outcome, path), follow, partial(say, _PROGRAM)):
+        # A log holds names raw. What reaches a terminal is pure ASCII that decodes to the same values.
+        text = json.dumps(json.loads(line), separators=(",", ":")) if as_json else receipt.describe()
+        print(text, flush=follow)
+    sys.stdout.flush()
+
+
+@chioctl.command()
+@click.argument("file", required=False)
+@_run_option
+@click.option("--key", metavar="HEX", help="The kernel's public key. Default: this machine's.")
+@_json_option
+def verify(file: str | None, run: str | None, key: str | None, as_json: bool) -> int:
+    """Check that FILE, or every stored log, is whole and untouched.
+
+    Exits 0 if so, 1 if a log was tampered with, and 3 if one only stops early.
+    """
+    from chio_sandbox.sdk import verification
+
+    if file is not None and run is not None:
+        raise click.UsageError("Give a FILE or --run, not both.")
+    statuses = set()
+    for verdict in [verification.verify_file(file, key)] if file is not None else verification.verify_stored(run, key):
+        statuses.add(verdict.status)
+        if as_json:
+            click.echo(json.dumps(verdict._asdict()))
+        elif verdict.problem is None:
+            click.echo(
+                shown(f"ok: run {verdict.run}: {plural(verdict.receipts, 'receipt')} verified, whole and untouched")
+            )
+        else:
+            click.echo(shown(f"{verdict.status}: {verdict.log}: {verdict.problem}"))
+    return _FAILED if "tampered" in statuses else 0 if statuses == {"ok"} else _NOT_WHOLE
+
+
+@chioctl.command()
+def key() -> None:
+    """Print the public key that verifies this machine's receipts."""
+    from chio_sandbox.sdk import verification
+
+    click.echo(verification.public_key())
+
+
+@chioctl.command()
+@_json_option
+def doctor(as_json: bool) -> int:
+    """Build a real sandbox, and say how to cure what is missing."""
+    from chio_sandbox.sdk.doctor import checks
+
+    status = 0
+    for check in checks():
+        status |= not check.ok
+        line = shown(f"{'ok' if check.ok else 'FAILED':7}{check.name:9}{check.detail}")
+        click.echo(json.dumps(check._asdict()) if as_json else line)
+    return status
+
+
+@chioctl.command()
+@click.argument("path", required=False)
+@click.option("--revoke", is_flag=True, help="Stop trusting it.")
+def trust(path: str | None, revoke: bool) -> None:
+    """Let a workspace's chio.toml, as it is now, widen runs.
+
+    PATH is the file or its folder; the default is the current workspace's. Any edit ends the trust.
+    """
+    from chio_sandbox.sdk import describe, workspace
+
+    settings = workspace.trust(path, os.environ, revoke)
+    click.echo(shown(f"{'no longer trusted' if revoke else 'trusted'}: {settings.source}"))
+    for line in describe.widening_lines(settings):
+        click.echo(line)
+
+
+def main() -> None:
+    execute(chioctl, _PROGRAM, failure=_BAD_INPUT)

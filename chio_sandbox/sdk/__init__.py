@@ -1,0 +1,1 @@
+"""Configuration, and the operations that the command line offers."""

@@ -1,0 +1,75 @@
+"""Finding the workspace, and its settings file."""
+
+import os
+from collections.abc import Mapping
+from hashlib import sha256
+
+from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.errors import InputError
+from chio_sandbox.sdk import config_file
+from chio_sandbox.sdk.settings import Settings
+from chio_sandbox.store.state import StateFolder, home_folder
+from chio_sandbox.store.store import Store
+
+FILE_NAME = "chio.toml"
+
+
+def current_folder() -> str:
+    try:
+        return os.getcwd()
+    except OSError:
+        raise InputError("the current folder no longer exists; change to one that does") from None
+
+
+def find(cwd: str, home: str) -> str:
+    """The nearest folder with a chio.toml, else the top of the git work tree, else `cwd`."""
+    candidates = []
+    for folder in (cwd, *paths.ancestors(cwd)):
+        # In a folder that all can write, such as /tmp, anyone could have left the marker.
+        if is_too_wide(folder, home) or (folder != cwd and os.stat(folder).st_mode & 0o1002 == 0o1002):
+            break
+        candidates.append(folder)
+    for marker in (FILE_NAME, ".git"):
+        for folder in candidates:
+            if os.path.lexists(f"{folder}/{marker}"):
+                return folder
+    if not candidates:
+        raise InputError(f"{cwd} is too wide to be a workspace; change to a project's folder, or pass --workspace")
+    return cwd
+
+
+def is_too_wide(folder: str, home: str) -> bool:
+    return paths.is_under(os.path.realpath(home), folder)
+
+
+def read_settings(workspace: str, home: str, state: StateFolder) -> Settings | None:
+    """Trust is judged on the very bytes that are parsed."""
+    path = f"{workspace}/{FILE_NAME}"
+    if not os.path.lexists(path):
+        return None
+    content = config_file.read_bytes(path, regular_only=True)
+    settings = config_file.parse(content, path, home)
+    settings.is_trusted = False
+    if os.path.exists(state.database):
+        with Store(state) as store:
+            settings.is_trusted = store.database.trusted_hash(path) == sha256(content).hexdigest()
+    return settings
+
+
+def trust(target: str | None, environ: Mapping[str, str], revoke: bool = False) -> Settings:
+    """Pin, or unpin, the content of a workspace's file. `target` is the file or its folder."""
+    home = home_folder(environ)
+    if target is not None and not os.path.isdir(target):
+        if os.path.basename(target) != FILE_NAME:
+            raise InputError(f"{target}: only a workspace's {FILE_NAME} needs trust; pass other files with --config")
+        target = os.path.dirname(target) or "."
+    workspace = find(current_folder(), home) if target is None else os.path.realpath(target)
+    path = f"{workspace}/{FILE_NAME}"
+    content = b"" if revoke else config_file.read_bytes(path, regular_only=True)
+    settings = config_file.parse(content, path, home)
+    with Store(StateFolder.from_environment(environ)) as store:
+        if revoke:
+            store.database.distrust(path)
+        else:
+            store.database.trust(path, sha256(content).hexdigest())
+    return settings

@@ -1,0 +1,1 @@
+"""Plan a launch, perform it, watch it and end it."""

@@ -1,0 +1,71 @@
+"""The worker's variables and made-up /etc files, built from nothing."""
+
+import grp
+import os
+import pwd
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+HOME = "/home/chio-worker"
+HOSTNAME = "chio-sandbox"
+
+# None of these has a reason to hold a credential.
+_PASSED_ON = """
+    TERM COLORTERM COLUMNS LINES NO_COLOR FORCE_COLOR CLICOLOR CLICOLOR_FORCE LANG LANGUAGE TZ CI SOURCE_DATE_EPOCH
+    LC_ALL LC_COLLATE LC_CTYPE LC_MESSAGES LC_MONETARY LC_NUMERIC LC_TIME
+    VIRTUAL_ENV CONDA_PREFIX CONDA_DEFAULT_ENV PYENV_VERSION RUSTUP_TOOLCHAIN RUST_BACKTRACE JAVA_HOME GOROOT NODE_ENV
+    PYTHONPATH PYTHONUNBUFFERED PYTHONDONTWRITEBYTECODE PYTHONHASHSEED PYTHONUTF8 PYTHONIOENCODING PYTHONWARNINGS
+""".split()  # noqa: SIM905
+_FALLBACK_PATH = "/usr/local/bin:/usr/bin:/bin"
+_NOBODY = 65534
+
+
+class Identity(NamedTuple):
+    uid: int
+    gid: int
+    user: str
+    group: str
+
+
+def caller() -> Identity:
+    uid, gid = os.geteuid(), os.getegid()
+    try:
+        return Identity(uid, gid, pwd.getpwuid(uid).pw_name, grp.getgrgid(gid).gr_name)
+    except KeyError:
+        return Identity(uid, gid, "worker", "worker")
+
+
+def variables(environ: Mapping[str, str], who: Identity, cwd: str, is_visible: Callable[[str], bool]) -> dict[str, str]:
+    # A PATH entry that the worker can't see would only fill the log with refused look-ups.
+    folders = [entry for entry in environ.get("PATH", "").split(":") if not os.path.isabs(entry) or is_visible(entry)]
+    shell = environ.get("SHELL", "")
+    return {
+        **{name: environ[name] for name in _PASSED_ON if name in environ},
+        "PATH": ":".join(dict.fromkeys(folders)) or _FALLBACK_PATH,
+        "HOME": HOME,
+        "PWD": cwd,
+        "USER": who.user,
+        "LOGNAME": who.user,
+        "SHELL": shell if os.path.isabs(shell) and is_visible(shell) else "/bin/sh",
+    }
+
+
+def etc_files(who: Identity) -> dict[str, str]:
+    # Of two rows with one id the first counts, so the caller's comes first.
+    users = [
+        f"{who.user}:x:{who.uid}:{who.gid}::{HOME}:/bin/sh",
+        f"nobody:x:{_NOBODY}:{_NOBODY}::/:/bin/false",
+    ]
+    groups = [f"{who.group}:x:{who.gid}:", f"nogroup:x:{_NOBODY}:"]
+    if who.uid != 0:
+        users.append("root:x:0:0::/root:/bin/sh")
+    if who.gid != 0:
+        groups.append("root:x:0:")
+    return {
+        "/etc/passwd": "\n".join(users) + "\n",
+        "/etc/group": "\n".join(groups) + "\n",
+        "/etc/hostname": f"{HOSTNAME}\n",
+        "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost ip6-loopback\n",
+        "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files\n",
+        "/etc/resolv.conf": "",
+    }

@@ -1,0 +1,170 @@
+"""Process 1 of the sandbox: it builds the view, starts the command, and reaps."""
+
+import errno
+import os
+import resource
+import select
+import signal
+import socket
+import sys
+import time
+from contextlib import suppress
+
+from chio_sandbox.linux import landlock, process, seccomp
+from chio_sandbox.supervisor import diagnosis, streams, worker_root
+from chio_sandbox.supervisor.channel import Channel, step
+from chio_sandbox.supervisor.environment import HOSTNAME
+from chio_sandbox.supervisor.plan import Plan
+from chio_sandbox.supervisor.streams import StreamPlan
+from chio_sandbox.supervisor.watchdog import Watchdog
+
+_WATCH_SECONDS = 0.05
+# A terminal sends these to the whole foreground job, and so do we.
+_FOR_THE_GROUP = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
+
+
+class Init:
+    def __init__(self, plan: Plan, stream_plan: StreamPlan, run: str, channel: Channel) -> None:
+        self._plan = plan
+        self._stream_plan = stream_plan
+        self._variables = {**plan.variables, "CHIO_RUN": run}
+        self._channel = channel
+        self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+
+    def run(self, has_cgroup: bool) -> None:
+        process.die_with_parent()
+        if self._channel.receive() is None:
+            return
+        # From here on the file system becomes the worker's, and an import could load the worker's code.
+        sys.meta_path.clear()
+        if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # a worker can signal pid 1 only where it has a handler
+        os.setsid()
+        resource.setrlimit(resource.RLIMIT_NOFILE, (self._open_files[1],) * 2)
+        # The anchor counts towards RLIMIT_NPROC too, unless it is root and we are about to stop being so.
+        helpers = 2 if os.geteuid() == self._plan.who.uid else 1
+        with step(diagnosis.MAKE_NAMESPACES):
+            process.unshare(
+                process.NEW_MOUNT | process.NEW_NET | process.NEW_IPC | process.NEW_UTS | process.NEW_CGROUP
+            )
+            socket.sethostname(HOSTNAME)
+            process.bring_up_loopback()
+        worker_root.build(self._plan, self._channel)
+        with step("drop capabilities"):
+            process.forbid_inspection()  # our memory holds the caller's environment
+            process.drop_capabilities()
+        with step("make the worker's streams"):
+            theirs, ours = streams.make_ends(self._stream_plan)
+        self._channel.send("streams", list(ours.values()), names=list(ours))
+        for fd in ours.values():
+            os.close(fd)
+        wake, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
+        pid = os.fork()
+        if pid == 0:
+            with self._channel.ending_process():
+                self._become_command(theirs, helpers)
+        for fd in set(theirs):
+            os.close(fd)
+        limits = self._plan.spec.limits
+        scratch = "/dev/shm" if "/dev/shm" in self._plan.scratch else None
+        self._reap_until_exit(pid, wake, Watchdog(limits.pids, None if has_cgroup else limits.memory, scratch))
+
+    def _become_command(self, stream_fds: list[int], helpers: int) -> None:
+        plan = self._plan
+        os.setpgid(0, 0)
+        for number, fd in enumerate(stream_fds):
+            os.dup2(fd, number)
+        if "terminal" in self._stream_plan.kinds:
+            _take_foreground(self._stream_plan.kinds.index("terminal"))
+        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored_by_python, signal.SIG_DFL)
+        with step("set the limits"):
+            resource.setrlimit(resource.RLIMIT_NOFILE, self._open_files)
+            _lower_limit(resource.RLIMIT_NPROC, plan.spec.limits.pids + helpers)
+            _lower_limit(resource.RLIMIT_CORE, 0)  # the host's core handler would be given the worker's bytes
+        with step("apply Landlock"):
+            landlock.restrict(worker_root.landlock_rights(plan))
+        with step("apply the system call filter"):
+            seccomp.install()  # last, as it forbids much of the above
+        worker_root.link_into_home(plan)
+        try:
+            os.chdir(plan.spec.cwd)
+        except OSError as error:
+            self._channel.send("no_start", code=error.errno)
+            os._exit(125)
+        code = _execute(plan.spec.command, self._variables)
+        self._channel.send("no_exec", code=code)
+        os._exit(127 if code == errno.ENOENT else 126)
+
+    def _reap_until_exit(self, command: int, wake: int, watchdog: Watchdog) -> None:
+        poller = select.poll()
+        for fd in (wake, self._channel.fileno()):
+            poller.register(fd, select.POLLIN)
+        next_watch = time.monotonic() + _WATCH_SECONDS
+        while True:
+            for fd, _ in poller.poll(_WATCH_SECONDS * 1000):
+                if fd == wake:
+                    os.read(wake, 4096)
+                elif (message := self._channel.receive()) is None:
+                    return
+                else:
+                    _deliver(message.details["number"], command)
+            while (reaped := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
+                if reaped[0] != command:
+                    continue
+                if not os.WIFSTOPPED(reaped[1]):
+                    watchdog.note_exit()
+                    self._channel.send(
+                        "exited", code=os.waitstatus_to_exitcode(reaped[1]), met_pids=watchdog.has_met_pids
+                    )
+                    return
+                if os.WSTOPSIG(reaped[1]) == signal.SIGTSTP:
+                    self._channel.send("stopped")
+            if time.monotonic() >= next_watch:
+                if limit := watchdog.exceeded():
+                    self._channel.send("exceeded", limit=limit)
+                    return
+                next_watch = time.monotonic() + _WATCH_SECONDS
+
+
+def _deliver(number: int, command: int) -> None:
+    with suppress(ProcessLookupError):
+        if number in (signal.SIGSTOP, signal.SIGCONT):
+            os.kill(-1, number)  # every process in the sandbox but us: none may run on while unwatched
+        elif number in _FOR_THE_GROUP:
+            os.killpg(os.getpgid(command), number)
+        else:
+            os.kill(command, number)
+
+
+def _take_foreground(terminal: int) -> None:
+    blocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTTOU])
+    os.tcsetpgrp(terminal, os.getpid())
+    signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
+
+
+def _lower_limit(which: int, value: int) -> None:
+    _, hard = resource.getrlimit(which)
+    value = value if hard == resource.RLIM_INFINITY else min(value, hard)
+    resource.setrlimit(which, (value, value))
+
+
+def _execute(command: tuple[str, ...], variables: dict[str, str]) -> int:
+    """Search PATH as a shell does. Returns only on failure, with the most telling errno."""
+    name = command[0]
+    candidates = [name] if "/" in name else [f"{folder or '.'}/{name}" for folder in variables["PATH"].split(":")]
+    code = errno.ENOENT
+    for candidate in candidates:
+        try:
+            try:
+                os.execve(candidate, list(command), variables)
+            except OSError as error:
+                if error.errno != errno.ENOEXEC:
+                    raise
+                os.execve("/bin/sh", ["sh", candidate, *command[1:]], variables)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR):
+                code = error.errno or code
+    return code

@@ -1,0 +1,38 @@
+"""Resolving a host path while keeping note of the links on the way."""
+
+import os
+from typing import NamedTuple
+
+from chio_sandbox.kernel import paths
+
+_MAX_HOPS = 40
+
+
+class Trace(NamedTuple):
+    real: str
+    hops: dict[str, str]  # each link's own real path, and its text
+
+    def passes_through(self, folder: str) -> bool:
+        return any(paths.is_under(link, folder) for link in self.hops)
+
+
+def trace(path: str) -> Trace:
+    """`path` is absolute. What doesn't exist is taken as written."""
+    real = "/"
+    hops: dict[str, str] = {}
+    followed = 0
+    pending = path.split("/")[::-1]
+    while pending:
+        name = pending.pop()
+        if name == "..":
+            real = paths.split(real)[0]
+        elif name not in ("", "."):
+            candidate = paths.join(real, name)
+            if followed < _MAX_HOPS and os.path.islink(candidate):
+                followed += 1
+                hops[candidate] = text = os.readlink(candidate)
+                pending += text.split("/")[::-1]
+                real = "/" if text.startswith("/") else real
+            else:
+                real = candidate
+    return Trace(real, hops)

@@ -1,0 +1,44 @@
+"""How a run ended."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from chio_sandbox.supervisor.tally import Tally
+
+Ending = Literal[
+    "exit",
+    "signal",
+    "no_exec",
+    "no_start",
+    "timeout",
+    "expiry",
+    "memory",
+    "pids",
+    "refusals",
+    "log",
+    "failure",
+]
+
+TIMED_OUT, SANDBOX_FAILED, KILLED = 124, 125, 137
+STATUS_OF: dict[Ending, int] = {
+    "timeout": TIMED_OUT,
+    "expiry": TIMED_OUT,
+    "memory": KILLED,
+    "pids": KILLED,
+    "refusals": KILLED,
+    "log": KILLED,
+    "no_start": SANDBOX_FAILED,
+    "failure": SANDBOX_FAILED,
+}
+
+
+@dataclass
+class Outcome:
+    run: str
+    log: str
+    status: int = SANDBOX_FAILED
+    ended_by: Ending | None = None
+    detail: str = ""
+    memory_limiter: str = "watchdog"
+    met_pids: bool = False
+    tally: Tally = field(default_factory=Tally)

@@ -1,0 +1,182 @@
+"""Planning a launch. The plan is a plain value: it can be printed and tested, and making it changes nothing."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from chio_sandbox.brokers.files.view import Entry, Resource, View
+from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.errors import InputError
+from chio_sandbox.linux.mounts import host_mounts
+from chio_sandbox.store.state import StateFolder, home_folder
+from chio_sandbox.supervisor import environment, runtime, toolchains
+from chio_sandbox.supervisor.environment import HOME, Identity
+from chio_sandbox.supervisor.links import trace
+from chio_sandbox.supervisor.runtime import Runtime
+from chio_sandbox.supervisor.spec import RunSpec
+
+SCRATCH = ("/tmp", "/var/tmp", "/dev/shm", HOME)
+DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom", "/dev/tty")
+SPECIAL_FOLDERS = ("/proc", "/sys", "/dev")
+
+_CURATED = ("/etc", "/run", *SPECIAL_FOLDERS)
+_EMPTY = ("/dev/pts", "/dev/mqueue", "/opt")
+_LINKS = {
+    "/dev/fd": "/proc/self/fd",
+    "/dev/stdin": "/proc/self/fd/0",
+    "/dev/stdout": "/proc/self/fd/1",
+    "/dev/stderr": "/proc/self/fd/2",
+    "/dev/ptmx": "pts/ptmx",
+    "/etc/mtab": "/proc/self/mounts",
+    "/var/run": "/run",
+}
+# Opened by the broker, their files would act with the supervisor's authority.
+_CONTROL_FILE_SYSTEMS = frozenset(
+    (
+        "proc",
+        "sysfs",
+        "cgroup",
+        "cgroup2",
+        "debugfs",
+        "tracefs",
+        "securityfs",
+        "configfs",
+        "bpf",
+        "fusectl",
+        "binfmt_misc",
+    )
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    spec: RunSpec
+    who: Identity
+    view: View
+    shown: dict[str, Resource]  # where each resource appears
+    runtime: Runtime
+    scratch: tuple[str, ...]
+    kept_home: str | None
+    home_links: dict[str, str]
+    variables: dict[str, str]
+    hidden: tuple[str, ...]  # host paths that no worker may see, whatever its grant
+    host_home: str
+
+
+def make_plan(spec: RunSpec, state: StateFolder, environ: Mapping[str, str]) -> Plan:
+    who = environment.caller()
+    home = os.path.realpath(home_folder(environ))
+    mounts = host_mounts()
+    hidden = (state.path, *(mount.path for mount in mounts if mount.kind in _CONTROL_FILE_SYSTEMS))
+    for resource in spec.resources:
+        if any(paths.is_under(resource.host, path) for path in hidden):
+            raise InputError(f"{resource.host}: no worker may see the state folder or Linux's controls; leave it out")
+
+    view = View(list(spec.resources))
+    shown = _placements(spec, view)
+    scratch = tuple(path for path in SCRATCH if path not in shown)
+    made_up = environment.etc_files(who)
+    hosts = [resource.host for resource in spec.resources]
+    tools = toolchains.detect(spec.command[0], spec.cwd, environ, home, hosts)
+    mounted = runtime.assemble(
+        [*runtime.system_paths(), *filter(_is_mountable, tools.paths), *spec.runtime],
+        hidden={*hidden, *hosts, *spec.settings_files, *made_up, *_LINKS},
+        mount_points={*(mount.path for mount in mounts), *scratch, *shown},
+    )
+
+    def is_served(path: str) -> bool:
+        return any(paths.is_under(path, place) for place in shown)
+
+    def is_visible(path: str) -> bool:
+        real = os.path.realpath(path)
+        return is_served(os.path.normpath(path)) or is_served(real) or mounted.covers(real) or real in frame
+
+    for path, resource in sorted(shown.items()):
+        _place(view, path, resource, mounted)
+    entries = {path: Entry(curated=True) for path in _CURATED}
+    entries |= {path: Entry() for path in (*_EMPTY, *scratch, *mounted.folders, *([home] if home != "/" else []))}
+    entries |= {path: Entry("file") for path in (*DEVICES, *mounted.files)}
+    entries |= {path: Entry("file", text.encode()) for path, text in made_up.items()}
+    links = {**_LINKS, **mounted.links, paths.WORKSPACE: spec.workspace}
+    for typed in spec.host_paths:
+        links |= {link: text for link, text in trace(typed).hops.items() if not mounted.covers(link)}
+    for path, entry in (
+        *entries.items(),
+        *((link, Entry("link", os.fsencode(text))) for link, text in links.items()),
+    ):
+        if path in scratch or not is_served(path):
+            view.add(path, entry)
+    frame = {path for path, _ in view.entries()}
+
+    return Plan(
+        spec=spec,
+        who=who,
+        view=view,
+        shown=shown,
+        runtime=mounted,
+        scratch=scratch,
+        kept_home=state.kept_home(spec.workspace, spec.home) if spec.home else None,
+        home_links={
+            paths.rebase(path, home, HOME): path
+            for path in sorted((*spec.host_paths, *spec.runtime))
+            if path.startswith(home + "/") and not paths.is_under(path, spec.workspace)
+        },
+        variables={
+            **environment.variables(environ, who, spec.cwd, is_visible),
+            **tools.variables,
+            **dict(spec.variables),
+        },
+        hidden=hidden,
+        host_home=home,
+    )
+
+
+def _placements(spec: RunSpec, view: View) -> dict[str, Resource]:
+    """The workspace appears at its host path, and every other resource at its name.
+
+    A resource that lies inside another appears there too, under its own name, so that the outer one's grant
+    can't reach it.
+    """
+    workspace, *others = spec.resources
+    asked_by_path = {view.holder_of(view.name_of(trace(path).real) or "/") for path in spec.host_paths}
+    places = [(workspace.host, workspace)]
+    for resource in others:
+        if resource.name != view.outside_name(resource.host):
+            places.append((resource.name, resource))
+        if resource in asked_by_path:
+            places.append((resource.host, resource))
+    places += [
+        (paths.rebase(inner.host, outer.host, place), inner)
+        for place, outer in places
+        for inner in spec.resources
+        if inner is not outer and paths.is_under(inner.host, outer.host)
+    ]
+    shown = dict(places)
+    for place, resource in places:
+        for other_place, other in places:
+            is_natural = resource.host == paths.rebase(place, other_place, other.host)
+            if paths.is_under(place, other_place) and not is_natural:
+                raise InputError(f"{other.name} and {resource.name} would both appear at {place}; rename one")
+    return shown
+
+
+def _place(view: View, path: str, resource: Resource, mounted: Runtime) -> None:
+    is_at_home = path == resource.host
+    taken = (*mounted.folders, *mounted.files, *mounted.links, *_CURATED, *SCRATCH, *_LINKS)
+    if paths.is_under(path, HOME) or (
+        not is_at_home and any(paths.is_under(path, other) or paths.is_under(other, path) for other in taken)
+    ):
+        raise InputError(f"{resource.name}: the sandbox needs {path} for itself; give the resource another name")
+    entry = view.add(path, Entry("folder" if resource.is_folder else "file"))
+    assert entry, "resources are placed first, so nothing is in the way"
+    entry.resource = resource
+
+
+def _is_mountable(path: str) -> bool:
+    """Whether a detected toolchain can be shown. Root's launcher can't enter another user's private folder."""
+    real = os.path.realpath(path)
+    if real in SCRATCH or real in _CURATED or any(paths.is_under(real, folder) for folder in SPECIAL_FOLDERS):
+        return False
+    return os.geteuid() != 0 or all(
+        status.st_uid == 0 or status.st_mode & os.X_OK for status in map(os.stat, paths.ancestors(real))
+    )

@@ -1,0 +1,184 @@
+"""Copying bytes between the caller's streams and the worker's.
+
+Each direction has a thread that spends its life in system calls, so a slow reader never stalls the file broker.
+"""
+
+import fcntl
+import os
+import select
+import stat
+import termios
+import threading
+import tty
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from chio_sandbox.linux import pipes
+from chio_sandbox.supervisor.streams import StreamPlan
+
+_CHUNK = 1 << 16
+_PAGE = 4096
+# Past this much, a worker is plainly reading its input to the end, and speed matters more than leftovers.
+_LEND_UP_TO = 1 << 20
+
+
+class Relay:
+    def __init__(self, plan: StreamPlan, ends: dict[str, int]) -> None:
+        self.failure: OSError | None = None  # the caller's side would not take the worker's output
+        self._plan = plan
+        self._master = ends.get("terminal")
+        self._screen = next((fd for fd in (1, 2, 0) if plan.kinds[fd] == "terminal"), 1)
+        self._saved_modes: list[Any] | None = None
+        self._stop, self._stopper = os.pipe()
+        self._threads: list[threading.Thread] = []
+        self.claim_terminal()
+        for number in (1, 2):
+            if str(number) in ends:
+                self._start(self._copy_output, ends[str(number)], number)
+        if self._master is not None:
+            self._start(self._copy_output, os.dup(self._master), self._screen)
+        if plan.kinds[0] == "terminal":
+            self._start(self._copy_keys, self._master)
+        elif "0" in ends:
+            self._start(self._copy_input, ends["0"])
+
+    def claim_terminal(self) -> None:
+        """Pass every key on as it is typed. The worker's own terminal does the echoing and signalling."""
+        with suppress(termios.error):
+            if self._plan.is_interactive and self._saved_modes is None and _is_foreground():
+                self._saved_modes = termios.tcgetattr(0)
+                tty.setraw(0, termios.TCSADRAIN)
+        self.copy_size()
+
+    def release_terminal(self) -> None:
+        with suppress(termios.error):
+            if self._saved_modes:
+                termios.tcsetattr(0, termios.TCSADRAIN, self._saved_modes)
+        self._saved_modes = None
+
+    def copy_size(self) -> None:
+        with suppress(termios.error):
+            if self._master is not None:
+                termios.tcsetwinsize(self._master, termios.tcgetwinsize(self._screen))
+
+    def finish(self) -> None:
+        """Call when the worker has gone. Returns once all that it wrote has been delivered."""
+        os.close(self._stopper)
+        try:
+            for thread in self._threads:
+                thread.join()
+        finally:
+            self.release_terminal()
+        for fd in (self._stop, self._master):
+            if fd is not None:
+                os.close(fd)
+
+    def _start(self, copy: Callable[..., None], *fds: int | None) -> None:
+        self._threads.append(threading.Thread(target=copy, args=fds, daemon=True))
+        self._threads[-1].start()
+
+    def _copy_output(self, source: int, target: int) -> None:
+        """Closing `source` early gives the worker its SIGPIPE, as in `chio-run -- yes | head`."""
+        try:
+            while data := _read_when_ready(source):
+                while data:
+                    _wait_for(target, select.POLLOUT)
+                    with suppress(BlockingIOError):
+                        data = data[os.write(target, data) :]
+        except BrokenPipeError:
+            pass
+        except OSError as error:
+            self.failure = error
+        finally:
+            os.close(source)
+
+    def _copy_keys(self, master: int) -> None:
+        os.set_blocking(master, False)
+        with suppress(OSError):
+            while self._is_ready(0, select.POLLIN):
+                if not _is_foreground():  # reading now would stop us, and the file broker with us
+                    _wait_for(self._stop, select.POLLIN, milliseconds=100)
+                    continue
+                data = os.read(0, _CHUNK)
+                if not data and (self._saved_modes or not os.isatty(0)):
+                    return
+                self._feed(master, data or b"\x04")
+
+    def _copy_input(self, pipe: int) -> None:
+        """What the worker doesn't read is left for the next reader, as in `while read line; do chio-run ...`."""
+        os.set_blocking(pipe, False)
+        mode = os.fstat(0).st_mode
+        unsent = 0
+        with suppress(OSError):
+            if stat.S_ISFIFO(mode) and not self._lend_input(pipe):
+                return os.close(pipe)
+            while not unsent and self._is_ready(0, select.POLLIN) and (data := os.read(0, _CHUNK)):
+                unsent = self._feed(pipe, data)
+            if stat.S_ISREG(mode):
+                return self._close_and_rewind(pipe, unsent)
+        return os.close(pipe)
+
+    def _lend_input(self, pipe: int) -> bool:
+        """Show the worker a copy of our input, and take from it only what was read. True if there is more."""
+        fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _PAGE)  # with room for one buffer, writable means empty
+        lent = 0
+        while lent < _LEND_UP_TO:
+            if not self._is_ready(0, select.POLLIN) or not (size := pipes.tee(0, pipe, _PAGE)):
+                return False
+            self._is_ready(pipe, select.POLLOUT)
+            unread = pipes.unread_bytes(pipe)
+            lent += len(os.read(0, size - unread))
+            if unread:
+                return False
+        with suppress(OSError):
+            fcntl.fcntl(pipe, fcntl.F_SETPIPE_SZ, _CHUNK)
+        return True
+
+    def _close_and_rewind(self, pipe: int, unsent: int) -> None:
+        """Close once the worker has emptied the pipe or gone, and give back what it left."""
+        try:
+            while pipes.unread_bytes(pipe) and not _wait_for(self._stop, select.POLLIN, milliseconds=2):
+                pass
+            os.lseek(0, -unsent - pipes.unread_bytes(pipe), os.SEEK_CUR)
+        except OSError:
+            pass
+        os.close(pipe)
+
+    def _feed(self, target: int, data: bytes) -> int:
+        """How many bytes the worker would not take."""
+        with suppress(BrokenPipeError):
+            while data and self._is_ready(target, select.POLLOUT):
+                with suppress(BlockingIOError):
+                    data = data[os.write(target, data) :]
+        return len(data)
+
+    def _is_ready(self, fd: int, event: int) -> bool:
+        """Waits. False if the run ended first."""
+        poller = select.poll()
+        poller.register(fd, event)
+        poller.register(self._stop, select.POLLIN)
+        return self._stop not in dict(poller.poll())
+
+
+def _wait_for(fd: int, event: int, milliseconds: int | None = None) -> bool:
+    poller = select.poll()
+    poller.register(fd, event)
+    return bool(poller.poll(milliseconds))
+
+
+def _read_when_ready(source: int) -> bytes:
+    while True:
+        try:
+            return os.read(source, _CHUNK)
+        except BlockingIOError:
+            _wait_for(source, select.POLLIN)
+        except OSError:  # a terminal's way of saying that its last user has gone
+            return b""
+
+
+def _is_foreground() -> bool:
+    try:
+        return os.tcgetpgrp(0) == os.getpgrp()
+    except OSError:  # not our controlling terminal, so job control doesn't apply
+        return True

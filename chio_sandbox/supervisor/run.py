@@ -1,0 +1,84 @@
+"""One run, from plan to sealed log. It takes the process over: it forks, and sets signals, limits and the umask."""
+
+import os
+import signal
+import time
+from contextlib import ExitStack
+
+from chio_sandbox.brokers.files.facts import HostFacts
+from chio_sandbox.brokers.files.host import Host
+from chio_sandbox.brokers.files.provenance import Provenance
+from chio_sandbox.brokers.files.server import FileBroker
+from chio_sandbox.brokers.files.tree import Tree
+from chio_sandbox.kernel.calls import Refused
+from chio_sandbox.kernel.errors import ChioError, InputError
+from chio_sandbox.linux import fuse
+from chio_sandbox.store.state import StateFolder
+from chio_sandbox.store.store import Store
+from chio_sandbox.supervisor.authority import Authority
+from chio_sandbox.supervisor.launcher import Sandbox
+from chio_sandbox.supervisor.outcome import SANDBOX_FAILED, STATUS_OF, Outcome
+from chio_sandbox.supervisor.plan import Plan
+from chio_sandbox.supervisor.streams import StreamPlan
+from chio_sandbox.supervisor.watch import Watch
+
+
+def supervise(plan: Plan, state: StateFolder, streams: StreamPlan) -> Outcome:
+    """Raises ChioError if nothing was launched. After that, failures are in the outcome."""
+    run = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}"
+    outcome = Outcome(run, state.log(run))
+    state.create()
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the caller ignores it, no child could be waited for
+    with ExitStack() as until_sealed, ExitStack() as until_gone:
+        sandbox = Sandbox(plan, streams, run)
+        until_gone.callback(sandbox.close)
+        device = sandbox.expect("mounted").fds[0]
+        until_gone.callback(os.close, device)
+
+        store = until_sealed.enter_context(Store(state))
+        host, provenance = _open_resources(plan), Provenance()
+        authority = Authority(plan, store, run, HostFacts(plan.view, host, provenance), outcome.tally)
+        until_sealed.callback(_seal, authority, outcome)
+        outcome.memory_limiter = "cgroup" if sandbox.cgroup else "watchdog"
+        try:
+            authority.admit_launch(outcome.memory_limiter)
+        except Refused:  # a grant that we have just issued can only have run out
+            outcome.ended_by, outcome.status = "expiry", STATUS_OF["expiry"]
+            return outcome
+
+        # The command can't start before this: every path in its view leads through the broker.
+        broker = FileBroker(Tree(plan.view, host, provenance, authority.kernel, fuse.Connection(device)))
+        until_gone.callback(os.umask, os.umask(0))  # Linux has applied the worker's own already
+        watch = Watch(sandbox, authority, plan.spec.limits, streams, outcome)
+        until_sealed.callback(_drain, watch, outcome)
+        watch.until_gone(broker, device)
+    return outcome
+
+
+def _open_resources(plan: Plan) -> Host:
+    try:
+        return Host(plan.view)
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}; check that path and its permissions") from None
+
+
+def _drain(watch: Watch, outcome: Outcome) -> None:
+    if watch.relay:
+        watch.relay.finish()
+        if watch.relay.failure:
+            _fail(
+                outcome,
+                f"some of the command's output was lost ({watch.relay.failure.strerror}); check where it goes",
+            )
+
+
+def _seal(authority: Authority, outcome: Outcome) -> None:
+    try:
+        authority.close(outcome.status, outcome.ended_by or "failure")
+    except ChioError as error:
+        _fail(outcome, str(error))
+
+
+def _fail(outcome: Outcome, detail: str) -> None:
+    if outcome.ended_by != "failure":
+        outcome.ended_by, outcome.status, outcome.detail = "failure", SANDBOX_FAILED, detail

@@ -1,0 +1,181 @@
+"""The supervisor's loop: serve the worker's calls, pass signals on, and end the run when a limit says so."""
+
+import errno
+import os
+import select
+import signal
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from chio_sandbox.brokers.files.server import FileBroker
+from chio_sandbox.kernel.admission import EXPIRED
+from chio_sandbox.kernel.errors import ChioError
+from chio_sandbox.supervisor import diagnosis
+from chio_sandbox.supervisor.authority import Authority
+from chio_sandbox.supervisor.channel import Message
+from chio_sandbox.supervisor.launcher import Sandbox
+from chio_sandbox.supervisor.outcome import STATUS_OF, Ending, Outcome
+from chio_sandbox.supervisor.relay import Relay
+from chio_sandbox.supervisor.spec import Limits
+from chio_sandbox.supervisor.streams import StreamPlan
+
+_TICK_SECONDS = 0.05
+_LOCK_RETRY_SECONDS = 0.005
+_SECONDS_TO_DIE = 2
+_PASSED_ON = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_ABOUT_THE_TERMINAL = (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
+
+
+class Watch:
+    def __init__(
+        self, sandbox: Sandbox, authority: Authority, limits: Limits, streams: StreamPlan, outcome: Outcome
+    ) -> None:
+        self.relay: Relay | None = None
+        self._sandbox = sandbox
+        self._authority = authority
+        self._limits = limits
+        self._streams = streams
+        self._outcome = outcome
+        self._deadline = time.monotonic() + limits.timeout if limits.timeout else None
+        self._give_up_at: float | None = None
+        self._poller = select.poll()
+
+    def until_gone(self, broker: FileBroker, device: int) -> None:
+        """Serves to the very end, since a dying process may still have pages to write back."""
+        with _signals_as_bytes() as signals:
+            readers: dict[int, Callable[[], None]] = {
+                device: lambda: self._serve(broker, device),
+                signals: lambda: self._take_signals(signals),
+                self._sandbox.channel.fileno(): self._take_message,
+            }
+            for fd in (*readers, self._sandbox.anchor):
+                self._poller.register(fd, select.POLLIN)
+            next_tick = 0.0
+            while True:
+                ready = self._poller.poll(1000 * (_LOCK_RETRY_SECONDS if broker.locks.has_parked else _TICK_SECONDS))
+                if len(ready) == 1 and ready[0][0] == self._sandbox.anchor:
+                    break
+                for fd, _ in ready:
+                    if fd in readers:
+                        readers[fd]()
+                if broker.locks.has_parked:
+                    broker.locks.retry_parked()
+                if (now := time.monotonic()) >= next_tick:
+                    if self._give_up_at and now > self._give_up_at:
+                        break
+                    self._check_limits(now)
+                    next_tick = now + _TICK_SECONDS
+        self._check_memory()
+        self._end("failure", "the sandbox's first process was killed from outside")
+
+    def _serve(self, broker: FileBroker, device: int) -> None:
+        try:
+            broker.serve_one()
+        except EOFError:
+            self._poller.unregister(device)
+        except ChioError as error:
+            self._end("failure", str(error))
+        except Exception as error:
+            self._end("failure", f"the file broker failed ({error!r}); please report this")
+
+    def _take_message(self) -> None:
+        message = self._sandbox.channel.receive()
+        if message is None:
+            self._poller.unregister(self._sandbox.channel.fileno())
+        elif message.kind == "streams":
+            self.relay = Relay(self._streams, dict(zip(message.details["names"], message.fds, strict=True)))
+        elif message.kind == "stopped":
+            if self._streams.is_interactive:  # the user typed Ctrl-Z; otherwise the worker can't stop us
+                self._suspend()
+        elif message.kind == "exceeded":
+            self._end(message.details["limit"])
+        elif message.kind == "failed":
+            self._end("failure", str(diagnosis.explain(**message.details)))
+        else:
+            self._take_result(message)
+
+    def _take_result(self, message: Message) -> None:
+        outcome, code = self._outcome, message.details["code"]
+        if message.kind == "no_start":
+            self._end("no_start", os.strerror(code))
+            return
+        self._check_limits(time.monotonic(), has_exited=True)
+        if outcome.ended_by:
+            return
+        if message.kind == "no_exec":
+            outcome.ended_by, outcome.detail = "no_exec", os.strerror(code)
+            outcome.status = 127 if code == errno.ENOENT else 126
+        else:
+            outcome.ended_by, outcome.status = ("exit", code) if code >= 0 else ("signal", 128 - code)
+            outcome.met_pids = message.details["met_pids"]
+        self._give_up_at = time.monotonic() + 10 * _SECONDS_TO_DIE
+
+    def _take_signals(self, signals: int) -> None:
+        for number in os.read(signals, 64):
+            if number in _PASSED_ON:
+                self._send(number)
+            elif number == signal.SIGTSTP:
+                self._suspend()
+            elif self.relay:
+                self.relay.claim_terminal()
+
+    def _suspend(self) -> None:
+        self._send(signal.SIGSTOP)
+        if self.relay:
+            self.relay.release_terminal()
+        # SIGTSTP, not SIGSTOP: where no shell could ever continue us, Linux ignores it.
+        handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+        signal.raise_signal(signal.SIGTSTP)
+        signal.signal(signal.SIGTSTP, handler)
+        if self.relay:
+            self.relay.claim_terminal()
+        self._send(signal.SIGCONT)
+
+    def _send(self, number: int) -> None:
+        with suppress(OSError):  # init has gone
+            self._sandbox.channel.send("signal", number=number)
+
+    def _check_limits(self, now: float, has_exited: bool = False) -> None:
+        self._check_memory()
+        if self._authority.kernel.why_ended() == EXPIRED:
+            self._end("expiry")
+        elif has_exited:
+            return
+        elif self._deadline and now >= self._deadline:
+            self._end("timeout")
+        elif self._outcome.tally.refused >= self._limits.refusals:
+            self._end("refusals")
+        elif self._authority.log.size >= self._limits.log:
+            self._end("log")
+
+    def _check_memory(self) -> None:
+        if self._sandbox.cgroup and self._sandbox.cgroup.has_killed():
+            self._end("memory")
+
+    def _end(self, why: Ending, detail: str = "") -> None:
+        """Refuse, then kill. Refusing alone would leave cached pages and mappings readable."""
+        outcome = self._outcome
+        if outcome.ended_by is None:
+            outcome.ended_by, outcome.status, outcome.detail = why, STATUS_OF[why], detail
+            outcome.tally.is_closed = True
+            self._authority.kernel.end("the run is being ended")
+            self._sandbox.kill()
+            self._give_up_at = time.monotonic() + _SECONDS_TO_DIE
+
+
+@contextmanager
+def _signals_as_bytes() -> Iterator[int]:
+    """Signals that the caller has us ignore, as nohup does, stay ignored."""
+    reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+    caught = [number for number in (*_PASSED_ON, *_ABOUT_THE_TERMINAL) if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, lambda *_: None) for number in caught}
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    try:
+        yield reader
+    finally:
+        signal.set_wakeup_fd(-1)
+        for number, handler in before.items():
+            signal.signal(number, handler)
+        os.close(reader)
+        os.close(writer)

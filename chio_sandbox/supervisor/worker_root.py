@@ -1,0 +1,178 @@
+"""Building the worker's file system, in init's own mount namespace."""
+
+import os
+import stat
+from contextlib import suppress
+
+from chio_sandbox.kernel import paths
+from chio_sandbox.linux import files, landlock, mounts, process
+from chio_sandbox.linux.mounts import NO_DEVICES, NO_EXEC, NO_SUID, READ_ONLY
+from chio_sandbox.supervisor import diagnosis
+from chio_sandbox.supervisor.channel import Channel, step
+from chio_sandbox.supervisor.environment import HOME
+from chio_sandbox.supervisor.plan import DEVICES, Plan
+
+# The new root is assembled over a folder that surely exists, once we hold all that we need from it.
+_STAGE = "/dev"
+_PLAIN = NO_SUID | NO_DEVICES
+_READ_ONLY_IN_PROC = ("sys", "sysrq-trigger", "irq", "bus", "fs")
+_MASKED_IN_PROC = ("kcore", "keys", "key-users", "kallsyms", "kmsg", "timer_list", "sched_debug", "cmdline")
+_BYTES_PER_INODE = 4096
+
+
+def build(plan: Plan, channel: Channel) -> None:
+    """Leaves this process in the finished view, with the worker's ids but still with its capabilities."""
+    who = plan.who
+    # Sources are taken first, with the caller's ids: as root's worker we could not enter a 0700 home.
+    with step(diagnosis.OPEN_FUSE):
+        device = os.open("/dev/fuse", os.O_RDWR)
+    with step(diagnosis.MOUNT_FUSE):
+        mounts.stop_propagation()
+        root = mounts.new(
+            "fuse",
+            _PLAIN,
+            source="chio",
+            fd=device,
+            rootmode="40000",
+            user_id=who.uid,
+            group_id=who.gid,
+            allow_other=None,
+        )
+    # No copy may stay here: while one is open, a dead supervisor would leave its workers waiting for ever.
+    channel.send("mounted", [device])
+    os.close(device)
+    taken = _take_from_host(plan)
+
+    with step("become the worker's user"):
+        os.setresgid(who.gid, who.gid, who.gid)
+        os.setresuid(who.uid, who.uid, who.uid)
+        process.die_with_parent()
+    with step(diagnosis.MOUNT_PROC):
+        taken["/proc"] = mounts.new("proc", _PLAIN | NO_EXEC)
+    with step("make the scratch space"):
+        taken |= _make_scratch(plan, exclude=set(taken))
+        taken["/dev/pts"] = mounts.new("devpts", NO_SUID | NO_EXEC, ptmxmode="0666", mode="0620", max=1024)
+        taken["/dev/mqueue"] = mounts.new("mqueue", _PLAIN | NO_EXEC)
+    with step("assemble the worker's view"):
+        mounts.attach(root, _STAGE)
+        os.fchdir(root)
+        os.close(root)
+        _assemble(plan, taken)
+        _lock_down_proc()
+        mounts.make_root_here()
+
+
+def landlock_rights(plan: Plan) -> dict[str, int]:
+    # Making a name is allowed everywhere, so that the attempt reaches the broker and leaves its deny receipt.
+    return {
+        "/": landlock.READ | landlock.MAKE,
+        "/proc": landlock.WRITE,
+        "/dev": landlock.WRITE | landlock.IOCTL_DEV,
+        **dict.fromkeys((*plan.scratch, "/dev/mqueue", *plan.shown), landlock.USE),
+    }
+
+
+def link_into_home(plan: Plan) -> None:
+    """So that ~/data means inside what it meant in -r ~/data. A kept home is a worker's, so call this unprivileged."""
+    for link, target in plan.home_links.items():
+        folder = os.path.dirname(link)
+        with suppress(OSError):  # the name is taken already
+            if os.path.realpath(folder) == folder:
+                os.makedirs(folder, exist_ok=True)
+                os.symlink(target, link)
+
+
+def _take_from_host(plan: Plan) -> dict[str, int]:
+    """A detached mount for each path in the view that shows something of the host's."""
+    taken = {}
+    for path in DEVICES:
+        taken[path] = _bind(path, READ_ONLY | NO_SUID | NO_EXEC)
+    for path in plan.runtime.files:
+        taken[path] = _bind(path, READ_ONLY | _PLAIN)
+    if plan.kept_home:
+        taken[HOME] = _bind(plan.kept_home, _PLAIN)
+    with step("make an empty layer"):
+        empty = mounts.new("tmpfs", READ_ONLY | _PLAIN, mode="0755", uid=plan.who.uid, gid=plan.who.gid)
+        mounts.attach(empty, _STAGE)
+    for path in plan.runtime.folders:
+        with step(f"mount {path}"):
+            source = files.pin_exact(path)
+            try:
+                taken[path] = mounts.overlay(source, empty)
+            except OSError:
+                _require_no_channels(path)
+                taken[path] = mounts.clone(source, READ_ONLY | _PLAIN)
+            os.close(source)
+    os.close(empty)
+    mounts.detach(_STAGE)
+    return taken
+
+
+def _bind(path: str, attributes: int) -> int:
+    with step(f"mount {path}"):
+        source = files.pin_exact(path)
+        try:
+            return mounts.clone(source, attributes)
+        finally:
+            os.close(source)
+
+
+def _require_no_channels(top: str) -> None:
+    """Where overlayfs can't be used, a plain bind will do only if it leads to no host socket or FIFO."""
+    for folder, _, names in os.walk(top):
+        for name in names:
+            if stat.S_IFMT(os.lstat(f"{folder}/{name}").st_mode) in (stat.S_IFSOCK, stat.S_IFIFO):
+                raise OSError(0, f"it holds the socket or FIFO {folder}/{name}, and overlayfs can't cover it")
+
+
+def _make_scratch(plan: Plan, exclude: set[str]) -> dict[str, int]:
+    """One tmpfs serves every scratch folder, so that one limit bounds them all."""
+    size = plan.spec.limits.scratch
+    space = mounts.new("tmpfs", _PLAIN, size=size, nr_inodes=size // _BYTES_PER_INODE + 1024, mode="0700")
+    mounts.attach(space, _STAGE)
+    os.close(space)
+    made = {}
+    for number, path in enumerate(plan.scratch):
+        if path not in exclude:
+            os.mkdir(folder := f"{_STAGE}/{number}")
+            os.chmod(folder, 0o700 if path == HOME else 0o1777)
+            made[path] = _bind(folder, 0)
+    mounts.detach(_STAGE)
+    return made
+
+
+def _assemble(plan: Plan, taken: dict[str, int]) -> None:
+    """Attach each mount in the new root, which is the working folder.
+
+    Scratch covers part of the broker's tree. What the view has there is made again in the scratch folder,
+    and a resource is bound back from underneath.
+    """
+    entries = list(plan.view.entries())
+    covered = []
+    for path, entry in entries:
+        holder = next((above for above in paths.ancestors(path) if above in taken or above in plan.shown), None)
+        if holder in plan.scratch:
+            covered.append(path)
+            if entry.resource:
+                taken[path] = _bind(f".{path}", 0)
+    for path, entry in entries:
+        if path in covered:
+            if entry.kind == "folder":
+                os.mkdir(f".{path}")
+            elif entry.kind == "link":
+                os.symlink(entry.content, f".{path}")
+            else:
+                os.mknod(f".{path}")
+        if path in taken:
+            mounts.attach(taken[path], f".{path}")
+            os.close(taken[path])
+
+
+def _lock_down_proc() -> None:
+    with open("./proc/sys/user/max_user_namespaces", "w") as limit:
+        limit.write("0")  # seccomp refuses them too
+    for name in (*_READ_ONLY_IN_PROC, *_MASKED_IN_PROC):
+        if os.path.exists(target := f"./proc/{name}"):
+            cover = _bind(target if name in _READ_ONLY_IN_PROC else "./dev/null", READ_ONLY | NO_SUID | NO_EXEC)
+            mounts.attach(cover, target)
+            os.close(cover)

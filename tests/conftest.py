@@ -1,0 +1,53 @@
+import contextlib
+import os
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from support.project import ORDINARY_UID, Project
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@contextlib.contextmanager
+def _project(uid=None, parent=None):
+    # Not under /tmp by default: a worker has its own, so names beside the workspace would never reach the broker.
+    parent = parent or Path.home() / ".cache"
+    parent.mkdir(exist_ok=True)
+    top = os.path.realpath(tempfile.mkdtemp(prefix="chio-test-", dir=parent))
+    try:
+        yield Project(top, uid)
+    finally:
+        subprocess.run(["chmod", "-R", "u+rwX", top], check=False, capture_output=True)
+        shutil.rmtree(top)
+
+
+@pytest.fixture
+def project():
+    """Runs as whoever runs the tests."""
+    with _project() as made:
+        yield made
+
+
+@pytest.fixture
+def ordinary_project():
+    """Never runs as root."""
+    with _project(ORDINARY_UID if os.geteuid() == 0 else None) as made:
+        yield made
+
+
+@pytest.fixture(params=["root", "ordinary"] if os.geteuid() == 0 else ["ordinary"])
+def each_user(request):
+    """Runs as root and as an ordinary user, as far as whoever runs the tests can be both."""
+    return request.getfixturevalue("project" if request.param == "root" else "ordinary_project")
+
+
+@pytest.fixture
+def project_in_tmp():
+    with _project(parent=Path("/tmp")) as made:
+        yield made
