@@ -16,7 +16,7 @@ from chio_sandbox.kernel import paths, tokens
 from chio_sandbox.kernel.calls import Action, Call, Files, Guard, Refusal, Refused, Touch
 from chio_sandbox.kernel.canonical import Json
 from chio_sandbox.kernel.chain import Recorder
-from chio_sandbox.kernel.errors import FormatError
+from chio_sandbox.kernel.errors import FormatError, StateError
 from chio_sandbox.kernel.routine import is_routine
 from chio_sandbox.kernel.scope import Scope
 
@@ -64,13 +64,14 @@ class Kernel:
         self._hiding_guards = [guard for guard in policy.guards if guard.hides]
         self._notes: Json = {}
         self._ended: str | None = None
+        self._has_exit = False
         try:
             self._token = tokens.decode(token)
             self._ended = _token_defect(token, self._token, caller, policy)
         except FormatError as error:
             self._token = tokens.Token("invalid", "", "", tokens.TokenScope(), 0, 0, "")
             self._ended = f"the grant is malformed: {error}"
-        self._scope = Scope(self._token.scope)
+        self._scope = Scope(tokens.TokenScope() if self._ended else self._token.scope)
         if not self._ended:
             self._notes["attribution"] = {
                 "subject_key": self._token.subject,
@@ -103,7 +104,10 @@ class Kernel:
         return self._scope.ways_from(folder) or None
 
     def judges_content(self, path: str) -> bool:
-        return any(guard.judges_content(path, self._files) for guard in self._policy.guards)
+        try:
+            return any(guard.judges_content(path, self._files) for guard in self._policy.guards)
+        except Exception:
+            return True  # so no write gets past a guard that can't tell
 
     def why_ended(self) -> str | None:
         """Why the grant admits nothing just now. Brokers ask before each use of an admitted handle."""
@@ -122,6 +126,7 @@ class Kernel:
         """Record how the run ended and seal the log. This reports a fact, so an ended grant can't refuse it."""
         self.end("the run has ended")
         self._record(Call("process", "exit", outcome), {"verdict": "allow"}, self._notes)
+        self._has_exit = True
         self._recorder.seal(int(self._clock()))
 
     def _decide(self, call: Call, caps: dict[str, int] | None) -> Refusal | None:
@@ -146,6 +151,8 @@ class Kernel:
         return None
 
     def _in_scope(self, touch: Touch) -> bool:
+        if not paths.is_normal(touch.path):
+            return False
         if touch.action is Action.SEE:
             return self._scope.covers(touch.path) or bool(self._scope.ways_from(touch.path))
         return bool(self._scope.matches("fs", touch.access, touch.path))
@@ -153,8 +160,11 @@ class Kernel:
     def _touch_refusal(self, touch: Touch) -> Refusal | None:
         return self._guard_refusal(touch) if self._in_scope(touch) else Refusal(KERNEL, OUTSIDE_THE_GRANT, touch)
 
+    def _guards_of(self, touch: Touch) -> Sequence[Guard]:
+        return self._hiding_guards if touch.action is Action.SEE else self._policy.guards
+
     def _guard_refusal(self, touch: Touch) -> Refusal | None:
-        for guard in self._hiding_guards if touch.action is Action.SEE else self._policy.guards:
+        for guard in self._guards_of(touch):
             try:
                 reason = guard.objection(touch, self._files)
             except Exception as error:
@@ -167,17 +177,27 @@ class Kernel:
         """A new name must give no more access than the old one, to the thing moved and to all beneath it."""
         if touch.source is None:
             return
-        yield from self._read_if_exposed(touch.source, touch.path)
+        yield from self._exposed(touch.source, touch.path)
         if touch.kind == "folder":
             for old, kind in self._files.walk(touch.source):
                 new = paths.rebase(old, touch.source, touch.path)
                 yield Touch(Action.REMOVE, old)
                 yield Touch(Action.PLACE, new, kind, source=old, moved=(touch.source, touch.path))
-                yield from self._read_if_exposed(old, new)
+                yield from self._exposed(old, new)
 
-    def _read_if_exposed(self, old: str, new: str) -> Iterator[Touch]:
-        if self._touch_refusal(Touch(Action.READ, new)) is None:
-            yield Touch(Action.READ, old)
+    def _exposed(self, old: str, new: str) -> Iterator[Touch]:
+        for action in (Action.READ, Action.SEE):
+            if not self._surely_refuses(Touch(action, new)):
+                yield Touch(action, old)
+
+    def _surely_refuses(self, touch: Touch) -> bool:
+        """A guard that can't judge a name before it exists may well allow it afterwards."""
+        if not self._in_scope(touch):
+            return True
+        try:
+            return any(guard.objection(touch, self._files) for guard in self._guards_of(touch))
+        except Exception:
+            return False
 
     def _choose_counters(self, call: Call, caps: dict[str, int]) -> bool:
         """Fill `caps` with the counters that this call draws on. False if one that it needs is spent."""
@@ -216,6 +236,8 @@ class Kernel:
         raise Refused(refusal)
 
     def _record(self, call: Call, decision: Json, notes: Json) -> None:
+        if self._has_exit:  # a later line would make an honest log look tampered with
+            raise StateError("the run has ended, and its log takes no more receipts")
         self._recorder.record(call, decision, capability_id=self._token.id, now=int(self._clock()), notes=notes)
 
 

@@ -1,7 +1,7 @@
 """Verify a log with nothing but its lines and the kernel's public key.
 
 A log is whole when:
-1. every receipt is intact and signed by that key;
+1. every line is in canonical form, and every receipt is intact and signed by that key;
 2. the receipts belong to one run, count up from 1, and each holds the hash of the one before;
 3. every checkpoint is signed by that key and describes exactly the receipts since the last one;
 4. it ends with the run's exit receipt, then a checkpoint.
@@ -14,7 +14,7 @@ from chio_sandbox.kernel import receipts
 from chio_sandbox.kernel.canonical import Json, canonical, parse
 from chio_sandbox.kernel.chain import LOG_VERSION, Chain
 from chio_sandbox.kernel.errors import FormatError
-from chio_sandbox.kernel.signing import signature_holds
+from chio_sandbox.kernel.signing import is_public_key, signature_holds
 
 # A launch receipt holds a command line, which Linux caps at 6 MiB, and JSON can swell a byte to six.
 MAX_LINE_BYTES = 40 << 20
@@ -33,16 +33,14 @@ def audit(lines: Iterable[bytes], public_key: str) -> Audit:
     auditor = _Auditor(public_key)
     number = 0
     for number, line in enumerate(lines, 1):
-        if not line.strip():
-            continue
-        try:
-            record = parse(line)
-        except FormatError as error:
-            if line.endswith(b"\n") or auditor.is_complete or len(line) >= MAX_LINE_BYTES:
-                return auditor.result(f"line {number}: {error}")
+        if auditor.is_complete:
+            return auditor.result(f"line {number}: something was added after the closing checkpoint")
+        if not line.endswith(b"\n"):
+            if len(line) >= MAX_LINE_BYTES:
+                return auditor.result(f"line {number}: longer than any receipt")
             return auditor.result(f"line {number}: the log stops in the middle of this line", unfinished=True)
         try:
-            auditor.take(record)
+            auditor.take(line[:-1].removesuffix(b"\r"))  # a copy may have come by way of Windows
         except FormatError as error:
             return auditor.result(f"line {number}: {error}")
     if auditor.is_complete:
@@ -68,28 +66,31 @@ class _Auditor:
     def result(self, problem: str | None, unfinished: bool = False) -> Audit:
         return Audit(self._run, self.chain.receipts, self.chain.head, problem, unfinished)
 
-    def take(self, record: object) -> None:
-        if self.is_complete:
-            raise FormatError("something was added after the closing checkpoint")
+    def take(self, line: bytes) -> None:
+        record = parse(line)
         if not isinstance(record, dict):
             raise FormatError("neither a receipt nor a checkpoint")
+        if "body" not in record:
+            self._check_signed(record)
+        # Another spelling keeps the signature whole, yet can hide a receipt from a search or a listing.
+        if canonical(record) != line:
+            raise FormatError("the line was edited: it is no longer spelled as it was written")
         if "body" in record:
             self._take_checkpoint(record)
         else:
-            self._check_signed(record)
-            self._take_in_order(record)
+            self._take_in_order(record, line)
 
     def _check_signed(self, receipt: Json) -> None:  # (1)
         report = receipts.inspect(receipt, [self._key])
         which = f"receipt {self.chain.receipts + 1}"
         if not (report.receipt_id_valid and report.parameter_hash_valid) or "algorithm" in receipt:
             raise FormatError(f"{which} was edited: its content does not match its id")
-        if not report.signer_trusted:
+        if not report.signer_trusted and is_public_key(report.signer_key_hex):
             raise FormatError(f"{which} is signed by key {report.signer_key_hex}, not by {self._key}")
-        if not report.signature_valid:
+        if not report.ok:
             raise FormatError(f"{which} was edited: its signature does not hold")
 
-    def _take_in_order(self, receipt: Json) -> None:  # (2)
+    def _take_in_order(self, receipt: Json, line: bytes) -> None:  # (2)
         expected = self.chain.receipts + 1
         metadata = receipt.get("metadata")
         if not isinstance(metadata, dict) or metadata.get("log_version") != LOG_VERSION:
@@ -104,7 +105,9 @@ class _Auditor:
             )
         if metadata.get("prev") != self.chain.head or self.has_exit:
             raise FormatError(f"receipt {expected} does not follow from the receipt before it")
-        self.chain.add_receipt(canonical(receipt))
+        if self.chain.needs_checkpoint:
+            raise FormatError(f"the checkpoint before receipt {expected} was removed or moved")
+        self.chain.add_receipt(line)
         self.has_exit = (receipt.get("tool_server"), receipt.get("tool_name")) == ("process", "exit")
 
     def _take_checkpoint(self, checkpoint: Json) -> None:  # (3)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -12,10 +13,10 @@ from chio_sandbox.kernel.errors import FormatError
 Json = dict[str, Any]
 
 MAX_DEPTH = 64
-_INTEGERS = range(-(2**63), 2**64)
+_LEAST_INTEGER, _GREATEST_INTEGER = -(2**63), 2**64 - 1
 
 # Equal to `canonical` for values with ASCII member names and no floats, and many times faster.
-# That holds for all that we sign; what we are asked to verify goes through `canonical`.
+# It checks nothing, so it is only for values of our own making.
 canonical_plain = msgspec.json.Encoder(order="sorted").encode
 
 
@@ -25,15 +26,18 @@ def sha256_hex(data: bytes) -> str:
 
 def canonical(value: Any) -> bytes:
     try:
-        if _is_plain(value, 0):
-            return canonical_plain(value)
-        return _render(value).encode()
+        return canonical_plain(value) if _is_plain(value, 0) else _render(value).encode()
     except UnicodeEncodeError:
         raise FormatError("a string holds a lone surrogate") from None
 
 
+def encoder_for(part: Any, depth: int) -> Callable[[Any], bytes]:
+    """The fastest encoder that is right for a value of our own making which holds `part` at `depth`."""
+    return canonical_plain if _is_plain(part, depth) else canonical
+
+
 def parse(text: bytes | str) -> Any:
-    """Read JSON, refusing whatever two parsers could read differently."""
+    """Read JSON with no repeated names. Lone surrogates and excess depth are left for `canonical` to refuse."""
     try:
         return _DECODER.decode(text if isinstance(text, str) else text.decode())
     except (ValueError, RecursionError) as error:
@@ -46,23 +50,32 @@ def _is_plain(value: Any, depth: int) -> bool:
     # Lists, not generators: the depth of every branch must be checked.
     if isinstance(value, dict):
         members = [isinstance(item, str) or _is_plain(item, depth + 1) for item in value.values()]
-        return all(members) and "".join(value).isascii()
-    if isinstance(value, list):
+        try:
+            return "".join(value).isascii() and all(members)
+        except TypeError:
+            raise FormatError("a member's name is not a string") from None
+    if isinstance(value, list | tuple):
         items = [_is_plain(item, depth + 1) for item in value]
         return all(items)
-    return value is None or isinstance(value, str) or (isinstance(value, int) and value in _INTEGERS)
+    return value is None or isinstance(value, str) or (type(value) in (int, bool) and _fits(value))
+
+
+def _fits(integer: int) -> bool:
+    return _LEAST_INTEGER <= integer <= _GREATEST_INTEGER
 
 
 def _render(value: Any) -> str:
     if isinstance(value, dict):
         names = sorted(value, key=lambda name: name.encode("utf-16-be"))
         return "{" + ",".join(f"{_render(name)}:{_render(value[name])}" for name in names) + "}"
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return "[" + ",".join(map(_render, value)) + "]"
     if isinstance(value, float):
         return _render_float(value)
-    if isinstance(value, int) and value not in _INTEGERS:
+    if isinstance(value, int) and not _fits(value):
         raise FormatError("an integer does not fit in 64 bits")
+    if not isinstance(value, str | int | None):
+        raise FormatError(f"a value of type {type(value).__name__} has no JSON form")
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -95,8 +108,14 @@ def _unique_members(pairs: list[tuple[str, Any]]) -> Json:
     return members
 
 
+def _read_integer(digits: str) -> int | float:
+    # The canonical form of a float below 1e21 has no dot or exponent, and must read back as that float.
+    integer = int(digits)
+    return integer if _fits(integer) else float(digits)
+
+
 def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not a number")
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique_members, parse_constant=_refuse_constant)
+_DECODER = json.JSONDecoder(object_pairs_hook=_unique_members, parse_int=_read_integer, parse_constant=_refuse_constant)

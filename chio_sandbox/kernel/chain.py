@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from chio_sandbox.kernel import receipts
 from chio_sandbox.kernel.calls import Call
-from chio_sandbox.kernel.canonical import Json, canonical_plain, sha256_hex
+from chio_sandbox.kernel.canonical import Json, canonical_plain, encoder_for, sha256_hex
 from chio_sandbox.kernel.merkle import MerkleTree
 from chio_sandbox.kernel.signing import Signer
 
 LOG_VERSION = 1
 CHECKPOINT_SCHEMA = "chio.checkpoint_statement.v2"
-RECEIPTS_PER_CHECKPOINT = 1000
+RECEIPTS_PER_CHECKPOINT = 1000  # part of the log's version: the verifier allows no longer batch
 
 
 class Chain:
@@ -26,6 +26,10 @@ class Chain:
     @property
     def unsealed(self) -> int:
         return self._batch.size
+
+    @property
+    def needs_checkpoint(self) -> bool:
+        return self._batch.size >= RECEIPTS_PER_CHECKPOINT
 
     def add_receipt(self, line: bytes) -> None:
         self.receipts += 1
@@ -80,7 +84,9 @@ class Recorder:
         }
 
     def record(self, call: Call, decision: Json, *, capability_id: str, now: int, notes: Json) -> None:
-        if self.chain.unsealed >= RECEIPTS_PER_CHECKPOINT:
+        # Parameters carry a worker's values, and none of those may yield a line that the verifier refuses.
+        encode = encoder_for(call.parameters, depth=2)
+        if self.chain.needs_checkpoint:
             self.seal(now)
         seq = self.chain.receipts + 1
         metadata = {**notes, **self._metadata, "seq": seq, "chio_receipt_signing_nonce": f"{self._run}:{seq}"}
@@ -94,12 +100,12 @@ class Recorder:
             "tool_name": call.tool,
             "action": {
                 "parameters": call.parameters,
-                "parameter_hash": sha256_hex(canonical_plain(call.parameters)),
+                "parameter_hash": sha256_hex(encode(call.parameters)),
             },
             "decision": decision,
             "metadata": metadata,
         }
-        line = receipts.sign(body, self._signer)
+        line = receipts.sign(body, self._signer, encode)
         self._append(line)
         self.chain.add_receipt(line)
 

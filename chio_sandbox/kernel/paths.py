@@ -8,6 +8,7 @@ WORKSPACE = "/workspace"
 # A byte that isn't UTF-8 becomes %80..%FF. A real "%" is escaped only where it would read as an escape.
 _NEEDS_ESCAPE = re.compile("[\udc80-\udcff]|%(?=25|[89A-F][0-9A-F])")
 _ESCAPE = re.compile("%(25|[89A-F][0-9A-F])")
+_ODD_SEGMENT = re.compile(r"/\.{0,2}(?:/|\Z)")
 
 
 def is_under(path: str, prefix: str) -> bool:
@@ -33,7 +34,13 @@ def ancestors(path: str) -> Iterator[str]:
 
 def rebase(path: str, old: str, new: str) -> str:
     """`path`, which is under `old`, as it would be called under `new`."""
-    return new + path[len(old) :]
+    rest = path[len(old) :].removeprefix("/")
+    return join(new, rest) if rest else new
+
+
+def is_normal(path: str) -> bool:
+    """Whether `normalise` would leave the path as it is. Only then does a prefix say where it lies."""
+    return path == "/" or (path.startswith("/") and "\0" not in path and not _ODD_SEGMENT.search(path))
 
 
 def normalise(path: str) -> str | None:

@@ -1,9 +1,9 @@
 """One receipt: how it is signed, and how it is checked."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from chio_sandbox.kernel.canonical import Json, canonical, canonical_plain, sha256_hex
+from chio_sandbox.kernel.canonical import Json, canonical, sha256_hex
 from chio_sandbox.kernel.signing import Signer, signature_holds
 
 # Members that are the same in all our receipts. A receipt precedes its effect, so there is no output to hash.
@@ -41,12 +41,12 @@ class ReceiptReport(NamedTuple):
         return self.ok and self.result == "Authorized"
 
 
-def sign(body: Json, signer: Signer) -> bytes:
-    """The whole receipt in canonical form. `body` has ASCII member names and no floats."""
-    encoded = canonical_plain(body)
+def sign(body: Json, signer: Signer, encode: Callable[[Json], bytes] = canonical) -> bytes:
+    """The whole receipt in canonical form. `encode` may be a faster equal of `canonical`."""
+    encoded = encode(body)
     receipt_id = sha256_hex(encoded)
     signature = signer.sign("receipt", _signed_bytes(receipt_id, encoded))
-    return canonical_plain({**body, "id": receipt_id, "signature": signature})
+    return encode({**body, "id": receipt_id, "signature": signature})
 
 
 def inspect(receipt: Json, trusted_keys: Collection[str]) -> ReceiptReport:

@@ -58,6 +58,8 @@ def _compile(position: int, grant: ToolGrant) -> Permit | None:
     """None for a grant that matches no call, as one with a condition that we don't enforce must."""
     if "invoke" not in grant.operations or grant.dpop_required:
         return None
+    if grant.max_cost_per_invocation is not None or grant.max_total_cost is not None:
+        return None
     prefixes = []
     for constraint in grant.constraints:
         if constraint.type != "path_prefix" or not isinstance(constraint.value, str):

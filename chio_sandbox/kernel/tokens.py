@@ -14,6 +14,7 @@ from chio_sandbox.kernel.signing import Signer, signature_holds
 SCHEMA = "chio.capability.v1"
 MAX_TOKEN_BYTES = 1 << 20
 MAX_DELEGATION_DEPTH = 16
+MAX_ID_BYTES = 256
 
 _Key = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
 _Time = Annotated[int, msgspec.Meta(ge=0)]
@@ -59,7 +60,7 @@ class CallBudget(_Closed, frozen=True):
 
 
 class Token(_Closed, frozen=True):
-    id: Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
+    id: Annotated[str, msgspec.Meta(min_length=1)]
     issuer: _Key
     subject: _Key
     scope: TokenScope
@@ -81,9 +82,13 @@ def decode(wire: Json) -> Token:
     if len(canonical(wire)) > MAX_TOKEN_BYTES:
         raise FormatError(f"the token is larger than {MAX_TOKEN_BYTES >> 20} MiB")
     try:
-        return msgspec.convert(wire, Token)
+        token = msgspec.convert(wire, Token)
     except msgspec.ValidationError as error:
-        raise FormatError(str(error)) from None
+        # The message quotes the token, and goes into every deny receipt.
+        raise FormatError(ascii(str(error)[:200])[1:-1]) from None
+    if len(token.id.encode()) > MAX_ID_BYTES:
+        raise FormatError(f"the token's id is longer than {MAX_ID_BYTES} bytes")
+    return token
 
 
 def issue_root(
