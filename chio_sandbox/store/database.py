@@ -22,6 +22,7 @@ _MIGRATIONS = (
                receipts INTEGER, head TEXT)""",
     ),
 )
+_SMALLEST_PAGE = 512
 
 
 class RunRecord(NamedTuple):
@@ -32,17 +33,24 @@ class RunRecord(NamedTuple):
 
 
 class Database:
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, *, was_used: bool = False) -> None:
+        """`was_used` says that an empty file is one that lost its content, not one that never had any."""
         self._path = path
         with self._explained():
             # SQLite does not wait its turn when several processes switch a new file to WAL mode.
             folder = os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY)
             try:
                 fcntl.flock(folder, fcntl.LOCK_EX)
-                if not os.path.lexists(path):
+                if os.path.lexists(path):
+                    self._check_size(was_used)
+                else:
                     os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
                 self._db = sqlite3.connect(path, timeout=30, isolation_level=None)
-                self._migrate()
+                try:
+                    self._migrate()
+                except BaseException:
+                    self._db.close()
+                    raise
             finally:
                 os.close(folder)
 
@@ -64,7 +72,9 @@ class Database:
             if any(self.used(counter) >= cap for counter, cap in caps.items()):
                 return False
             for counter in caps:
-                self._run("INSERT INTO counts VALUES (?, 1) ON CONFLICT DO UPDATE SET used = used + 1", counter)
+                self._run(
+                    "INSERT INTO counts VALUES (?, 1) ON CONFLICT (counter) DO UPDATE SET used = used + 1", counter
+                )
         return True
 
     def trusted_hash(self, path: str) -> str | None:
@@ -99,10 +109,18 @@ class Database:
         if (result := self._one("PRAGMA quick_check(1)")) != "ok":
             raise self._damaged(result)
 
+    def _check_size(self, was_used: bool) -> None:
+        # SQLite would take the shortest stumps for a new database, and read zeros for the rest of a cut page.
+        size = os.stat(self._path).st_size
+        if os.path.isfile(self._path) and (size % _SMALLEST_PAGE or (was_used and not size)):
+            raise self._damaged("it was cut short, or is no database")
+
     def _migrate(self) -> None:
         version = self._one("PRAGMA user_version")
         if version > len(_MIGRATIONS):
             raise StateError(f"{self._path}: made by a newer chio-sandbox (version {version}); upgrade this one")
+        if version < 0 or (version == 0 and self._one("SELECT count(*) FROM sqlite_master")):
+            raise self._damaged("its tables are not chio-sandbox's")
         self._run("PRAGMA synchronous = NORMAL")
         if version < len(_MIGRATIONS):
             self._run("PRAGMA journal_mode = WAL")
@@ -130,16 +148,23 @@ class Database:
     def _explained(self) -> Iterator[None]:
         try:
             yield
+        except UnicodeDecodeError:  # SQLite's own message quoted the damage
+            raise self._damaged("it holds text that is not UTF-8") from None
         except (sqlite3.Error, OSError) as error:
             code = getattr(error, "sqlite_errorcode", 0) & 0xFF
             if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
                 raise self._damaged(error) from None
             raise StateError(
-                f"{self._path}: can't use the database ({error}); check its permissions and the free disk space"
+                f"{self._path}: can't use the database ({_brief(error)}); check its permissions and the free disk space"
             ) from None
 
     def _damaged(self, detail: object) -> StateError:
         return StateError(
-            f"{self._path}: the database is damaged ({detail}); restore it, or move it aside to start a new one "
-            "(keys and receipt logs are separate files)"
+            f"{self._path}: the database is damaged ({_brief(detail)}); restore it, or move it aside to start a new "
+            "one (keys and receipt logs are separate files)"
         )
+
+
+def _brief(detail: object) -> str:
+    """SQLite's messages can run over several lines and quote damaged bytes."""
+    return "".join(char if char.isprintable() else " " for char in str(detail)[:200])

@@ -21,11 +21,11 @@ def load(path: str) -> Signer:
     try:
         with open(path, "rb") as file:
             stored = json.loads(file.read(4096))
-        if stored["version"] != KEY_VERSION:
+        if stored["version"] > KEY_VERSION:
             raise StateError(f"{path}: this key file has version {stored['version']!r}; upgrade chio-sandbox")
         signer = Signer(bytes.fromhex(stored["seed"]))
         # Any 32 bytes make a key, so only the stored public half can show that a digit has changed.
-        if signer.public_key != stored["public_key"]:
+        if signer.public_key != stored["public_key"] or stored["version"] != KEY_VERSION:
             raise ValueError
     except OSError as error:
         raise StateError(f"{path}: can't read the key ({error.strerror}); {cure}") from None
@@ -46,8 +46,17 @@ def _create(path: str) -> None:
             os.fsync(file.fileno())
         with suppress(FileExistsError):
             os.link(draft, path)
+        _sync_folder(os.path.dirname(path))  # the database is about to say that this key exists
     except OSError as error:
         raise StateError(f"{path}: can't write a new key ({error.strerror}); check the disk and CHIO_HOME") from None
     finally:
         with suppress(OSError):
             os.unlink(draft)
+
+
+def _sync_folder(path: str) -> None:
+    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        os.fsync(fd)
+    finally:
+        os.close(fd)

@@ -42,7 +42,10 @@ class LogWriter:
             raise self._failure(error) from None
 
     def close(self) -> None:
-        os.close(self._fd)
+        # Forgotten, because Linux reuses the number, and a late receipt would land in some other file.
+        fd, self._fd = self._fd, -1
+        if fd >= 0:
+            os.close(fd)
 
     def _failure(self, error: OSError) -> StateError:
         return StateError(

@@ -2,6 +2,7 @@
 
 import os
 import re
+import stat
 from collections.abc import Mapping
 from hashlib import sha256
 
@@ -22,13 +23,20 @@ class StateFolder:
         return cls(environ.get("CHIO_HOME") or f"{xdg_folder(environ, 'STATE', '.local/state')}/chio")
 
     def agent_key(self, agent: str) -> str:
-        return f"{self.path}/keys/agents/{agent}.json"
+        return f"{self.path}/keys/agents/{checked_name(agent)}.json"
 
     def log(self, run: str) -> str:
         return f"{self.logs}/{run}.jsonl"
 
     def kept_home(self, workspace: str, name: str) -> str:
         return f"{self.path}/homes/{sha256(os.fsencode(workspace)).hexdigest()[:24]}/{name}"
+
+    def has_logs(self) -> bool:
+        try:
+            with os.scandir(self.logs) as entries:
+                return any(entry.name.endswith(".jsonl") for entry in entries)
+        except OSError as error:
+            raise StateError(f"{self.logs}: can't list the logs ({error.strerror}); check its permissions") from None
 
     def create(self) -> None:
         try:
@@ -37,7 +45,7 @@ class StateFolder:
             if status.st_uid != os.geteuid():
                 raise StateError(f"{self.path} belongs to another user; set CHIO_HOME to a folder of your own")
             if status.st_mode & 0o077:
-                os.chmod(self.path, 0o700)
+                self._make_private(status.st_mode)
             for folder in (self.logs, f"{self.path}/keys", f"{self.path}/keys/agents"):
                 os.makedirs(folder, mode=0o700, exist_ok=True)
         except OSError as error:
@@ -45,6 +53,16 @@ class StateFolder:
                 f"{self.path}: can't use it as the state folder ({error.strerror}); "
                 "set CHIO_HOME to a folder that you can write"
             ) from None
+
+    def _make_private(self, mode: int) -> None:
+        """Closing a folder that has other uses, such as /tmp or a home, would lock its users out."""
+        names = set(os.listdir(self.path)) - {"lost+found"}
+        if mode & stat.S_ISVTX or not (names <= {"keys", "runs"} or "state.db" in names):
+            raise StateError(
+                f"{self.path} is shared or holds other files, and the state folder must be private; "
+                "set CHIO_HOME to a new folder"
+            )
+        os.chmod(self.path, 0o700)
 
 
 def xdg_folder(environ: Mapping[str, str], kind: str, default: str) -> str:

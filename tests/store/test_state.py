@@ -1,0 +1,89 @@
+import os
+import stat
+
+import pytest
+
+from chio_sandbox.kernel.errors import InputError, StateError
+from chio_sandbox.store.logs import LogWriter
+from chio_sandbox.store.state import StateFolder, checked_name
+from chio_sandbox.store.store import Store
+
+
+def mode_of(path):
+    return stat.S_IMODE(path.stat().st_mode)
+
+
+@pytest.fixture
+def loose_umask():
+    before = os.umask(0)
+    yield
+    os.umask(before)
+
+
+@pytest.mark.parametrize(
+    ("environ", "path"),
+    [
+        ({"CHIO_HOME": "/nowhere/a b/", "XDG_STATE_HOME": "/nowhere/xdg"}, "/nowhere/a b"),
+        ({"CHIO_HOME": "", "XDG_STATE_HOME": "/nowhere/xdg"}, "/nowhere/xdg/chio"),
+        ({"XDG_STATE_HOME": "relative"}, "/nowhere/home/.local/state/chio"),
+        ({}, "/nowhere/home/.local/state/chio"),
+    ],
+)
+def test_where_the_state_folder_is(environ, path):
+    assert StateFolder.from_environment({"HOME": "/nowhere/home", **environ}).path == path
+
+
+def test_everything_made_is_private_whatever_the_umask(tmp_path, loose_umask):
+    top = tmp_path / "state"
+    with Store(StateFolder(str(top))) as store:
+        store.kernel_signer()
+        store.agent_signer("coder")
+        LogWriter(store.folder.log("run")).close()
+        modes = {path.name: mode_of(path) for path in (top, *top.rglob("*"))}
+    files = ("kernel.json", "coder.json", "run.jsonl", "state.db", "state.db-wal", "state.db-shm")
+    assert modes == {**dict.fromkeys(("state", "keys", "agents", "runs"), 0o700), **dict.fromkeys(files, 0o600)}
+
+
+@pytest.mark.parametrize("was_used", [False, True], ids=["empty", "ours"])
+def test_an_open_state_folder_is_made_private(tmp_path, was_used):
+    if was_used:
+        Store(StateFolder(str(tmp_path))).database.close()
+    tmp_path.chmod(0o755)
+    StateFolder(str(tmp_path)).create()
+    assert mode_of(tmp_path) == 0o700
+
+
+@pytest.mark.parametrize(("mode", "names"), [(0o1777, []), (0o755, ["index.html"])], ids=["like /tmp", "in use"])
+def test_a_folder_with_other_uses_is_refused_and_left_alone(tmp_path, mode, names):
+    for name in names:
+        (tmp_path / name).touch()
+    tmp_path.chmod(mode)
+    with pytest.raises(StateError, match="set CHIO_HOME to a new folder"):
+        StateFolder(str(tmp_path)).create()
+    assert (mode_of(tmp_path), os.listdir(tmp_path)) == (mode, names)
+
+
+def test_another_users_folder_is_refused_and_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: tmp_path.stat().st_uid + 1)
+    with pytest.raises(StateError, match="another user"):
+        StateFolder(str(tmp_path)).create()
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize("name", ["file", "file/state"])
+def test_a_file_in_the_way_is_reported_and_kept(tmp_path, name):
+    (tmp_path / "file").write_text("mine")
+    with pytest.raises(StateError, match="set CHIO_HOME"):
+        StateFolder(str(tmp_path / name)).create()
+    assert (tmp_path / "file").read_text() == "mine"
+
+
+def test_a_kept_home_belongs_to_one_workspace():
+    folder = StateFolder("/nowhere")
+    assert folder.kept_home("/a", "dev") != folder.kept_home("/\udcff", "dev")
+
+
+@pytest.mark.parametrize("name", ["", "..", ".hidden", "a/b", "-a", "a\n", "é", "a" * 65], ids=ascii)
+def test_a_name_that_is_no_plain_file_name_is_refused(name):
+    with pytest.raises(InputError, match="not a usable name"):
+        checked_name(name)
