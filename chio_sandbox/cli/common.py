@@ -1,5 +1,6 @@
-"""What both commands share: one line for every error, and no traceback."""
+"""What both commands share: one line for every error that a user can cause, and no traceback."""
 
+import io
 import os
 import sys
 from contextlib import suppress
@@ -20,6 +21,8 @@ def say(program: str, message: str) -> None:
 
 
 def execute(command: click.Command, program: str, failure: int) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         if sys.platform != "linux":
             raise ChioError("only Linux can confine a worker; use a Linux virtual machine, or WSL2 on Windows")
@@ -28,7 +31,8 @@ def execute(command: click.Command, program: str, failure: int) -> NoReturn:
         error.show()
         status = failure
     except click.ClickException as error:
-        say(program, f"{' '.join(error.format_message().split())} See '{program} --help'.")
+        context = getattr(error, "ctx", None)
+        say(program, f"{error.format_message()} See '{context.command_path if context else program} --help'.")
         status = failure
     except ChioError as error:
         say(program, str(error))
@@ -36,7 +40,17 @@ def execute(command: click.Command, program: str, failure: int) -> NoReturn:
     except (click.Abort, KeyboardInterrupt):
         status = _INTERRUPTED
     except OSError as error:
-        place = f"{os.fsdecode(error.filename)}: " if isinstance(error.filename, str | bytes) else ""
-        say(program, f"{place}{error.strerror or error}")
+        if isinstance(error.filename, str | bytes):
+            say(program, f"{os.fsdecode(error.filename)}: {error.strerror}; check that path and its permissions")
+        else:
+            say(program, f"{error.strerror or error}; check where the output goes, and run 'chioctl doctor'")
+            sys.stdout = io.StringIO()  # or Python would try the failed write again as it exits
+        status = failure
+    except Exception:
+        import traceback
+
+        # A fault of ours. Python's own status, 1, would pass for the worker's or for a tampered log.
+        for line in (*traceback.format_exc().splitlines(), "this is a fault in chio-sandbox; please report it"):
+            say(program, line)
         status = failure
     sys.exit(status or 0)

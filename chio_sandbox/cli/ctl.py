@@ -2,7 +2,7 @@
 
 import json
 import os
-import sys
+import signal
 from functools import partial
 
 import click
@@ -37,11 +37,9 @@ def receipts(
     """List receipts, oldest first."""
     from chio_sandbox.sdk import history
 
-    for receipt, line in history.receipts(history.Query(run, agent, outcome, path), follow, partial(say, _PROGRAM)):
-        # A log holds names raw. What reaches a terminal is pure ASCII that decodes to the same values.
-        text = json.dumps(json.loads(line), separators=(",", ":")) if as_json else receipt.describe()
-        print(text, flush=follow)
-    sys.stdout.flush()
+    for line in history.listing(history.Query(run, agent, outcome, path), as_json, follow, partial(say, _PROGRAM)):
+        print(line, flush=follow)
+    print(end="", flush=True)
 
 
 @chioctl.command()
@@ -105,10 +103,12 @@ def trust(path: str | None, revoke: bool) -> None:
     from chio_sandbox.sdk import describe, workspace
 
     settings = workspace.trust(path, os.environ, revoke)
-    click.echo(shown(f"{'no longer trusted' if revoke else 'trusted'}: {settings.source}"))
+    result = "trusted" if not revoke else "no longer trusted" if settings.was_trusted else "was not trusted"
+    click.echo(shown(f"{result}: {settings.source}"))
     for line in describe.widening_lines(settings):
         click.echo(line)
 
 
 def main() -> None:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # under `| head`, end as other tools do, not with a verdict's status
     execute(chioctl, _PROGRAM, failure=_BAD_INPUT)

@@ -17,6 +17,13 @@ Examples:
 """
 
 
+def _once(context: click.Context, option: click.Parameter, values: tuple[str, ...]) -> str | None:
+    """Letting the last one win would silently drop the other's rules."""
+    if len(values) > 1:
+        raise click.UsageError(f"{option.opts[0]} is given more than once; keep one.")
+    return values[0] if values else None
+
+
 @click.command(context_settings={**HELP_OPTIONS, "allow_interspersed_args": False}, epilog=_EXAMPLES)
 @click.option(
     "--workspace",
@@ -45,8 +52,10 @@ Examples:
 @click.option("--no-guard", multiple=True, metavar="NAME", help="Switch off a guard: secrets or host-executed.")
 @click.option("--home", metavar="NAME", help="Keep the worker's HOME between runs in this workspace.")
 @click.option("--agent", metavar="NAME", help="Whom the grant is issued to. Default: default.")
-@click.option("--runner", metavar="NAME", help="Use a ready-made set-up, such as pytest.")
-@click.option("--config", metavar="FILE", help="Read further settings from a TOML file.")
+@click.option(
+    "--runner", multiple=True, callback=_once, metavar="NAME", help="Use a ready-made set-up, such as pytest."
+)
+@click.option("--config", multiple=True, callback=_once, metavar="FILE", help="Read further settings from a TOML file.")
 @click.option("--memory", metavar="SIZE", help="End the run if it uses more, such as 2G.")
 @click.option("--pids", metavar="N", help="Limit processes and threads. Default: 4096.")
 @click.option("--timeout", metavar="TIME", help="End the run after this long, with status 124.")

@@ -1,6 +1,7 @@
 """Reading the TOML schema that the user's file, --config, runners and a workspace's chio.toml all share."""
 
 import os
+import re
 import stat
 import tomllib
 from collections.abc import Collection
@@ -8,7 +9,7 @@ from typing import Any
 
 from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.sdk import text
-from chio_sandbox.sdk.settings import Settings, blaming, checked_operations, resource_path
+from chio_sandbox.sdk.settings import Settings, blaming, checked_operations, missing_broker, resource_path
 from chio_sandbox.supervisor.spec import GUARD_NAMES, Rule
 
 MAX_BYTES = 256 << 10
@@ -20,7 +21,12 @@ _VALUES = {
     "run": ("agent", "home"),
 }
 _LISTS = ("command", "env", "read", "write", "runtime", "no_guards")
+_KEYS = {**_VALUES, "grant": (*_VALUES["grant"], "resources"), "run": (*_VALUES["run"], *_LISTS)}
 _NOT_YET = ("models", "tools", "profiles")
+
+
+def read(path: str, home: str) -> Settings:
+    return parse(read_bytes(path), path, home)
 
 
 def read_bytes(path: str, regular_only: bool = False) -> bytes:
@@ -39,23 +45,25 @@ def read_bytes(path: str, regular_only: bool = False) -> bytes:
 
 def parse(content: bytes, path: str, home: str) -> Settings:
     try:
-        document = tomllib.loads(content.decode("utf-8-sig"))
+        source = content.decode("utf-8-sig")
+        document = tomllib.loads(source)
     except UnicodeDecodeError:
         raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: not valid TOML: {error}; correct it there") from None
+        raise InputError(f"{path}: not valid TOML: {error}; {_syntax_cure(source, str(error))}") from None
     settings = Settings(path, os.path.dirname(path), home)
-    for name in _NOT_YET:
-        if name in document:
-            raise InputError(f"{path}: this version can't enforce [{name}]; remove that table")
+    if parts := _unenforceable(document):
+        raise InputError(
+            f"{path}: this version confines files only, and can't enforce {', '.join(parts)}; "
+            f"remove {'them' if parts[1:] else 'it'} to run with no model, tool or network"
+        )
     _table(document, path, known=("resources", "rules", *_VALUES))
     for name, folder in _table(document.get("resources", {}), f"{path}: resources").items():
         origin = f"{path}: resources.{name!r}"
         settings.declare(name, _string(folder, origin), origin)
-    others = {"grant": ("resources",), "run": _LISTS}
     for section, names in _VALUES.items():
-        table = _table(document.get(section, {}), f"{path}: {section}", known=(*names, *others.get(section, ())))
-        for name in table.keys() & names:
+        table = _table(document.get(section, {}), f"{path}: {section}", known=_KEYS[section])
+        for name in filter(table.__contains__, names):
             origin = f"{path}: {section}.{name}"
             settings.set_value(name, _string(table[name], origin) if section == "run" else table[name], origin)
     _read_grant(settings, document.get("grant", {}))
@@ -65,6 +73,27 @@ def parse(content: bytes, path: str, home: str) -> Settings:
         raise InputError(f"{path}: rules: start each rule with [[rules]], in double brackets; at most {MAX_ENTRIES}")
     settings.rules = [_read_rule(rule, path, f"{path}: rule {number}") for number, rule in enumerate(rules, 1)]
     return settings
+
+
+def _syntax_cure(source: str, complaint: str) -> str:
+    """The line isn't quoted: the path may have led to a file of secrets."""
+    place = re.search(r"at line (\d+), column (\d+)", complaint)
+    line = source.split("\n")[int(place[1]) - 1] if place else ""
+    if re.search(r"=\s*\$?\d+,\d", line):
+        return "a comma in a number is ambiguous, so use a dot for decimals and nothing for thousands"
+    if re.search("[\u2018\u2019\u201c-\u201e]", line):
+        return 'replace the curly quotes with straight ones (")'
+    return 'correct it there, and put paths and values with units in quotes, as in "20m"'
+
+
+def _unenforceable(document: dict[str, Any]) -> list[str]:
+    """All at once, so that one edit is enough."""
+    grant = document.get("grant")
+    granted = grant.get("resources") if isinstance(grant, dict) else None
+    return [
+        *(f"[{name}]" for name in _NOT_YET if name in document),
+        *(f"the grant of {path}" for path in (granted if isinstance(granted, dict) else ()) if missing_broker(path)),
+    ]
 
 
 def _read_grant(settings: Settings, grant: dict[str, Any]) -> None:
@@ -106,7 +135,9 @@ def _table(value: object, origin: str, known: Collection[str] | None = None) -> 
         raise InputError(f"{origin}: expected a table of at most {MAX_ENTRIES} keys and values")
     for key in value:
         if known is not None and key not in known:
-            raise InputError(f"{origin}: unknown key {key!r}; {text.choices(key, list(known))}")
+            section = next((section for section, keys in _KEYS.items() if key in keys), None)
+            cure = f"move it under [{section}]" if section else text.choices(key, list(known))
+            raise InputError(f"{origin}: unknown key {key[:80]!r}; {cure}")
     return value
 
 

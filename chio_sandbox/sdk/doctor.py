@@ -37,6 +37,8 @@ def checks() -> Iterator[Check]:
             yield Check(name, True, step())
         except ChioError as error:
             yield Check(name, False, str(error))
+        except OSError as error:
+            yield Check(name, False, f"{error}; check TMPDIR, its permissions and the free disk space")
 
 
 def _features() -> str:

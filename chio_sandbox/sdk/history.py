@@ -1,69 +1,24 @@
 """Finding and reading the receipts of past and live runs."""
 
+import json
 import os
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import BinaryIO
 
 import msgspec
 
 from chio_sandbox.kernel import paths
-from chio_sandbox.kernel.canonical import Json
-from chio_sandbox.kernel.errors import InputError
-from chio_sandbox.sdk.text import quoted, shown
+from chio_sandbox.kernel.errors import InputError, StateError
+from chio_sandbox.sdk.listed_receipt import Receipt
 from chio_sandbox.store import logs
 from chio_sandbox.store.database import RunRecord
 from chio_sandbox.store.state import StateFolder
 from chio_sandbox.store.store import Store
 
 _FOLLOW_SECONDS = 0.1
-
-
-class _Action(msgspec.Struct):
-    parameters: Json
-
-
-class _Decision(msgspec.Struct):
-    verdict: str
-    reason: str = ""
-    guard: str = ""
-
-
-class _Metadata(msgspec.Struct):
-    run: str
-    seq: int
-    agent: str
-    routine: bool = False
-    refused_path: str | None = None
-
-
-class Receipt(msgspec.Struct):
-    """The members that listings use. Nothing here has been verified."""
-
-    timestamp: int
-    tool_server: str
-    tool_name: str
-    action: _Action
-    decision: _Decision
-    metadata: _Metadata
-
-    def touched_paths(self) -> list[str]:
-        named = (*map(self.action.parameters.get, ("path", "target")), self.metadata.refused_path)
-        return [paths.from_wire(path) for path in named if isinstance(path, str)]
-
-    def describe(self) -> str:
-        parameters, decision = self.action.parameters, self.decision
-        if self.tool_server != "process":
-            what = f"{parameters.get('op', ''):8} " + " -> ".join(self.touched_paths()[: 1 + ("target" in parameters)])
-        elif self.tool_name == "launch":
-            what = " ".join(quoted(paths.from_wire(str(word))) for word in parameters.get("command", ()))
-        else:
-            what = f"status {parameters.get('status')} ({parameters.get('ended_by')})"
-        if decision.verdict != "allow":
-            by = "" if decision.guard == "kernel" else f"{decision.guard}: "
-            what += f"  [{by}{paths.from_wire(decision.reason)}{', routine' if self.metadata.routine else ''}]"
-        return shown(f"{self.metadata.run} {self.metadata.seq:6} {decision.verdict:5} {self.tool_name:6} {what}")
+# A run enters the database a moment before its log is there and locked. This many looks outlast that moment.
+_LOOKS_FOR_A_NEW_LOG = 20
 
 
 @dataclass(frozen=True)
@@ -72,6 +27,18 @@ class Query:
     agent: str | None = None
     outcome: str | None = None
     path: str | None = None
+
+
+def open_history() -> Store:
+    """Makes no state folder: a mistyped CHIO_HOME should be noticed, not created."""
+    folder = StateFolder.from_environment(os.environ)
+    if not os.path.lexists(folder.path):
+        raise no_runs(folder)
+    return Store(folder)
+
+
+def no_runs(folder: StateFolder) -> InputError:
+    return InputError(f"no run is stored in {folder.path}; start one with chio-run, or check CHIO_HOME")
 
 
 def stored_runs(store: Store) -> list[RunRecord]:
@@ -85,58 +52,94 @@ def stored_runs(store: Store) -> list[RunRecord]:
 
 def select_run(runs: list[RunRecord], asked: str) -> RunRecord:
     """`asked` is "last", or the start or end of a run's id."""
+    if not asked:
+        raise InputError("--run: the id is empty; give 'last', or the id that chio-run printed")
     matches = runs[-1:] if asked == "last" else [r for r in runs if r.id.startswith(asked) or r.id.endswith(asked)]
     if len(matches) != 1:
         problem = f"{len(matches)} runs match; give more of the id" if matches else "no such run; check the id"
-        raise InputError(f"--run {asked}: {problem}" if runs else "no run is stored yet; start one with chio-run")
+        raise InputError(f"--run {asked}: {problem}")
     return matches[0]
 
 
-def receipts(query: Query, follow: bool, warn: Callable[[str], None]) -> Iterator[tuple[Receipt, bytes]]:
-    """Each matching receipt with its line. `follow` waits for more, until the run that was asked for ends."""
+def listing(query: Query, as_json: bool, follow: bool, warn: Callable[[str], None]) -> Iterator[str]:
+    """A line for each matching receipt. `follow` waits for more, until the run that was asked for ends."""
     prefix = None if query.path is None else paths.normalise(os.path.join(paths.WORKSPACE, query.path))
     if query.path is not None and prefix is None:
         raise InputError(f"--path {query.path}: not a path as receipts have them; write it like /workspace/src")
-    with Store(StateFolder.from_environment(os.environ)) as store:
-        only = None if query.run is None else select_run(stored_runs(store), query.run)
-        offsets: dict[str, int] = {}
-        finished: set[str] = set()
+    waits_for_runs = follow and query.run is None
+    with Store(StateFolder.from_environment(os.environ)) if waits_for_runs else open_history() as store:
+        runs = stored_runs(store)
+        if not runs and not waits_for_runs:
+            raise no_runs(store.folder)
+        runs = runs if query.run is None else [select_run(runs, query.run)]
+        readers: dict[str, _LogReader] = {}
         while True:
-            for record in [only] if only else stored_runs(store):
-                if record.id in finished or (query.agent and record.agent not in (query.agent, "")):
-                    continue
-                try:
-                    file = open(store.folder.log(record.id), "rb")  # noqa: SIM115
-                except FileNotFoundError:
-                    continue  # about to appear, or lost, which `verify` reports
-                with file:
-                    if not logs.is_being_written(file) and os.fstat(file.fileno()).st_size:
-                        finished.add(record.id)
-                    file.seek(offsets.get(record.id, 0))
-                    for line in logs.read_lines(file):
-                        if not line.endswith(b"\n"):
-                            break
-                        offsets[record.id] = file.tell()
-                        if (receipt := _decode(line, file, warn)) and _matches(receipt, query, prefix):
-                            yield receipt, line
-            if not follow or (only and finished):
+            for record in runs:
+                if query.agent is None or record.agent in (query.agent, ""):
+                    if record.id not in readers:
+                        looks = _LOOKS_FOR_A_NEW_LOG if follow and not record.head else 1
+                        readers[record.id] = _LogReader(store.folder.log(record.id), query, prefix, looks, warn)
+                    yield from readers[record.id].news(as_json)
+            if not follow or (not waits_for_runs and all(reader.is_finished for reader in readers.values())):
                 return
             time.sleep(_FOLLOW_SECONDS)
+            runs = stored_runs(store) if waits_for_runs else runs
 
 
-def _decode(line: bytes, file: BinaryIO, warn: Callable[[str], None]) -> Receipt | None:
-    if line.startswith(b'{"body"') or not line.strip():
-        return None
-    try:
-        return msgspec.json.decode(line, type=Receipt)
-    except (ValueError, msgspec.MsgspecError, RecursionError):
-        warn(f"{file.name}: skipped a damaged line; 'chioctl verify' names the place")
-        return None
+class _LogReader:
+    """Reads one log a piece at a time. It keeps no file open, since there may be thousands."""
 
+    def __init__(self, path: str, query: Query, prefix: str | None, looks: int, warn: Callable[[str], None]) -> None:
+        self.is_finished = False
+        self._path = path
+        self._query = query
+        self._prefixes = [prefix] if prefix else []
+        self._looks_left = looks
+        self._warn = warn
+        self._offset = 0
+        self._line_number = 0
 
-def _matches(receipt: Receipt, query: Query, prefix: str | None) -> bool:
-    return (
-        query.agent in (None, receipt.metadata.agent)
-        and query.outcome in (None, receipt.decision.verdict)
-        and (prefix is None or any(paths.is_under(path, prefix) for path in receipt.touched_paths()))
-    )
+    def news(self, as_json: bool) -> Iterator[str]:
+        if self.is_finished:
+            return
+        self._looks_left -= 1
+        try:
+            with open(self._path, "rb") as file:
+                is_live = logs.is_being_written(file)
+                file.seek(self._offset)
+                for line in logs.read_lines(file):
+                    if not line.endswith(b"\n"):
+                        break
+                    self._offset, self._line_number = file.tell(), self._line_number + 1
+                    if text := self._shown(line, as_json):
+                        yield text
+            self.is_finished = not is_live and (self._offset > 0 or self._looks_left <= 0)
+        except FileNotFoundError:
+            if self._looks_left <= 0:
+                self.is_finished = True
+                self._warn(f"{self._path}: this run's log is missing; restore it from a backup")
+        except OSError as error:
+            raise StateError(f"{self._path}: can't read the log ({error.strerror}); check its permissions") from None
+
+    def _shown(self, line: bytes, as_json: bool) -> str | None:
+        if line.startswith(b'{"body"') or not line.strip():
+            return None
+        try:
+            receipt = msgspec.json.decode(line, type=Receipt)
+            if not self._matches(receipt):
+                return None
+            # A log holds names raw. What reaches a terminal is pure ASCII that decodes to the same values.
+            return json.dumps(json.loads(line), separators=(",", ":")) if as_json else receipt.describe()
+        except (ValueError, msgspec.MsgspecError, RecursionError):
+            self._warn(f"{self._path}: skipped line {self._line_number}, which is damaged; run 'chioctl verify'")
+            return None
+
+    def _matches(self, receipt: Receipt) -> bool:
+        query, prefixes = self._query, self._prefixes
+        if prefixes:
+            prefixes += receipt.names_for(prefixes[0])
+        return (
+            query.agent in (None, receipt.metadata.agent)
+            and query.outcome in (None, receipt.decision.verdict)
+            and (not prefixes or any(paths.is_under(path, top) for path in receipt.touched_paths() for top in prefixes))
+        )

@@ -1,61 +1,92 @@
 """Writing a run's log where --receipts asks."""
 
+import errno
 import os
 import shutil
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-from chio_sandbox.brokers.files.view import View
+from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
+from chio_sandbox.sdk.settings import Settings
+from chio_sandbox.sdk.workspace import FILE_NAME
+from chio_sandbox.store.state import StateFolder
 from chio_sandbox.supervisor.links import trace
+from chio_sandbox.supervisor.plan import Plan
 
 
 class LogCopy:
-    """Checked before the run and written after it. The folder is held open in between, and the name is
-    replaced rather than opened, so that no link a worker leaves there can lead the copy elsewhere."""
+    """Checked before the run and written after it. The folder must then still be reached through no link, and
+    the name is replaced rather than opened, so that nothing a worker leaves there can lead the copy elsewhere."""
 
-    def __init__(self, asked: str, view: View) -> None:
+    def __init__(self, asked: str, plan: Plan, state: StateFolder) -> None:
+        """Only looks, so that --plan can make the same checks."""
         self._asked = asked
         self._stream: int | None = None
-        path = os.path.join(os.getcwd(), asked)
-        route = trace(path)
-        if any(map(view.name_of, route.hops)):
+        self._path = Settings("", os.getcwd(), plan.host_home).host_path(asked, "--receipts").path
+        route = trace(self._path)
+        self._folder, self._name = paths.split(route.real)
+        if any(map(plan.view.name_of, route.hops)):
             raise InputError(f"--receipts {asked}: a worker could have made a link on that path; give the real path")
-        if os.path.isdir(path) or asked.endswith("/"):
+        if os.path.isdir(self._path) or asked.endswith("/"):
             raise InputError(f"--receipts {asked}: that is a folder; name a file")
-        folder, self._name = os.path.split(route.real)
-        try:
-            is_stream = any(hop.startswith("/proc/") for hop in route.hops) or (
-                os.path.exists(path) and not stat.S_ISREG(os.stat(path).st_mode)
-            )
-            if is_stream and not view.name_of(path):  # such as /dev/stdout
-                self._stream = os.open(path, os.O_WRONLY | os.O_APPEND)
-                return
-            self._folder = os.open(folder, os.O_PATH | os.O_DIRECTORY)
-        except OSError as error:
-            raise self._failure(error.strerror) from None
-        if not os.access(folder, os.W_OK):
-            raise self._failure("the folder is not writable")
+        ours = (state.path, f"{plan.spec.workspace}/{FILE_NAME}", *map(os.path.realpath, plan.spec.settings_files))
+        if any(paths.is_under(route.real, path) for path in ours):
+            raise self._failure("chio-run keeps its state or its settings there")
+        with self._explained():
+            try:
+                is_special, changed = not stat.S_ISREG(os.stat(self._path).st_mode), self._path
+            except FileNotFoundError:
+                os.stat(self._folder)
+                is_special, changed = False, self._folder
+        # Such as /dev/stdout. A FIFO in a resource may be a worker's, and is replaced like a file.
+        self._is_stream = any(hop.startswith("/proc/") for hop in route.hops) or (
+            is_special and not plan.view.name_of(route.real)
+        )
+        if not os.access(changed, os.W_OK):
+            raise self._failure(os.strerror(errno.EACCES))
+
+    def prepare(self) -> None:
+        """Only trying shows that a file can be made, and after the run it would be too late to say."""
+        with self._explained():
+            if self._is_stream:
+                self._stream = os.open(self._path, os.O_WRONLY | os.O_APPEND)
+            else:
+                with self._draft() as (_, _, fd):
+                    os.close(fd)
 
     def write(self, log: str) -> None:
-        try:
+        with self._explained(f"; the log itself is {log}"):
             if self._stream is not None:
                 _copy(log, self._stream)
             else:
-                self._replace(log)
-        except OSError as error:
-            raise self._failure(f"{error.strerror}; the log itself is {log}") from None
+                with self._draft() as (folder, draft, fd):
+                    _copy(log, fd)
+                    os.rename(draft, self._name, src_dir_fd=folder, dst_dir_fd=folder)
 
-    def _replace(self, log: str) -> None:
-        draft = f".chio-{os.urandom(8).hex()}"
+    @contextmanager
+    def _draft(self) -> Iterator[tuple[int, str, int]]:
+        # Opened anew each time: a build may well remove its output folder and make it again.
+        folder = os.open(self._folder, os.O_PATH | os.O_DIRECTORY)
+        name = f".chio-{os.urandom(8).hex()}"
         try:
-            _copy(log, os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=self._folder))
-            os.rename(draft, self._name, src_dir_fd=self._folder, dst_dir_fd=self._folder)
+            if os.readlink(f"/proc/self/fd/{folder}") != self._folder:
+                raise OSError(errno.ELOOP, "a link has taken the folder's place")
+            yield folder, name, os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666, dir_fd=folder)
         finally:
             with suppress(OSError):
-                os.unlink(draft, dir_fd=self._folder)
+                os.unlink(name, dir_fd=folder)
+            os.close(folder)
 
-    def _failure(self, why: str | None) -> InputError:
+    @contextmanager
+    def _explained(self, note: str = "") -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise self._failure(f"{error.strerror}{note}") from None
+
+    def _failure(self, why: str) -> InputError:
         return InputError(f"--receipts {self._asked}: can't write there ({why}); choose another path")
 
 

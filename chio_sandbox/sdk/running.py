@@ -21,6 +21,8 @@ class PreparedRun:
         self._state = StateFolder.from_environment(os.environ)
         self._resolved = resolve(flags, os.environ, self._state)
         self._plan = make_plan(self._resolved.spec, self._state, os.environ)
+        asked = flags.get("receipts")
+        self._copy = None if asked is None else LogCopy(asked, self._plan, self._state)
         self.notices = self._resolved.notices
 
     def plan_lines(self) -> Iterator[str]:
@@ -30,8 +32,9 @@ class PreparedRun:
         """Becomes the supervisor, and returns the exit status."""
         from chio_sandbox.supervisor.run import supervise
 
-        flags = self._flags
-        copy = LogCopy(flags["receipts"], self._plan.view) if flags.get("receipts") is not None else None
+        flags, copy = self._flags, self._copy
+        if copy:
+            copy.prepare()
         outcome = supervise(self._plan, self._state, self._streams)
         if ending := summary.ending(self._plan.spec, outcome):
             say(ending)

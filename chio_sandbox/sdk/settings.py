@@ -48,6 +48,7 @@ class Settings:
     base: str  # relative paths start here
     home: str
     is_trusted: bool = True
+    was_trusted: bool = False  # some content of this file is pinned, though perhaps not the present one
     resources: dict[str, HostPath] = field(default_factory=dict)
     allowances: list[Allowance] = field(default_factory=list)
     limits_workspace: bool = False  # it says what the workspace grant is, even if that is nothing
@@ -65,7 +66,7 @@ class Settings:
 
     def declare(self, name: str, folder: str, origin: str) -> None:
         with blaming(origin):
-            name = resource_path(name)
+            name = resource_path(name, top="")
             if paths.is_under(name, paths.WORKSPACE) or paths.is_under(name, "/host"):
                 raise InputError(f"{name} is reserved; give the resource another name")
             self.resources[name] = self.host_path(folder, origin)
@@ -81,7 +82,7 @@ class Settings:
     def set_variable(self, assignment: str, origin: str) -> None:
         name, has_value, value = assignment.partition("=")
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
-            raise InputError(f"{origin}: {name!r} is not a variable's name; write NAME or NAME=VALUE")
+            raise InputError(f"{origin}: {name[:80]!r} is not a variable's name; write NAME or NAME=VALUE")
         self.variables[name] = value if has_value else None
 
     def switch_off(self, guard: str, origin: str) -> None:
@@ -94,9 +95,11 @@ class Settings:
             raise InputError(f"{origin}: the path is empty; name a file or folder")
         if path == "~" or path.startswith("~/"):
             path = self.home + path[1:]
-        # ".." stays, since after a link it doesn't cancel the name before it.
         joined = os.path.join(self.base, path)
-        return HostPath(joined if ".." in joined.split("/") else paths.normalise(joined) or joined, origin)
+        normal = paths.normalise(joined) or joined
+        # After a link, ".." doesn't cancel the name before it.
+        is_same = ".." not in joined.split("/") or os.path.realpath(joined) == os.path.realpath(normal)
+        return HostPath(normal if is_same else joined, origin)
 
 
 def from_flags(flags: Mapping[str, Any], cwd: str, home: str) -> Settings:
@@ -127,15 +130,19 @@ def from_flags(flags: Mapping[str, Any], cwd: str, home: str) -> Settings:
     return settings
 
 
-def resource_path(path: str) -> str:
+def resource_path(path: str, top: str = paths.WORKSPACE) -> str:
+    """`top` is where a relative path was most likely meant to start."""
     normal = paths.normalise(path)
     if normal is None or normal == "/":
-        example = f"{paths.WORKSPACE}/{path.strip('./') or 'src'}"
+        example = (top + (paths.normalise(f"/{path}") or "")).rstrip("/") or "/data"
         raise InputError(f"{path!r} is not a path in a resource; write it from the top, such as {example}")
-    for prefix, kind in _UNBROKERED.items():
-        if paths.is_under(normal, prefix):
-            raise InputError(f"this version has no {kind} broker, so {normal} can't be used; remove it")
+    if kind := missing_broker(normal):
+        raise InputError(f"this version has no {kind} broker, so {normal} can't be used; remove it")
     return normal
+
+
+def missing_broker(path: str) -> str | None:
+    return next((kind for prefix, kind in _UNBROKERED.items() if paths.is_under(path, prefix)), None)
 
 
 def checked_operations(words: Iterable[str]) -> frozenset[str]:

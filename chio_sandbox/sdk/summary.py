@@ -1,24 +1,33 @@
 """What chio-run says after a run: why it ended, what was refused, and the flag that would permit each."""
 
 import os
+import shutil
 from collections.abc import Iterator
 
 from chio_sandbox.kernel import admission, paths
-from chio_sandbox.sdk import units
+from chio_sandbox.sdk import units, workspace
 from chio_sandbox.sdk.resolve import Resolved
+from chio_sandbox.sdk.resources import obstacle
 from chio_sandbox.sdk.text import plural, quoted, shown
+from chio_sandbox.supervisor.links import trace
 from chio_sandbox.supervisor.outcome import Outcome
 from chio_sandbox.supervisor.plan import SPECIAL_FOLDERS, Plan
 from chio_sandbox.supervisor.spec import GUARD_NAMES, RunSpec
 from chio_sandbox.supervisor.tally import RefusedPath
 
 _MAX_SHOWN = 10
+_NO_FLAG = "no flag permits it"
 
 
 def ending(spec: RunSpec, outcome: Outcome) -> str | None:
     """None if the command simply ran to its end."""
     limits = spec.limits
     match outcome.ended_by:
+        case "no_exec" if outcome.status == 127 and not outcome.tally.refused and shutil.which(spec.command[0]):
+            return (
+                f"{spec.command[0]}: it, or its interpreter, was not found in the sandbox; "
+                "check its #! line (also for Windows line ends), or show the folder with --runtime"
+            )
         case "no_exec" if outcome.status == 127:
             return f"{spec.command[0]}: command not found; check its name, or show its folder with --runtime"
         case "no_exec":
@@ -62,29 +71,52 @@ def lines(resolved: Resolved, plan: Plan, outcome: Outcome) -> Iterator[str]:
 def _cure(resolved: Resolved, plan: Plan, refusal: RefusedPath) -> str:
     if refusal.guard in GUARD_NAMES:
         return f"permit with --no-guard {refusal.guard}"
-    for rule in plan.spec.rules:
-        if rule.name == refusal.guard:
-            return f"no flag permits it: change the rule in {shown(rule.origin)}"
+    if origins := dict.fromkeys(rule.origin for rule in plan.spec.rules if rule.name == refusal.guard):
+        return f"{_NO_FLAG}: change the rule in {shown(' and '.join(origins))}"
     if refusal.reason == admission.NO_CALLS_LEFT:
         return "permit with a higher --max-calls"
     if refusal.reason == admission.EXPIRED:
         return "permit with a longer --expires"
     if refusal.reason == admission.OUTSIDE_THE_GRANT and refusal.path:
-        return _wider_grant(resolved, plan, refusal.path, refusal.writes)
-    return "no flag permits it"
+        if plan.view.holder_of(refusal.path):
+            return _wider_grant(resolved, plan, refusal.path, refusal.writes)
+        return _further_path(plan, plan.view.host_path_of(refusal.path), refusal.writes)
+    return _NO_FLAG
 
 
 def _wider_grant(resolved: Resolved, plan: Plan, path: str, writes: bool) -> str:
     holder = plan.view.holder_of(path)
-    if holder is None:
-        host_path = plan.view.host_path_of(path)
-        host_path = host_path if os.path.lexists(host_path) else paths.split(host_path)[0]
-        if host_path == "/" or any(paths.is_under(host_path, folder) for folder in (*SPECIAL_FOLDERS, *plan.hidden)):
-            return "no flag permits it"
-        return f"permit with {'-w' if writes else '-r'} {quoted(host_path)}"
+    assert holder
+    if _is_barred(plan, plan.view.host_path_of(path)):
+        return _NO_FLAG
+    path = next(step for step in (path, *paths.ancestors(path)) if "*" not in step)  # --allow takes no "*"
     wanted = [(path, "read,write" if writes else "read")]
     if holder.name == paths.WORKSPACE and resolved.grant_is_from_file:
         kept = [(prefix, ",".join(sorted(operations))) for prefix, operations in plan.spec.grant.items()]
         wanted = [entry for entry in kept if paths.is_under(entry[0], paths.WORKSPACE)] + wanted
-    flags = " ".join(f"--allow {quoted(f'{prefix}:{operations}')}" for prefix, operations in wanted)
-    return f"permit with {flags}" + (" after 'chioctl trust'" if holder.name in resolved.untrusted_resources else "")
+    flags = [f"--allow {quoted(f'{prefix}:{operations}')}" for prefix, operations in wanted]
+    if holder.name in resolved.untrusted_resources:  # saying it again shows the user which folder that is
+        flags.insert(0, f"--resource {quoted(f'{holder.name}={holder.host}')}")
+    # A name outside the grant is refused when it is looked up, before the worker can say what it wants with it.
+    return f"permit with {' '.join(flags)}" + ("" if writes else " (:read,write to change it too)")
+
+
+def _further_path(plan: Plan, path: str, writes: bool) -> str:
+    first = ""
+    if not os.path.lexists(path):
+        folder = paths.split(path)[0]
+        if workspace.is_too_wide(folder, plan.host_home):
+            first = "create it, then "
+        else:
+            path = folder
+    route = trace(path)
+    if _is_barred(plan, route.real) or any(map(plan.view.name_of, route.hops)) or (not first and obstacle(route.real)):
+        return _NO_FLAG
+    return first + (
+        f"permit with -w {quoted(path)}" if writes else f"permit with -r {quoted(path)} (-w to change it too)"
+    )
+
+
+def _is_barred(plan: Plan, host_path: str) -> bool:
+    is_special = plan.view.name_of(host_path) is None and any(paths.is_under(host_path, top) for top in SPECIAL_FOLDERS)
+    return is_special or any(paths.is_under(host_path, folder) for folder in plan.hidden)

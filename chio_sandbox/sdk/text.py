@@ -1,5 +1,6 @@
 """Showing names that a worker chose, so that they can't drive the terminal or fake a line."""
 
+import os
 import shlex
 
 _SHORT = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
@@ -13,7 +14,9 @@ def quoted(word: str) -> str:
     """Safe to print, and to paste into bash or zsh."""
     if word.isprintable():
         return shlex.quote(word)
-    return "$'" + shown(word.replace("\\", "\\\\").replace("'", "\\'")) + "'"
+    # By bytes, since a shell reads \u only in a UTF-8 locale.
+    escaped = word.replace("\\", "\\\\").replace("'", "\\'")
+    return "$'" + "".join(c if c.isprintable() else _SHORT.get(c) or _as_bytes(c) for c in escaped) + "'"
 
 
 def plural(count: int, noun: str) -> str:
@@ -26,6 +29,10 @@ def choices(word: str, known: list[str]) -> str:
 
     close = difflib.get_close_matches(word, known, n=1)
     return f"did you mean {close[0]}?" if close else f"use one of {', '.join(known)}"
+
+
+def _as_bytes(character: str) -> str:
+    return "".join(f"\\x{byte:02x}" for byte in os.fsencode(character))
 
 
 def _shown_character(character: str) -> str:

@@ -28,8 +28,8 @@ def duration(value: object, bare_is_seconds: bool = False) -> float:
     if not re.fullmatch(f"(?:{part})+", text) or any(unit not in _SECONDS for _, unit in parts):
         raise InputError(f"{value!r} is not a duration; write it like 90s, 20m or 1h30m")
     seconds = sum(float(number) * _SECONDS[unit] for number, unit in parts)
-    if not 0 < seconds <= _MAX_SECONDS:
-        raise InputError(f"{value!r} is out of range; give more than zero and at most ten years")
+    if not 0.001 <= seconds <= _MAX_SECONDS:
+        raise InputError(f"{value!r} is out of range; give from 1ms to ten years")
     return seconds
 
 
@@ -57,9 +57,13 @@ def cents(value: object) -> int:
     match = re.fullmatch(rf"(?:usd|us\$|\$)?\s*({_NUMBER})\s*(?:usd|\$)?", text)
     if not match:
         raise InputError(f"{value!r} is not an amount in US dollars; write it like 2, 2.50 or '$2'")
+    if match[1].startswith("."):  # all that a shell leaves of an unquoted $2.50
+        raise InputError(f"{value!r} has no whole dollars; write 0{match[1]}, or put '$2.50' in single quotes")
+    if len(match[1].partition(".")[2]) > 2:  # 1.000 is a thousand in much of the world
+        raise InputError(f"{value!r} has more than two decimals; give whole cents, and no mark between thousands")
     amount = Decimal(match[1]) * 100
-    if amount != int(amount) or amount >= 1 << 53:
-        raise InputError(f"{value!r} can't be held in whole cents; give at most two decimals")
+    if amount >= 1 << 53:
+        raise InputError(f"{value!r} is out of range; give a smaller amount")
     return int(amount)
 
 
@@ -76,7 +80,8 @@ def show_size(count: int) -> str:
 def _text(value: object, wanted: str) -> str:
     if isinstance(value, bool) or not isinstance(value, str | int | float):
         raise InputError(f"expected {wanted}")
-    text = str(value).strip()
+    if (isinstance(value, int) and value.bit_length() > 64) or len(text := str(value).strip()) > 64:
+        raise InputError(f"the value is too long; expected {wanted}")
     if "," in text:
         raise InputError(f"{value!r} has a comma, which is ambiguous; use a dot for decimals and nothing for thousands")
     return text

@@ -7,13 +7,13 @@ from typing import BinaryIO, Literal, NamedTuple
 from chio_sandbox.kernel.audit import Audit, audit
 from chio_sandbox.kernel.errors import InputError, StateError
 from chio_sandbox.kernel.signing import is_public_key
-from chio_sandbox.sdk.history import select_run, stored_runs
+from chio_sandbox.sdk.history import no_runs, open_history, select_run, stored_runs
 from chio_sandbox.store import logs
 from chio_sandbox.store.database import RunRecord
 from chio_sandbox.store.state import StateFolder
 from chio_sandbox.store.store import Store
 
-# "unfinished" is for a log that stops early, where nothing shows whether it was interrupted or cut.
+# "unfinished" is for a log that stops early or is missing, where nothing shows whether it was interrupted or cut.
 Status = Literal["ok", "tampered", "interrupted", "unfinished", "running"]
 
 
@@ -43,9 +43,11 @@ def verify_file(path: str, key: str | None) -> Verdict:
 
 
 def verify_stored(run: str | None, key: str | None) -> Iterator[Verdict]:
-    with Store(StateFolder.from_environment(os.environ)) as store:
+    with open_history() as store:
         runs = stored_runs(store)
-        chosen = [select_run(runs, run or "last")] if run or not runs else runs
+        if not runs:
+            raise no_runs(store.folder)
+        chosen = runs if run is None else [select_run(runs, run)]
         key = _key_to_use(key)
         for record in chosen:
             path = store.folder.log(record.id)
@@ -53,7 +55,7 @@ def verify_stored(run: str | None, key: str | None) -> Iterator[Verdict]:
                 with open(path, "rb") as file:
                     yield _judge(path, file, record, key)
             except FileNotFoundError:
-                status: Status = "tampered" if record.head else "interrupted"
+                status: Status = "tampered" if record.head else "unfinished"
                 yield Verdict(path, record.id, status, 0, "the log is missing")
             except OSError as error:
                 raise StateError(f"{path}: can't read the log ({error.strerror}); check its permissions") from None
@@ -82,8 +84,11 @@ def _mismatch(result: Audit, record: RunRecord) -> str | None:
 
 def _key_to_use(asked: str | None) -> str:
     if asked is None:
-        if not os.path.exists(StateFolder.from_environment(os.environ).database):
-            raise InputError("no key is stored here; pass --key with what 'chioctl key' printed where the run was")
+        # Making a new key here would have every log look forged.
+        if not os.path.lexists(path := StateFolder.from_environment(os.environ).kernel_key):
+            raise InputError(
+                f"no key is stored at {path}; pass --key with what 'chioctl key' printed where the run was"
+            )
         return public_key()
     key = asked.strip().lower().removeprefix("did:chio:")
     if not is_public_key(key):

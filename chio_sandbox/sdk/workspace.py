@@ -10,6 +10,7 @@ from chio_sandbox.sdk import config_file
 from chio_sandbox.sdk.settings import Settings
 from chio_sandbox.store.state import StateFolder, home_folder
 from chio_sandbox.store.store import Store
+from chio_sandbox.supervisor.plan import SPECIAL_FOLDERS
 
 FILE_NAME = "chio.toml"
 
@@ -19,6 +20,21 @@ def current_folder() -> str:
         return os.getcwd()
     except OSError:
         raise InputError("the current folder no longer exists; change to one that does") from None
+
+
+def choose(asked: str | None, typed: Settings, environ: Mapping[str, str]) -> tuple[str, str]:
+    """The workspace's real path, and the spelling that the user knows it by. `asked` is --workspace."""
+    cwd = typed.base
+    if asked is None:
+        logical = environ.get("PWD", "")
+        return find(cwd, typed.home), logical if os.path.isabs(logical) and os.path.realpath(logical) == cwd else cwd
+    path = typed.host_path(asked, "--workspace").path
+    root = os.path.realpath(path)
+    if not os.path.isdir(root):
+        raise InputError(f"--workspace {asked}: no such folder; check the path")
+    if is_too_wide(root, typed.home):
+        raise InputError(f"--workspace {asked}: {_too_wide(root)}; name a project's folder")
+    return root, path
 
 
 def find(cwd: str, home: str) -> str:
@@ -34,12 +50,17 @@ def find(cwd: str, home: str) -> str:
             if os.path.lexists(f"{folder}/{marker}"):
                 return folder
     if not candidates:
-        raise InputError(f"{cwd} is too wide to be a workspace; change to a project's folder, or pass --workspace")
+        raise InputError(f"{_too_wide(cwd)}; change to a project's folder, or pass --workspace")
     return cwd
 
 
 def is_too_wide(folder: str, home: str) -> bool:
-    return paths.is_under(os.path.realpath(home), folder)
+    return folder in SPECIAL_FOLDERS or paths.is_under(os.path.realpath(home), folder)
+
+
+def _too_wide(folder: str) -> str:
+    why = "it belongs to Linux" if folder in SPECIAL_FOLDERS else "a worker would have your whole home folder"
+    return f"{folder} is too wide to be a workspace ({why})"
 
 
 def read_settings(workspace: str, home: str, state: StateFolder) -> Settings | None:
@@ -52,7 +73,8 @@ def read_settings(workspace: str, home: str, state: StateFolder) -> Settings | N
     settings.is_trusted = False
     if os.path.exists(state.database):
         with Store(state) as store:
-            settings.is_trusted = store.database.trusted_hash(path) == sha256(content).hexdigest()
+            pinned = store.database.trusted_hash(path)
+        settings.is_trusted, settings.was_trusted = pinned == sha256(content).hexdigest(), pinned is not None
     return settings
 
 
@@ -61,6 +83,8 @@ def trust(target: str | None, environ: Mapping[str, str], revoke: bool = False) 
     home = home_folder(environ)
     if target is not None and not os.path.isdir(target):
         if os.path.basename(target) != FILE_NAME:
+            if not os.path.lexists(target):
+                raise InputError(f"{target}: no such file or folder; check the path")
             raise InputError(f"{target}: only a workspace's {FILE_NAME} needs trust; pass other files with --config")
         target = os.path.dirname(target) or "."
     workspace = find(current_folder(), home) if target is None else os.path.realpath(target)
@@ -68,6 +92,7 @@ def trust(target: str | None, environ: Mapping[str, str], revoke: bool = False) 
     content = b"" if revoke else config_file.read_bytes(path, regular_only=True)
     settings = config_file.parse(content, path, home)
     with Store(StateFolder.from_environment(environ)) as store:
+        settings.was_trusted = store.database.trusted_hash(path) is not None
         if revoke:
             store.database.distrust(path)
         else:

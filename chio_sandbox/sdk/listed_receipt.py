@@ -1,0 +1,86 @@
+"""A receipt as listings read it. Nothing here has been verified, so every member that is used has a type."""
+
+import msgspec
+
+from chio_sandbox.kernel import paths
+from chio_sandbox.sdk.text import quoted, shown
+
+
+class _Resource(msgspec.Struct):
+    name: str
+    host: str
+
+
+class _Policy(msgspec.Struct):
+    resources: tuple[_Resource, ...] = ()
+
+
+class _Parameters(msgspec.Struct):
+    op: str = ""
+    path: str | None = None
+    target: str | None = None
+    command: tuple[str, ...] = ()
+    policy: _Policy | None = None
+    status: int | None = None
+    ended_by: str = ""
+
+
+class _Action(msgspec.Struct):
+    parameters: _Parameters
+
+
+class _Decision(msgspec.Struct):
+    verdict: str
+    reason: str = ""
+    guard: str = ""
+
+
+class _Metadata(msgspec.Struct):
+    run: str
+    seq: int
+    agent: str
+    routine: bool = False
+    refused_path: str | None = None
+
+
+class Receipt(msgspec.Struct):
+    tool_server: str
+    tool_name: str
+    action: _Action
+    decision: _Decision
+    metadata: _Metadata
+
+    def touched_paths(self) -> list[str]:
+        parameters = self.action.parameters
+        return [
+            paths.from_wire(path) for path in (parameters.path, parameters.target, self.metadata.refused_path) if path
+        ]
+
+    def names_for(self, host_path: str) -> list[str]:
+        """For a launch receipt, what the rest of its run calls a host path and all that lies under it."""
+        policy = self.action.parameters.policy
+        # A receipt's own spelling comes first, even where the host has a /workspace too.
+        if policy is None or paths.is_under(host_path, paths.WORKSPACE):
+            return []
+        names = []
+        for resource in policy.resources:
+            name, host = paths.from_wire(resource.name), paths.from_wire(resource.host)
+            if paths.is_under(host_path, host):
+                names.append(paths.rebase(host_path, host, name))
+            elif paths.is_under(host, host_path):
+                names.append(name)
+        return names
+
+    def describe(self) -> str:
+        parameters, decision = self.action.parameters, self.decision
+        if self.tool_server != "process":
+            ends = (paths.from_wire(path) for path in (parameters.path, parameters.target) if path)
+            what = f"{parameters.op:8} {' -> '.join(ends)}"
+        elif self.tool_name == "launch":
+            what = " ".join(quoted(paths.from_wire(word)) for word in parameters.command)
+        else:
+            what = f"status {parameters.status} ({parameters.ended_by})"
+        if decision.verdict != "allow":
+            by = "" if decision.guard == "kernel" else f"{decision.guard}: "
+            what += f"  [{by}{paths.from_wire(decision.reason)}{', routine' if self.metadata.routine else ''}]"
+        return shown(f"{self.metadata.run} {self.metadata.seq:6} {decision.verdict:5} {self.tool_name:6} {what}")
