@@ -83,6 +83,8 @@ def _syntax_cure(source: str, complaint: str) -> str:
         return "a comma in a number is ambiguous, so use a dot for decimals and nothing for thousands"
     if re.search("[\u2018\u2019\u201c-\u201e]", line):
         return 'replace the curly quotes with straight ones (")'
+    if "\u00a0" in line:
+        return "replace the no-break space with a plain one"
     return 'correct it there, and put paths and values with units in quotes, as in "20m"'
 
 
@@ -124,7 +126,9 @@ def _read_rule(value: object, path: str, origin: str) -> Rule:
             raise InputError(f"{origin}: {key} is missing or empty; a rule needs name, deny and paths")
     name = _string(rule["name"], f"{origin}: name")
     if name in (*GUARD_NAMES, "integrity", "kernel") or not name.isprintable() or len(name) > 100:
-        raise InputError(f"{origin}: {name[:100]!r} can't be a rule's name; choose a short one that no guard has")
+        raise InputError(
+            f"{origin}: {name[:100]!r} can't be a rule's name; choose a short, printable one that no guard has"
+        )
     with blaming(origin):
         denied = checked_operations(_strings(rule["deny"], f"{origin}: deny"))
         return Rule(name, denied, tuple(map(resource_path, _strings(rule["paths"], f"{origin}: paths"))), path)

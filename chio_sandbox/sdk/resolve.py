@@ -82,6 +82,7 @@ def resolve(flags: Mapping[str, Any], environ: Mapping[str, str], state: StateFo
     )
     # The user's own file serves every workspace, so its rules may well name resources that this one lacks.
     notices = [notice for source in (local, chosen) if source for notice in _idle_rules(source, resources)]
+    notices += _idle_allowances(typed, grant, resources)
     if untrusted and (ignored := ignored + _widening_parts(untrusted)):
         notices.append(
             f"{untrusted.source} {'was edited and is no longer' if untrusted.was_trusted else 'is not'} trusted, "
@@ -169,6 +170,16 @@ def _widening_parts(source: Settings) -> list[str]:
         "run.no_guards": source.guards_off,
     }
     return [name for name, value in parts.items() if value]
+
+
+def _idle_allowances(typed: Settings, grant: Grant, resources: Resources) -> Iterator[str]:
+    """A path that the worker may write needn't exist yet. One that it may only read is most likely misspelt."""
+    writable = [prefix for prefix, operations in grant.items() if "write" in operations]
+    for prefix, _, origin in typed.allowances:
+        if not any(paths.is_under(prefix, other) or paths.is_under(other, prefix) for other in writable):
+            host_path = resources.view.host_path_of(prefix)
+            if not os.path.lexists(host_path):
+                yield f"{origin}: {host_path} does not exist, so there is nothing to read yet; check the path"
 
 
 def _idle_rules(source: Settings, resources: Resources) -> Iterator[str]:

@@ -69,6 +69,8 @@ class Settings:
             name = resource_path(name, top="")
             if paths.is_under(name, paths.WORKSPACE) or paths.is_under(name, "/host"):
                 raise InputError(f"{name} is reserved; give the resource another name")
+            if name in self.resources:
+                raise InputError(f"{name} is declared twice; give each folder its own name")
             self.resources[name] = self.host_path(folder, origin)
 
     def allow(self, prefix: str, operations: Iterable[str], origin: str) -> None:

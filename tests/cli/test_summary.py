@@ -20,7 +20,16 @@ def printed_flags(stderr):
 
 @pytest.fixture
 def furnished(project):
-    for path in ("src/a.py", "docs/a.md", "x*y/file", f"{ODD}/file", ".env", "../secrets/.env", f"../{ODD}/file"):
+    for path in (
+        "src/a.py",
+        "src/.envrc",
+        "docs/a.md",
+        "x*y/file",
+        f"{ODD}/file",
+        ".env",
+        "../secrets/.env",
+        f"../{ODD}/file",
+    ):
         project.write(path, "content")
     (project.top / "alias").symlink_to("secrets")
     return project
@@ -47,6 +56,9 @@ OUTSIDE = "outside the grant"
         ("echo x > ../secrets/new", ["-r", "../secrets/.env"], "", OUTSIDE),
         ("cat .env", [], "", "secrets guard: it looks like a credential"),
         ("echo x > .envrc", [], "", "host-executed guard"),
+        ("cat .env", SOURCE_ONLY, "", OUTSIDE),
+        ("echo x > .envrc", READ_ONLY, "", OUTSIDE),
+        ("echo x > src/.envrc", [], "", "secrets guard"),
     ],
 )
 def test_the_printed_flags_permit_what_was_refused(furnished, script, flags, settings, reason):
@@ -80,6 +92,7 @@ def test_no_flag_is_proposed_where_none_would_work(furnished):
     by_rule, *others = furnished.sh(script).stderr.splitlines()[1:]
     assert by_rule.endswith(f"the rule evidence denies it; no flag permits it: change the rule in {file}")
     assert [line.endswith("; no flag permits it") for line in others] == [True] * 4
+    assert "outside the grant; no flag permits it: change the rule" in furnished.sh("rm docs/a.md", *READ_ONLY).stderr
 
 
 def test_running_out_of_calls_names_the_limit(furnished):

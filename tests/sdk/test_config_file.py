@@ -53,6 +53,7 @@ def test_a_file_is_read_as_meant(saved):
         ("[grant]\r\nbudget = 2,50\r\n", ["line 2", "comma"]),
         ("[grant]\nexpires = 20m", ["line 2", "in quotes"]),
         ("[grant]\nexpires = \u201c20m\u201d", ["line 2", "curly"]),
+        ('[grant]\nexpires =\u00a0"20m"', ["line 2", "no-break space"]),
         ('[grant]\nresources = { "/workspace" = ["exec"] }', ["'exec'", "read and write"]),
         ('[grant]\nresources = { "/workspace" = "read" }', ["grant.resources", "square brackets"]),
         ('[grant]\nresources = { ".github" = ["read"] }', ["such as /workspace/.github"]),

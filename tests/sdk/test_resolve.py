@@ -88,6 +88,11 @@ def test_a_rule_with_a_host_path_holds_under_every_name_for_it(project):
     assert "/workspace/tests" in second.paths
 
 
+def test_a_missing_path_that_may_only_be_read_is_pointed_out(project):
+    (notice,) = resolved(project, "--allow", "/workspace/scr:read", "--allow", "/workspace/out:read,write").notices
+    assert notice.startswith(f"--allow /workspace/scr:read: {project.workspace}/scr does not exist")
+
+
 def test_a_rule_that_protects_nothing_is_pointed_out(project):
     project.write("chio.toml", rule("typo", "/workpsace/tests") + rule("a", "/workspace/new") + rule("b", "/**/x"))
     (notice,) = resolved(project).notices
@@ -111,6 +116,7 @@ def test_a_rule_that_protects_nothing_is_pointed_out(project):
         (["-r", "x" * 300], "too long"),
         (["-r", "../state/keys"], "state folder"),
         (["--resource", "/d"], "NAME=FOLDER"),
+        (["--resource", "/d=../home", "--resource", "/d/=.."], "declared twice"),
         (["--resource", "/d=."], "overlaps /workspace"),
         (["--runtime", "~"], "unwatched"),
         (["--runtime", "."], "lies in a resource"),

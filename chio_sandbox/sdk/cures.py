@@ -1,0 +1,92 @@
+"""The flags that would have permitted a refused call."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cached_property
+
+from chio_sandbox.brokers.files.facts import HostFacts
+from chio_sandbox.brokers.files.host import Host
+from chio_sandbox.brokers.files.provenance import Provenance
+from chio_sandbox.brokers.files.view import Resource
+from chio_sandbox.kernel import admission, paths
+from chio_sandbox.kernel.calls import Action, Files, Guard, Touch
+from chio_sandbox.sdk import workspace
+from chio_sandbox.sdk.resolve import Resolved
+from chio_sandbox.sdk.resources import obstacle
+from chio_sandbox.sdk.text import quoted, shown
+from chio_sandbox.supervisor.links import trace
+from chio_sandbox.supervisor.plan import SPECIAL_FOLDERS, Plan
+from chio_sandbox.supervisor.policy import build_guards
+from chio_sandbox.supervisor.spec import GUARD_NAMES
+from chio_sandbox.supervisor.tally import RefusedPath
+
+_NO_FLAG = "no flag permits it"
+
+
+class Cures:
+    def __init__(self, resolved: Resolved, plan: Plan) -> None:
+        self._resolved = resolved
+        self._plan = plan
+
+    def of(self, refusal: RefusedPath) -> str:
+        if refusal.reason == admission.NO_CALLS_LEFT:
+            return "permit with a higher --max-calls"
+        if refusal.reason == admission.EXPIRED:
+            return "permit with a longer --expires"
+        if refusal.path is None:
+            return _NO_FLAG
+        holder = self._plan.view.holder_of(refusal.path)
+        is_ungranted = refusal.reason == admission.OUTSIDE_THE_GRANT
+        if is_ungranted and holder is None:
+            return self._further_path(self._plan.view.host_path_of(refusal.path), refusal.writes)
+
+        # The first check that fails ends a call, but a cure has to pass the later ones as well.
+        objectors = dict.fromkeys([*([] if is_ungranted else [refusal.guard]), *self._objectors(refusal)])
+        if origins := dict.fromkeys(rule.origin for rule in self._plan.spec.rules if rule.name in objectors):
+            return f"{_NO_FLAG}: change the rule in {shown(' and '.join(origins))}"
+        if objectors.keys() - GUARD_NAMES:
+            return _NO_FLAG
+        flags = self._wider_grant(holder, refusal.path, refusal.writes) if is_ungranted and holder else []
+        flags += [f"--no-guard {name}" for name in objectors]
+        # A name outside the grant is refused when it is looked up, before the worker can say what it wants with it.
+        hint = " (:read,write to change it too)" if is_ungranted and not refusal.writes else ""
+        return f"permit with {' '.join(flags)}{hint}"
+
+    @cached_property
+    def _judges(self) -> tuple[list[Guard], Files]:
+        view = self._plan.view
+        return build_guards(self._plan), HostFacts(view, Host(view), Provenance())
+
+    def _objectors(self, refusal: RefusedPath) -> Iterator[str]:
+        assert refusal.path
+        touch = Touch(Action.ALTER if refusal.writes else Action.READ, refusal.path)
+        with suppress(Exception):  # a guard may raise anything, and only advice depends on it here
+            guards, files = self._judges
+            yield from (guard.name for guard in guards if guard.objection(touch, files))
+
+    def _wider_grant(self, holder: Resource, path: str, writes: bool) -> list[str]:
+        path = next(step for step in (path, *paths.ancestors(path)) if "*" not in step)  # --allow takes no "*"
+        wanted = [(path, "read,write" if writes else "read")]
+        if holder.name == paths.WORKSPACE and self._resolved.grant_is_from_file:
+            kept = [(prefix, ",".join(sorted(operations))) for prefix, operations in self._plan.spec.grant.items()]
+            wanted = [entry for entry in kept if paths.is_under(entry[0], paths.WORKSPACE)] + wanted
+        flags = [f"--allow {quoted(f'{prefix}:{operations}')}" for prefix, operations in wanted]
+        if holder.name in self._resolved.untrusted_resources:  # saying it again shows the user which folder that is
+            flags.insert(0, f"--resource {quoted(f'{holder.name}={holder.host}')}")
+        return flags
+
+    def _further_path(self, path: str, writes: bool) -> str:
+        plan, first = self._plan, ""
+        if not os.path.lexists(path):
+            folder = paths.split(path)[0]
+            if workspace.is_too_wide(folder, plan.host_home):
+                first = "create it, then "
+            else:
+                path = folder
+        route = trace(path)
+        is_barred = any(paths.is_under(route.real, folder) for folder in (*SPECIAL_FOLDERS, *plan.hidden))
+        if is_barred or any(map(plan.view.name_of, route.hops)) or (not first and obstacle(route.real)):
+            return _NO_FLAG
+        flag = f"-w {quoted(path)}" if writes else f"-r {quoted(path)} (-w to change it too)"
+        return f"{first}permit with {flag}"
