@@ -17,17 +17,17 @@ _SETTINGS = re.compile(
     | pnpm-(workspace|lock)\.yaml | \.(babel|eslint|prettier|browserslist|mocha)rc(\.\w+)? | \w+\.config\.[cm]?[jt]s
     | Cargo\.(toml|lock) | \.cargo | rust-toolchain(\.toml)? | \.?(rustfmt|clippy)\.toml | go\.(mod|work)
     | Gemfile | \.bundle | \.mvn | pom\.xml | settings\.gradle(\.kts)? | \.clang-(format|tidy)
-    | CLAUDE(\.local)?\.md | AGENTS\.md | \.claude | \.codex | \.mcp\.json | \.dockerenv
+    | uv\.lock | ty\.toml | pyrightconfig\.json | \.isort\.cfg | \.pnp\.c?js | (deno|biome|lerna)\.jsonc? | bunfig\.toml
+    | CLAUDE(\.local)?\.md | (AGENTS|GEMINI)\.md | \.claude | \.codex | \.mcp\.json | \.dockerenv
     """,
     re.VERBOSE,
 )
 
 
 def is_routine(touch: Touch, workspace_parents: Collection[str]) -> bool:
+    folder, name = paths.split(touch.path)
     if touch.action is Action.SEE:
-        folder, name = paths.split(touch.path)
         return folder in workspace_parents and _SETTINGS.fullmatch(name) is not None
     # Python tries to cache bytecode beside every module, and does as well without.
-    folder, name = paths.split(touch.path)
     in_cache = name == "__pycache__" or (folder.endswith("/__pycache__") and ".pyc" in name)
     return in_cache and touch.access == "write"

@@ -1,6 +1,7 @@
 """Choosing a run's guards, and telling them which places on this host they must protect."""
 
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -10,14 +11,15 @@ from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Guard
 from chio_sandbox.kernel.guards import gitconfig, host_executed, integrity, secrets
 from chio_sandbox.kernel.guards.rules import ImportPathRule, KeptName, PathRule, is_pattern
+from chio_sandbox.store.state import xdg_folder
 from chio_sandbox.supervisor.links import trace
 from chio_sandbox.supervisor.plan import Plan
 from chio_sandbox.supervisor.spec import Rule
 
 _RUN_FROM_HOME = """
     .profile .bashrc .bash_profile .bash_login .bash_logout .bash_aliases .zshenv .zshrc .zprofile .zlogin
-    .gitconfig .vimrc .tmux.conf .xprofile .pam_environment .ssh .local/bin bin .config/git .config/fish .config/nvim
-    .config/autostart .config/systemd .config/environment.d .config/direnv .config/Code/User .claude.json
+    .gitconfig .vimrc .tmux.conf .xprofile .pam_environment .ssh .local/bin .local/lib bin .config/git .config/fish
+    .config/nvim .config/autostart .config/systemd .config/environment.d .config/direnv .config/Code/User .claude.json
 """.split()  # noqa: SIM905
 _IMPORTED_BY_US = (
     "chio_sandbox",
@@ -28,23 +30,32 @@ _IMPORTED_BY_US = (
     "typing_extensions",
     "bcrypt",
 )
-_IMPORTED_BY_PYTHON = ("sitecustomize", "usercustomize", "apport_python_hook", "org")
+_IMPORTED_BY_PYTHON = ("sitecustomize", "usercustomize", "apport_python_hook", "org", "org.python", "org.python.core")
+_KEPT_ON_PATH = ("chio-run", "chioctl", "git")
+_GIT_COMMAND = re.compile(
+    r"""core\.(fsmonitor|sshcommand|pager|editor|askpass) | filter\..+\.(clean|smudge|process) | merge\..+\.driver
+      | diff\.(external|.+\.(command|textconv)) | credential\.(.+\.)?helper | gpg\.(.+\.)?program""",
+    re.VERBOSE,
+)
+_MAX_GIT_CONFIGS = 64
 
 
 def build_guards(plan: Plan) -> list[Guard]:
     spec = plan.spec
-    hidden = [name for path in plan.hidden if (name := plan.view.name_of(path))]
+    # Runs without CHIO_HOME use the usual folder, so it is protected even while this run uses another.
+    usual = f"{xdg_folder(os.environ, 'STATE', '.local/state')}/chio"
+    states = (usual, os.path.abspath(os.environ.get("CHIO_HOME") or usual))
+    hidden = [name for path in (*plan.hidden, os.path.realpath(usual)) if (name := plan.view.name_of(path))]
     guards: list[Guard] = [integrity.IntegrityGuard()]
     if hidden:
         guards.append(PathRule(integrity.NAME, "no worker may see it", ("see", "read", "write"), literals=hidden))
-    if obeyed := _names(plan, spec.settings_files):
+    if obeyed := _names(plan, (*spec.settings_files, *states)):
         guards.append(PathRule(integrity.NAME, "later runs take their settings from it", ("write",), literals=obeyed))
     guards += [_rule_guard(plan, rule) for rule in spec.rules]
     # Links are followed only from the folders where the user's own tools start, so start-up needs no tree walk.
     tops = [folder for folder in (spec.cwd, *paths.ancestors(spec.cwd)) if paths.is_under(folder, spec.workspace)]
     if secrets.NAME in spec.guards:
-        links = [path for top in tops for path in _entries(top) if secrets.has_secret_name(path)]
-        guards.append(secrets.SecretsGuard(set(_names(plan, filter(os.path.islink, links)))))
+        guards.append(secrets.SecretsGuard(set(_names(plan, _secrets_behind_links(tops)))))
     if host_executed.NAME in spec.guards:
         guards += _host_executed_guards(plan, tops)
     return guards
@@ -55,6 +66,15 @@ def workspace_parents(plan: Plan) -> set[str]:
     return {view.name_of(folder) or view.outside_name(folder) for folder in paths.ancestors(plan.spec.workspace)}
 
 
+def _secrets_behind_links(tops: list[str]) -> Iterator[str]:
+    for entry in (entry for top in tops for entry in _entries(top)):
+        # A hidden folder such as .aws is part of a secret's name, so either of the two may be the link.
+        inside = _entries(entry) if os.path.basename(entry).startswith(".") else []
+        for path in filter(secrets.has_secret_name, (entry, *inside)):
+            if os.path.realpath(path) != path:
+                yield path
+
+
 def _host_executed_guards(plan: Plan, tops: list[str]) -> Iterator[Guard]:
     name, workspace = host_executed.NAME, plan.spec.workspace
     yield host_executed.HostExecutedGuard(workspace)
@@ -62,7 +82,9 @@ def _host_executed_guards(plan: Plan, tops: list[str]) -> Iterator[Guard]:
     guarded += _entries(f"{workspace}/.git/hooks") + [f"{workspace}/.git/{entry}" for entry in ("hooks", "config")]
     linked = [path for path in guarded if os.path.realpath(path) != path]
     from_home = [f"{plan.host_home}/{entry}" for entry in _RUN_FROM_HOME]
-    if run_by_host := _names(plan, (*linked, *from_home, *_named_by_git(plan))):
+    from_home = [path for path in from_home if path not in paths.ancestors(workspace)]
+    on_path = [os.path.abspath(f"{folder or '.'}/{tool}") for folder in os.get_exec_path() for tool in _KEPT_ON_PATH]
+    if run_by_host := _names(plan, (*linked, *from_home, *on_path, *_named_by_git(plan))):
         yield PathRule(name, host_executed.REASON, ("write",), literals=run_by_host)
     if os.path.lexists(f"{workspace}/.git"):
         reason = "without it, a later run would take a folder further up for its workspace"
@@ -70,21 +92,31 @@ def _host_executed_guards(plan: Plan, tops: list[str]) -> Iterator[Guard]:
     if own := _names(plan, _own_installation()):
         yield PathRule(name, "chio-run itself is installed there", ("write",), literals=own)
     if searched := _names(plan, map(os.path.abspath, sys.path)):
-        modules = {*sys.stdlib_module_names, *_IMPORTED_BY_US, *_IMPORTED_BY_PYTHON}
+        loaded = set(sys.modules) - {"__main__"}  # includes whatever the installation's .pth files import
+        modules = {*sys.stdlib_module_names, *loaded, *_IMPORTED_BY_US, *_IMPORTED_BY_PYTHON}
         yield ImportPathRule(name, "the next chio-run would import it", searched, modules)
 
 
 def _rule_guard(plan: Plan, rule: Rule) -> Guard:
     """A rule that names a link holds for what the link leads to as well."""
-    literal = [plan.view.host_path_of(path) for path in rule.paths if not is_pattern(path)]
+    view = plan.view
+    literals = _names(plan, (view.host_path_of(path) for path in rule.paths if not is_pattern(path)))
+    patterns = list(rule.paths)
+    for pattern in filter(is_pattern, rule.paths):
+        folder = paths.split(re.split(r"[*?]", pattern)[0])[0]
+        route = trace(view.host_path_of(folder))
+        literals += filter(None, map(view.name_of, route.hops))
+        if real := view.name_of(route.real):
+            patterns.append(paths.rebase(pattern, folder.rstrip("/"), real))
     reason = f"the rule {rule.name} denies it"
-    return PathRule(rule.name, reason, rule.deny, literals=_names(plan, literal), patterns=rule.paths)
+    return PathRule(rule.name, reason, rule.deny, literals=literals, patterns=dict.fromkeys(patterns))
 
 
 def _names(plan: Plan, host_paths: Iterable[str]) -> list[str]:
-    """What grants call these paths and the links on the way to them, where they lie in a resource."""
-    routes = map(trace, host_paths)
+    """What grants call these paths, the links on the way to them, and the resources that lie under them."""
+    routes = list(map(trace, host_paths))
     steps = {step for route in routes for step in (*route.hops, route.real)}
+    steps |= {each.host for each in plan.view.resources for route in routes if paths.is_under(each.host, route.real)}
     return sorted(name for step in steps if (name := plan.view.name_of(step)))
 
 
@@ -96,24 +128,43 @@ def _own_installation() -> Iterator[str]:
 
 
 def _named_by_git(plan: Plan) -> Iterator[str]:
-    """Hook folders, included files and monitors that the user's git settings already name."""
+    """Hook folders, included files and programs that the user's git settings already name."""
     home, workspace = plan.host_home, plan.spec.workspace
-    pending = [f"{workspace}/.git/config", f"{home}/.gitconfig", f"{home}/.config/git/config"]
-    for config in pending:
-        settings = None
-        with suppress(OSError):
-            if os.path.isfile(config):
-                with open(config, "rb") as file:
-                    settings = gitconfig.parse(file.read(1 << 20))
-        for key, value in settings or ():
-            path = home + value[1:] if value.startswith("~/") else value
-            if value and key in ("core.hookspath", "core.fsmonitor") and value not in ("true", "false"):
-                yield os.path.join(workspace, path)
+    above = (workspace, *paths.ancestors(workspace))
+    top = next((folder for folder in above if os.path.lexists(f"{folder}/.git")), workspace)
+    pointer = os.fsdecode(_start_of(f"{top}/.git")).removeprefix("gitdir:").strip()
+    own = os.path.join(top, pointer or ".git")
+    common = os.path.join(own, os.fsdecode(_start_of(f"{own}/commondir")).strip())
+    user = os.environ.get("XDG_CONFIG_HOME") or f"{home}/.config"
+    configs = [f"{common}/config", f"{own}/config.worktree", f"{home}/.gitconfig", f"{user}/git/config"]
+    configs.append("/etc/gitconfig")
+
+    def locate(folder: str, path: str) -> str:
+        return os.path.join(folder, home + path[1:] if path.startswith("~/") else path)
+
+    for config in configs:
+        for key, value in gitconfig.parse(_start_of(config)) or ():
+            if value and key == "core.hookspath":
+                hooks = locate(top, value)
+                yield from (hooks, *filter(os.path.islink, _entries(hooks)))
+            elif _GIT_COMMAND.fullmatch(key):
+                for word in re.findall(r"""[^\s"'!;|&]+""", value):
+                    if word.startswith(("./", "~/")) or os.path.isfile(locate(top, word)):
+                        yield locate(top, word)
             elif value and key.startswith(("include.", "includeif.")) and key.endswith(".path"):
-                included = os.path.join(os.path.dirname(config), path)
+                included = locate(os.path.dirname(config), value)
                 yield included
-                if len(pending) < 32:
-                    pending.append(included)
+                if len(configs) < _MAX_GIT_CONFIGS:
+                    configs.append(included)
+
+
+def _start_of(path: str) -> bytes:
+    """Empty unless it is a readable regular file."""
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with open(path, "rb") as file:
+                return file.read(1 << 20)
+    return b""
 
 
 def _entries(folder: str) -> list[str]:

@@ -11,12 +11,14 @@ from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Action, Files, Kind, Touch
 from chio_sandbox.kernel.guards import gitconfig
 
-_CONFIGS = ("config", "config.worktree")
+# A lock file counts too: the host's git would rename one that a worker had swapped for its own into place.
+_CONFIGS = ("config", "config.worktree", "config.lock", "config.worktree.lock")
 _JUDGED = (*_CONFIGS, "commondir")
 _MARKERS = ("objects", "refs", "head", "commondir")
-RELEVANT = re.compile(r"/(\.git|hooks)(/|\Z)|/(config(\.worktree)?|commondir|objects|refs|head)\Z", re.IGNORECASE)
+_RELEVANT = frozenset((".git", *_JUDGED, *_MARKERS))
+_LINK_PROBE = b"testing"  # git init makes a link with this text, to learn whether links work
 
-_POINTER = re.compile(r"gitdir: ((?:\.\./)*|/(?:[^/\n]+/)*?)\.git/(?:modules|worktrees)((?:/[^/\r\n]+)+)\n?")
+_POINTER = re.compile(r"gitdir: ((?:\.\./)*|/(?:[^/\n]+/)*?)\.git/(?:modules|worktrees)((?:/[^/\r\n\0]+)+)\n?")
 _HOOK = "the host's git would run it as a hook"
 _MISDIRECTS = "it would point the host's git at a folder that is not guarded"
 
@@ -32,12 +34,15 @@ class GitFolders:
         return name.lower() == ".git" or (name.lower() in _JUDGED and _is_git_folder(folder, kind_of))
 
     def objection(self, touch: Touch, files: Files) -> str | None:
+        folder, name = paths.split(touch.path)
+        if not (name.lower() in _RELEVANT or touch.kind == "link" or "/hooks" in touch.path.lower()):
+            return None
         kind_after = _kinds_after(touch, files)
         if reason := self._entry_objection(touch, files, kind_after, trust_present=True):
             return reason
-        folder, name = paths.split(touch.path)
         if (
             touch.action is Action.PLACE
+            and not touch.moved  # all that moves with it is judged anyway
             and name.lower() in _MARKERS
             and _is_git_folder(folder, kind_after)
             and not _is_git_folder(folder, files.kind)
@@ -47,12 +52,9 @@ class GitFolders:
 
     def _contents_objection(self, folder: str, files: Files, kind_after: _KindOf) -> str | None:
         """Judge what a folder holds as though it were being put there now."""
-        entries = [(path, files.kind(path)) for path in (paths.join(folder, name) for name in (*_JUDGED, "hooks"))]
-        if entries[-1][1] == "folder":
-            entries += files.walk(entries[-1][0])
-        for path, kind in entries:
+        for path, kind in files.walk(folder):
             planted = Touch(Action.PLACE, path, kind, source=path)
-            if kind and (reason := self._entry_objection(planted, files, kind_after, trust_present=False)):
+            if reason := self._entry_objection(planted, files, kind_after, trust_present=False):
                 return f"it would make a git folder around {path}, and {reason}"
         return None
 
@@ -63,23 +65,29 @@ class GitFolders:
             return _HOOK
         judged = self.is_judged(path, kind_after)
         if touch.action is Action.PLACE and touch.kind == "link":
-            # The host's git writes through links, so one in its folder may lead only to a sibling.
-            leads_to = _content_after(touch, files)
-            if judged or ("/.git/" in path.lower() and (b"/" in leads_to or leads_to == b"..")):
+            if judged:
                 return _MISDIRECTS
+            is_inside = any(_is_git_folder(above, kind_after) for above in paths.ancestors(path))
+            if is_inside and _content_after(touch, files) != _LINK_PROBE:
+                return "the host's git would write through a link in its folder"
         if not judged or touch.action in (Action.REMOVE, Action.ALTER) or touch.kind == "folder":
             return None
         if touch.action is Action.ALIAS or touch.linked or (touch.source and files.has_back_door(touch.source)):
             return "git's settings could then be changed unseen, by another name or an open handle"
         content = _content_after(touch, files)
         if name.lower() in _CONFIGS:
-            present = files.content(path) if trust_present and files.kind(path) == "file" else b""
+            config = path.removesuffix(".lock")
+            present = files.content(config) if trust_present and files.kind(config) == "file" else b""
+            if touch.action is Action.EDIT and config != path:
+                content = _without_line_in_progress(content, present)
             return self._config_objection(folder, content, present)
         text = content.decode(errors="surrogateescape")
         if name.lower() == "commondir":
             is_worktree = paths.split(folder)[0].endswith("/worktrees")
             return None if is_worktree and text in ("", "../..", "../..\n") else _MISDIRECTS
-        return None if not text or self._points_at_own_repository(folder, text) else _MISDIRECTS
+        if not text or self._points_at_own_repository(folder, text):
+            return None
+        return "a git pointer may lead only into the .git of the workspace, or of a folder above the pointer"
 
     def _config_objection(self, folder: str, content: bytes, present: bytes) -> str | None:
         settings = gitconfig.parse(content)
@@ -99,7 +107,7 @@ class GitFolders:
         if not match or ".." in match[2].split("/"):
             return False
         if not match[1].startswith("/"):
-            return paths.is_under(folder, paths.WORKSPACE) and match[1].count("../") < folder.count("/")
+            return True
         owner = match[1].rstrip("/")
         if not paths.is_under(owner, self._workspace_on_host):
             return False
@@ -111,7 +119,7 @@ def _is_git_folder(folder: str, kind_of: _KindOf) -> bool:
     def has(*names: str) -> bool:
         return all(kind_of(paths.join(folder, name)) for name in names)
 
-    return folder.lower().endswith("/.git") or has("objects", "refs") or has("commondir", "HEAD")
+    return folder.lower().endswith("/.git") or (has("HEAD") and (has("objects", "refs") or has("commondir")))
 
 
 def _is_hook(touch: Touch, files: Files, kind_after: _KindOf) -> bool:
@@ -127,11 +135,19 @@ def _is_hook(touch: Touch, files: Files, kind_after: _KindOf) -> bool:
 def _is_submodule_tree(folder: str, setting: gitconfig.Setting) -> bool:
     """A submodule's settings name its work tree, which must lie beside the `.git` that holds them."""
     key, value = setting
-    owner, found, _ = folder.partition("/.git/modules/")
+    found = re.match(r"(.*?)/\.git/(worktrees/[^/]+/)?modules/", folder)
     if key != "core.worktree" or not found or not re.fullmatch(r"(\.\./)++((?!\.\.?(/|\Z))[^/]++/?)++", value):
         return False
     tree = paths.normalise(f"{folder}/{value}")
-    return tree is not None and tree.startswith(owner + "/") and "/.git/" not in tree.lower() + "/"
+    return tree is not None and tree.startswith(found[1] + "/") and "/.git/" not in tree.lower() + "/"
+
+
+def _without_line_in_progress(content: bytes, present: bytes) -> bytes:
+    """Git copies its settings to the lock file line by line, so a value that spans lines arrives in parts."""
+    lines, known = content.splitlines(keepends=True), set(present.splitlines(keepends=True))
+    while lines and lines[-1] in known and lines[-1].endswith((b"\\\n", b"\\\r\n")):
+        lines.pop()
+    return b"".join(lines)
 
 
 def _content_after(touch: Touch, files: Files) -> bytes:

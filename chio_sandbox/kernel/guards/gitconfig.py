@@ -9,9 +9,9 @@ _HEADER = re.compile(r'[ \t]*\[([A-Za-z0-9.-]+)(?:[ \t]+"((?:[^"\\\n]|\\[^\n])*)
 _BLANK = re.compile(r"[ \t]*(?:[#;][^\n]*)?(?:\n|\Z)")
 _SETTING = re.compile(
     r"""[ \t]*([A-Za-z][A-Za-z0-9-]*)[ \t]*
-        (?: = ((?: [^"\\\n\#;] | \\. | "(?:[^"\\\n]|\\.)*+" )*+) (?:[\#;][^\n]*)? )?
+        (?: = ((?: [^"\\\n\#;] | \\[ntb"\\\n] | "(?:[^"\\\n]|\\[ntb"\\\n])*+" )*+) (?:[\#;][^\n]*)? )?
         (?:\n|\Z)""",
-    re.VERBOSE | re.DOTALL,
+    re.VERBOSE,
 )
 _ESCAPES = {"\n": "", "n": "\n", "t": "\t", "b": "\b"}
 
@@ -21,10 +21,11 @@ _INERT = re.compile(
       core\.( repositoryformatversion | filemode | bare | logallrefupdates | ignorecase | symlinks | eol
             | precomposeunicode | autocrlf | safecrlf | quotepath | abbrev | compression | whitespace | longpaths
             | sparsecheckout(cone)? | untrackedcache | splitindex | preloadindex | commitgraph | commentchar
-            | trustctime | checkstat )
-    | extensions\.( objectformat | refstorage | worktreeconfig | relativeworktrees | preciousobjects )
-    | (user|author|committer)\.( name | email | useconfigonly )
-    | remote\..+\.( fetch | push | tagopt | mirror | prune | prunetags | promisor | partialclonefilter | gh-resolved )
+            | trustctime | checkstat | sharedrepository | multipackindex )
+    | extensions\.( objectformat | refstorage | worktreeconfig | relativeworktrees | preciousobjects | partialclone )
+    | (user|author|committer)\.( name | email | useconfigonly | signingkey )
+    | remote\..+\.( fetch | push | tagopt | mirror | prune | prunetags | promisor | partialclonefilter | gh-resolved
+                  | followremotehead | skipdefaultupdate | skipfetchall )
     | branch\..+\.( merge | rebase | description | vscode-merge-base | gh-merge-base )
     | branch\.( autosetupmerge | autosetuprebase | sort )
     | submodule\.( active | recurse ) | submodule\..+\.( active | branch | ignore | shallow )
@@ -34,12 +35,12 @@ _INERT = re.compile(
     | diff\.( renames | renamelimit | algorithm | colormoved | mnemonicprefix | noprefix )
     | gc\.( auto | autodetach | autopacklimit | pruneexpire | reflogexpire ) | maintenance\.( auto | autodetach )
     | receive\.( denycurrentbranch | denynonfastforwards ) | lfs\.repositoryformatversion
-    | (advice|color|rerere|status|index|pack|feature|grep)\..+ | log\.( date | decorate | follow )
+    | apply\.whitespace | (advice|color|rerere|status|index|pack|feature|grep)\..+ | log\.( date | decorate | follow )
     """,
     re.VERBOSE,
 )
 _LOCATION = re.compile(r"(remote|submodule)\..+\.(push)?url|branch\..+\.(push)?remote|remote\.pushdefault")
-_HELPER = re.compile(r"-|.*::|(?!(https?|ssh|git|file)://)[^/]*://", re.DOTALL)
+_HELPER = re.compile(r"-|[A-Za-z0-9+.-]*::|(?!(https?|ssh|git|git\+ssh|file)://)[^/]*://")
 _FALSE = ("false", "no", "off", "0")
 
 

@@ -4,6 +4,7 @@ import re
 
 from chio_sandbox.kernel.calls import Action, Files, Guard, Touch
 from chio_sandbox.kernel.guards import git_folders
+from chio_sandbox.kernel.guards.packages import is_in_package
 
 NAME = "host-executed"
 REASON = "the host would later run or obey it unasked"
@@ -12,15 +13,22 @@ REASON = "the host would later run or obey it unasked"
 GUARDED = (
     "chio.toml",
     ".envrc",
+    ".direnv",
     "mise.toml",
     ".mise.toml",
     "mise.local.toml",
     ".mise.local.toml",
+    ".mise/config.toml",
+    ".hg/hgrc",
     ".husky",
     ".pre-commit-config.yaml",
-    "lefthook.yml",
-    ".lefthook.yml",
-    "lefthook-local.yml",
+    ".lefthook",
+    *(
+        f"{dot}lefthook{local}.{syntax}"
+        for dot in ("", ".")
+        for local in ("", "-local")
+        for syntax in ("yml", "yaml", "toml", "json")
+    ),
     ".vscode/tasks.json",
     ".vscode/settings.json",
     ".vscode/launch.json",
@@ -34,7 +42,9 @@ GUARDED = (
     ".devcontainer/devcontainer.json",
     ".devcontainer.json",
     ".exrc",
+    ".nvimrc",
     ".nvim.lua",
+    ".lazy.lua",
     ".dir-locals.el",
     ".mcp.json",
     ".claude/settings.json",
@@ -45,9 +55,16 @@ GUARDED = (
     ".cursor/hooks.json",
     ".cursor/mcp.json",
     ".gemini/settings.json",
+    ".github/hooks",
+    "opencode.json",
+    "opencode.jsonc",
+    ".opencode",
     ".aider.conf.yml",
 )
-_GUARDED = re.compile(rf"/({'|'.join(map(re.escape, GUARDED))})(/|\Z)|\.code-workspace\Z", re.IGNORECASE)
+_GUARDED = re.compile(
+    rf"/({'|'.join(map(re.escape, GUARDED))}|\.devcontainer/[^/]+/devcontainer\.json)(/|\Z)|\.code-workspace\Z",
+    re.IGNORECASE,
+)
 _HOLDERS = tuple({"/" + name.split("/")[0] for name in GUARDED if "/" in name})
 
 
@@ -61,11 +78,20 @@ class HostExecutedGuard(Guard):
         if touch.action is Action.READ:
             return None
         # Removal is refused too. Git replaces a file by removing it first, and would otherwise lose it.
-        if _GUARDED.search(touch.path):
+        if _GUARDED.search(touch.path) and not _is_package_upkeep(touch):
             return REASON
-        if touch.kind == "link" and touch.path.lower().endswith(_HOLDERS):
+        if touch.path.lower().endswith(_HOLDERS) and (touch.kind or files.kind(touch.path)) == "link":
             return REASON
-        return self._git.objection(touch, files) if git_folders.RELEVANT.search(touch.path) else None
+        return self._git.objection(touch, files)
 
     def judges_content(self, path: str, files: Files) -> bool:
         return self._git.is_judged(path, files.kind)
+
+
+def _is_package_upkeep(touch: Touch) -> bool:
+    """Package managers set whole packages aside and delete them. Neither plants anything new."""
+    if not is_in_package(touch.path):
+        return False
+    if touch.moved and touch.source:
+        return is_in_package(touch.source) and _GUARDED.search(touch.source) is not None
+    return touch.action is Action.REMOVE

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterable
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Action, Files, Guard, Touch
 
+_MODULE_SUFFIX = re.compile(r"(/__init__)?(\.py|(\.[\w-]+){0,2}\.(pyc|so))\Z")
+
 
 class PathRule(Guard):
     """Denies "read", "write" or "see" under each path. `patterns` may hold `*`, `?` and `**`; `literals` don't."""
@@ -58,11 +60,15 @@ class KeptName(Guard):
         self._path = path
 
     def objection(self, touch: Touch, files: Files) -> str | None:
-        return self._reason if touch.action is Action.REMOVE and touch.path == self._path else None
+        if touch.action is Action.REMOVE and touch.path == self._path:
+            # Git tries rmdir on the folders above whatever it deletes, and counts on it failing for a full one.
+            is_full = files.kind(self._path) == "folder" and any(files.walk(self._path))
+            return None if is_full else self._reason
+        return self._reason if touch.source == self._path and not touch.linked else None
 
 
 class ImportPathRule(Guard):
-    """Keeps a worker from planting any of `modules` in folders that Python searches for them."""
+    """Keeps a worker from planting any of `modules`, given by dotted name, in folders that Python searches for them."""
 
     def __init__(self, name: str, reason: str, folders: Collection[str], modules: Collection[str]) -> None:
         self.name = name
@@ -74,16 +80,13 @@ class ImportPathRule(Guard):
         if touch.access == "read":
             return None
         for folder in self._folders:
-            if touch.kind == "link" and paths.is_under(folder, touch.path):
-                return self._reason
-            if touch.path.startswith(folder + "/"):
-                first, *rest = touch.path[len(folder) + 1 :].split("/")
-                module, _, suffix = first.partition(".")
-                if module not in self._modules:
-                    continue
-                # A folder shadows an installed module only once it has an __init__.
-                is_package = touch.kind == "link" if not rest else rest[0].startswith("__init__.")
-                if suffix.endswith(("py", "pyc", "so")) or (not suffix and is_package):
+            if paths.is_under(folder, touch.path):
+                # In a folder's place, Python would follow a link, and would import from a zip file.
+                if (touch.kind or files.kind(touch.path)) != "folder":
+                    return self._reason
+            elif paths.is_under(touch.path, folder):
+                stem, is_code = _MODULE_SUFFIX.subn("", touch.path[len(folder) :].replace("/__pycache__/", "/"))
+                if (is_code or touch.kind == "link") and stem[1:].replace("/", ".") in self._modules:
                     return self._reason
         return None
 

@@ -5,12 +5,13 @@ from collections.abc import Collection
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Files, Guard, Touch
+from chio_sandbox.kernel.guards.packages import is_in_package
 
 NAME = "secrets"
 
 _SECRET = re.compile(
     r"""/(
-        \.env | \.env[._-][^/]* | [^/]+\.env | \.envrc | \.dev\.vars
+        \.env | \.env[._~-][^/]* | [^/]+\.env | \.envrc | \.dev\.vars | \.streamlit/secrets\.toml
       | [._]netrc | \.pypirc | \.pgpass | \.git-credentials | \.htpasswd | \.vault-token | \.s3cfg
       | id_(rsa|dsa|ecdsa|ed25519)(_sk)? | [^/]+\.(key|p12|pfx|jks|keystore|ppk)
       | \.ssh/[^/]+ | \.aws/credentials | \.docker/config\.json | \.kube/config | \.cargo/credentials(\.toml)?
@@ -18,20 +19,26 @@ _SECRET = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 _HARMLESS = re.compile(
-    r"[/._-](example|sample|template|tmpl|dist|defaults)(\.env)?\Z|\.pub\Z|/\.ssh/(known_hosts|config)\Z",
-    re.IGNORECASE,
+    r"""( [/._-](example|sample|template|tmpl|dist|defaults|schema)(\.(env|json|ya?ml|[jt]s))?
+        | \.(pub|md|rst|d\.[cm]?ts) | /\.ssh/(known_hosts|config)
+        | /\.git/(.+/)?refs/.+  # a branch may be called anything
+        )\Z""",
+    re.VERBOSE | re.IGNORECASE,
 )
 # These names are as often public as not, so their content decides.
 _MAYBE_SECRET = re.compile(
-    r"(\.pem|/\.npmrc|/\.yarnrc\.yml|/(credentials|service[-_]?account[^/]*|client_secret[^/]*)\.json)\Z",
-    re.IGNORECASE,
+    r"""( \.(pem|p8|asc) | \.(pem|key)(~|\.(bak|old|orig)) | /id_(rsa|dsa|ecdsa|ed25519)[^/.]*(\.(bak|old|orig))?
+        | /\.npmrc | /\.yarnrc\.yml | /(credentials|service[-_]?account[^/]*|client_secret[^/]*)\.json
+        )\Z""",
+    re.VERBOSE | re.IGNORECASE,
 )
 _SECRET_CONTENT = re.compile(
-    rb"""PRIVATE\ KEY-----
+    rb"""PRIVATE\ KEY(\ BLOCK)?-----
       | "(client_secret|refresh_token)"
       | (_auth|_authToken|_password|npmAuthToken|npmAuthIdent) [ \t]*[=:][ \t]* ["']? [^\s"'$]""",
     re.VERBOSE,
 )
+_PUBLIC_CONTENT = re.compile(rb"\s*-----BEGIN (CERTIFICATE|(RSA |PGP )?PUBLIC KEY)")
 
 
 class SecretsGuard(Guard):
@@ -44,14 +51,17 @@ class SecretsGuard(Guard):
 
     def objection(self, touch: Touch, files: Files) -> str | None:
         path = touch.path
-        by_name = has_secret_name(path) or path in self._linked
+        is_linked = path in self._linked
+        by_name = is_linked or has_secret_name(path)
         if not (by_name or _MAYBE_SECRET.search(path)) or not paths.is_under(path, paths.WORKSPACE):
             return None
-        if files.kind(path) != "file" or files.is_own(path):
+        if (is_in_package(path) and not is_linked) or files.kind(path) != "file" or files.is_own(path):
             return None
-        if not (by_name or _SECRET_CONTENT.search(files.content(path))) or files.is_tracked(path):
+        content = files.content(path)
+        is_secret = _SECRET_CONTENT.search(content) or (by_name and not _PUBLIC_CONTENT.match(content))
+        if not is_secret or files.is_tracked(path):
             return None
-        return "it looks like a credential, and git does not track it"
+        return "it looks like a credential, and git does not track this content"
 
 
 def has_secret_name(path: str) -> bool:
