@@ -33,16 +33,19 @@ def audit(lines: Iterable[bytes], public_key: str) -> Audit:
     auditor = _Auditor(public_key)
     number = 0
     for number, line in enumerate(lines, 1):
+        text = line.removesuffix(b"\n").removesuffix(b"\r")  # a copy may have been pasted, or come by way of Windows
         if auditor.is_complete:
-            return auditor.result(f"line {number}: something was added after the closing checkpoint")
-        if not line.endswith(b"\n"):
+            if text:
+                return auditor.result(f"line {number}: something was added after the closing checkpoint")
+            continue
+        try:
+            auditor.take(text)
+        except FormatError as error:
+            if line.endswith(b"\n"):
+                return auditor.result(f"line {number}: {error}")
             if len(line) >= MAX_LINE_BYTES:
                 return auditor.result(f"line {number}: longer than any receipt")
             return auditor.result(f"line {number}: the log stops in the middle of this line", unfinished=True)
-        try:
-            auditor.take(line[:-1].removesuffix(b"\r"))  # a copy may have come by way of Windows
-        except FormatError as error:
-            return auditor.result(f"line {number}: {error}")
     if auditor.is_complete:
         return auditor.result(None)
     missing = "the closing checkpoint is" if auditor.has_exit else "the exit receipt and closing checkpoint are"

@@ -133,7 +133,7 @@ def test_any_splice_from_another_run_is_caught(log):
     ids=lambda extra: ascii(extra[:12]),
 )
 def test_any_added_line_is_caught(extra):
-    for at in range(len(SHORT) + 1):
+    for at in range(len(SHORT) + (extra != b"\n")):
         assert blamed([*SHORT[:at], extra, *SHORT[at:]]) == (at, False)
 
 
@@ -144,8 +144,15 @@ def test_nothing_may_follow_the_closing_checkpoint(extra):
 
 def test_a_cut_at_any_byte_is_caught_as_unfinished():
     data = b"".join(whole_log(0))
-    for size in range(len(data)):
-        assert blamed([data[:size]]) == (data[:size].count(b"\n"), True), size
+    for size in range(len(data) - 1):
+        whole_lines = data[: size + 1].count(b"\n")  # a line that lacks only its end still counts
+        assert blamed([data[:size]]) == (whole_lines, True), size
+
+
+@pytest.mark.parametrize("end", [b"", b"\n\n", b"\r\n\r\n"])
+def test_how_a_pasted_log_ends_does_not_matter(end):
+    pasted = b"".join(SHORT).removesuffix(b"\n") + end
+    assert check([pasted]).problem is None
 
 
 def test_an_overlong_line_is_not_taken_for_a_torn_one(monkeypatch):
