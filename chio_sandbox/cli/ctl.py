@@ -93,6 +93,25 @@ def doctor(as_json: bool) -> int:
 
 
 @chioctl.command()
+@click.argument("words", nargs=-1)
+@_json_option
+def selftest(words: tuple[str, ...], as_json: bool) -> int:
+    """Try to break out of real sandboxes, aiming only at canaries made for the purpose.
+
+    With WORDS, runs only the probes whose names hold one of them. Exits 1 unless every probe holds.
+    """
+    from chio_sandbox.sdk import selftest
+
+    results = []
+    for result in selftest.run(words):
+        results.append(result)
+        click.echo(json.dumps(result._asdict()) if as_json else result.row())
+    if not as_json:
+        click.echo("\n".join(selftest.conclusion(results)))
+    return 0 if all(result.ok for result in results) else _FAILED
+
+
+@chioctl.command()
 @click.argument("path", required=False)
 @click.option("--revoke", is_flag=True, help="Stop trusting it.")
 def trust(path: str | None, revoke: bool) -> None:

@@ -14,8 +14,6 @@ from chio_sandbox.store.state import StateFolder
 from chio_sandbox.store.store import Store
 from chio_sandbox.supervisor import diagnosis
 
-# -P keeps the working folder, which may be a workspace, off the import path.
-CHIO_RUN = (sys.executable, "-P", "-c", "from chio_sandbox.cli.run import main; main()")
 _TRIAL_SECONDS = 60
 
 
@@ -39,6 +37,11 @@ def checks() -> Iterator[Check]:
             yield Check(name, False, str(error))
         except OSError as error:
             yield Check(name, False, f"{error}; check TMPDIR, its permissions and the free disk space")
+
+
+def command_for(module: str) -> list[str]:
+    # -P keeps the working folder, which may be a workspace, off the import path.
+    return [sys.executable, "-P", "-c", f"from chio_sandbox.cli.{module} import main; main()"]
 
 
 def _features() -> str:
@@ -69,7 +72,7 @@ def _trial_run() -> str:
         ]
         script = "echo written > proof && ! cat /private/canary 2> /dev/null"
         trial = subprocess.run(
-            [*CHIO_RUN, "--workspace", ".", *flags, "--", "/bin/sh", "-c", script],
+            [*command_for("run"), "--workspace", ".", *flags, "--", "/bin/sh", "-c", script],
             cwd=f"{top}/workspace",
             env={**os.environ, "CHIO_HOME": f"{top}/state", "XDG_CONFIG_HOME": top},
             stdin=subprocess.DEVNULL,
