@@ -1,0 +1,54 @@
+"""The product as a user gets it: built, installed elsewhere, and run with no checkout in reach."""
+
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from support.project import REPOSITORY, ok
+
+pytestmark = pytest.mark.timeout(600)
+
+
+def call(*command, cwd=None):
+    return ok(subprocess.run(command, cwd=cwd, capture_output=True, text=True)).stdout
+
+
+def snapshot(folder):
+    """A repository with the checkout's files as they are now, committed or not."""
+    for name in call("git", "ls-files", "-z", "-co", "--exclude-standard", cwd=REPOSITORY).split("\0"):
+        if (REPOSITORY / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(REPOSITORY / name, folder / name)
+    call("git", "init", "-q", cwd=folder)
+    call("git", "add", "--force", ".", cwd=folder)
+    identity = ("-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false")
+    call("git", *identity, "commit", "-qm", "Snapshot", cwd=folder)
+    return folder
+
+
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_an_installed_copy_runs_the_quickstart(project, origin):
+    source, venv = snapshot(project.top / "source"), project.top / "venv"
+    if origin == "wheel":
+        call(sys.executable, "-m", "build", "--outdir", project.top / "dist", source)  # by way of the sdist
+        (wanted,) = (project.top / "dist").glob("*.whl")
+    else:
+        wanted = f"git+{source.as_uri()}"
+    call(sys.executable, "-m", "venv", "--without-pip", venv)
+    call(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", wanted, "pytest")
+    shutil.rmtree(source)
+    (bundled,) = venv.glob("lib/*/site-packages/chio_sandbox/_bundled/fixtures/quickstart")
+    shutil.copytree(bundled, project.top / "quickstart")
+    there = {"cwd": project.top / "quickstart/project", "env": {"PATH": f"{venv}/bin:/usr/bin:/bin"}}
+
+    run = ok(project.native("chio-run", "--runner", "pytest", **there))
+
+    assert "3 passed" in run.stdout
+    assert "1 refused" in run.stderr
+    assert "refused read /secrets/.env: outside the grant" in run.stderr
+    assert "whole and untouched" in ok(project.native("chioctl", "verify", **there)).stdout
+    probed = ok(project.native("chioctl", "selftest", "--json", "environment", **there))
+    assert {json.loads(line)["status"] for line in probed.stdout.splitlines()} == {"held"}
