@@ -1,9 +1,11 @@
 """File system calls that Python's os module lacks."""
 
+import ctypes
 import errno
 import fcntl
 import os
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from chio_sandbox.linux.libc import checked, libc, syscall
@@ -15,6 +17,9 @@ UTIME_OMIT = (1 << 30) - 2
 END_OF_FILE = 2**63 - 1
 
 _OPENAT2 = 437
+_FALLOCATE = {"x86_64": 285, "aarch64": 47}
+_GETDENTS = {"x86_64": 217, "aarch64": 61}
+_MACHINE = os.uname().machine
 _AT_FDCWD = -100
 _AT_EMPTY_PATH = 0x1000
 _RESOLVE_NO_SYMLINKS = 0x04
@@ -23,6 +28,7 @@ _PATH_MAX = 4096
 _PIN = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
 _HOW_BENEATH = struct.pack("QQQ", _PIN, 0, _RESOLVE_BENEATH | _RESOLVE_NO_SYMLINKS)
 _HOW_EXACT = struct.pack("QQQ", _PIN & ~os.O_NOFOLLOW, 0, _RESOLVE_NO_SYMLINKS)
+_DIRENT = struct.Struct("=Q8xHB")
 _FLOCK = struct.Struct("hhqqi4x")
 
 
@@ -61,6 +67,22 @@ def reopen(fd: int, flags: int) -> int:
     return os.open(by_descriptor(fd), flags)
 
 
+def read_folder(fd: int) -> Iterator[tuple[str, int, int]]:
+    """Each entry's name, inode number and type bits (0 if unknown).
+
+    os.scandir needs a stat to tell a FIFO from a socket, which a folder without its search bit refuses.
+    """
+    buffer = ctypes.create_string_buffer(1 << 15)
+    while length := syscall(_GETDENTS[_MACHINE], fd, ctypes.addressof(buffer), len(buffer)):
+        records, at = ctypes.string_at(buffer, length), 0
+        while at < length:
+            number, size, kind = _DIRENT.unpack_from(records, at)
+            name = records[at + _DIRENT.size : records.index(0, at + _DIRENT.size)]
+            if name not in (b".", b".."):
+                yield os.fsdecode(name), number, kind << 12
+            at += size
+
+
 def rename(old_folder: int, old_name: str, new_folder: int, new_name: str, flags: int) -> None:
     checked(libc.renameat2(old_folder, os.fsencode(old_name), new_folder, os.fsencode(new_name), flags))
 
@@ -75,7 +97,7 @@ def set_times(fd: int, accessed: tuple[int, int], modified: tuple[int, int]) -> 
 
 
 def allocate(fd: int, mode: int, offset: int, length: int) -> None:
-    syscall({"x86_64": 285, "aarch64": 47}[os.uname().machine], fd, mode, offset, length)
+    syscall(_FALLOCATE[_MACHINE], fd, mode, offset, length)
 
 
 def set_lock(fd: int, lock: RangeLock) -> None:
@@ -89,16 +111,24 @@ def conflicting_lock(fd: int, lock: RangeLock) -> RangeLock | None:
 
 
 def held_locks(fd: int) -> list[RangeLock]:
-    with open(f"/proc/self/fdinfo/{fd}") as info:
-        rows = [line.split() for line in info if "OFDLCK" in line]
     return [
         RangeLock(
             fcntl.F_RDLCK if "READ" in row else fcntl.F_WRLCK,
             int(row[-2]),
             END_OF_FILE if row[-1] == "EOF" else int(row[-1]),
         )
-        for row in rows
+        for row in _lock_rows(fd, "OFDLCK")
     ]
+
+
+def held_flock(fd: int) -> int | None:
+    """LOCK_SH or LOCK_EX, if the open file holds either."""
+    return next((fcntl.LOCK_SH if "READ" in row else fcntl.LOCK_EX for row in _lock_rows(fd, "FLOCK")), None)
+
+
+def _lock_rows(fd: int, family: str) -> list[list[str]]:
+    with open(f"/proc/self/fdinfo/{fd}") as info:
+        return [row for row in map(str.split, info) if family in row]
 
 
 def _pack_lock(lock: RangeLock) -> bytes:

@@ -33,14 +33,15 @@ class Attributes:
         if op is None:
             tree.require_seen("stat", node)
             with tree.pin_held(node) as pinned:
-                return fuse.attributes_reply(*tree.describe(node, pinned.status))
+                return tree.changed_reply(node, pinned.status)
         mode = stat.S_IMODE(mode) if valid & fuse.SET_MODE else 0
-        self._admit_setattr(op, node, valid, size, mode)
+        named = tree.name_to_change(node)
+        self._admit_setattr(op, named, valid, size, mode)
         # Everything is shown as the caller's already, and no other owner is mapped.
         if (valid & fuse.SET_UID and uid != tree.owner[0]) or (valid & fuse.SET_GID and gid != tree.owner[1]):
             raise host.error(errno.EPERM)
         handle = self._handles.get(handle_id) if valid & fuse.SET_HANDLE else None
-        with tree.pin_for_change(node, os.W_OK if valid & fuse.SET_SIZE and not handle else 0) as pinned:
+        with tree.pin_for_change(named, os.W_OK if valid & fuse.SET_SIZE and not handle else 0) as pinned:
             if valid & fuse.SET_MODE:
                 _refuse_link(pinned, errno.EOPNOTSUPP)
                 os.chmod(pinned.path, mode)
@@ -56,9 +57,12 @@ class Attributes:
                 )
             status = self._note_changed(pinned)
         if valid & fuse.SET_MODE and stat.S_ISDIR(status.st_mode) and not mode & stat.S_IXUSR:
+            node.just_closed = True
             for below in node.descendants():  # or Linux would go on answering stat for them
                 tree.connection.expire_attributes(below.id)
-        return fuse.attributes_reply(*tree.describe(node, status))
+        if named is not node:
+            tree.connection.expire_attributes(named.id)
+        return tree.changed_reply(node, status)
 
     def getxattr(self, request: Request, node: Node, room: int, name: str) -> bytes:
         if not name.startswith(_NAMESPACE) or node.resource is None:
@@ -106,6 +110,7 @@ class Attributes:
         tree = self._tree
         if not name.startswith(_NAMESPACE):
             raise host.error(errno.EOPNOTSUPP)
+        node = tree.name_to_change(node)
         tree.kernel.admit(file_call(op, Touch(Action.ALTER, tree.name_of(node)), name=paths.to_wire(name)))
         return tree.pin_for_change(node, os.W_OK)
 

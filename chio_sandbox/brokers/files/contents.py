@@ -14,18 +14,19 @@ from chio_sandbox.kernel.calls import Action, Call, Refused, Touch, file_call
 from chio_sandbox.linux import files, fuse
 from chio_sandbox.linux.fuse import Request
 
-MAX_OPEN_FILES = 8192
+_MAX_AWAITED_RETRIES = 4096
 _MADE_UP = 0  # the handle of every made-up file, such as /etc/passwd
 _ACCESS_NAMES = {os.R_OK: "read", os.W_OK: "write", os.R_OK | os.W_OK: "read,write"}
 
 
 class Contents:
-    def __init__(self, tree: Tree, locks: Locks, handles: dict[int, Handle], max_open: int) -> None:
+    def __init__(self, tree: Tree, locks: Locks, handles: dict[int, Handle]) -> None:
         self._tree = tree
         self._locks = locks
         self._handles = handles
-        self._max_open = max_open
         self._ids = count(_MADE_UP + 1)
+        self._sent_back: dict[int, str] = {}  # for each thread, the path that we had it look up again
+        tree.on_copied = self._follow_copy
 
     def open(self, request: Request, node: Node, flags: int) -> bytes:
         if node.resource is None and _needs(flags) == os.R_OK:
@@ -93,8 +94,7 @@ class Contents:
         handle = self._handles.pop(handle_id, None)
         if handle is None:
             return b""
-        assert handle.node.handles
-        handle.node.handles.remove(handle)
+        self._tree.detach(handle)
         try:
             if handle.owes_truncation and not handle.was_refused and not self._tree.kernel.why_ended():
                 os.ftruncate(handle.fd, 0)
@@ -105,32 +105,51 @@ class Contents:
         return b""
 
     def _require_room(self) -> None:
-        if len(self._handles) >= self._max_open:
+        if len(self._handles) >= self._tree.shares.handles:
             raise host.error(errno.ENFILE)
 
     def _require_current(self, request: Request, node: Node) -> None:
         """If the host changed the file, Linux would read it short or old. ESTALE has it look again, once."""
+        is_retry = self._sent_back.pop(request.pid, None) == node.path
         try:
             with self._tree.pin(node) as pinned:
                 status = pinned.status
         except FileNotFoundError:
-            if node.is_orphan:
+            if is_retry:
                 raise
+            self._send_back(request, node)
             raise host.error(errno.ESTALE) from None  # so that O_CREAT gets its chance
         except PermissionError:
             return  # admission comes first, and the open then fails the same way
-        is_retry, node.told_stale = node.told_stale == request.pid, None
         if node.inode != host.inode_of(status) or node.version != (status.st_size, status.st_mtime_ns):
             self._tree.connection.expire_attributes(node.id)
             if not is_retry:
-                node.told_stale = request.pid
+                self._send_back(request, node)
                 raise host.error(errno.ESTALE)
+
+    def _send_back(self, request: Request, node: Node) -> None:
+        self._sent_back[request.pid] = node.path
+        if len(self._sent_back) > _MAX_AWAITED_RETRIES:
+            del self._sent_back[next(iter(self._sent_back))]
+
+    def _follow_copy(self, node: Node, copy: Pinned) -> None:
+        """The name has an inode of its own now. Its readers must see the changes, and keep their locks."""
+        for handle in list(node.handles or ()):
+            with Pinned(files.reopen(copy.fd, handle.access)) as reopened:
+                self._tree.detach(handle)
+                try:
+                    self._locks.move(handle, reopened)
+                finally:
+                    self._tree.attach(handle)
 
     def _open_existing(self, node: Node, flags: int) -> bytes:
         tree = self._tree
         needs = _needs(flags)
-        tree.kernel.admit(_open_call(tree.name_of(node), needs, flags))
-        with tree.pin_for_change(node, needs) if needs & os.W_OK else tree.pin(node) as pinned:
+        named = tree.name_to_change(node) if needs & os.W_OK else node
+        tree.kernel.admit(_open_call(tree.name_of(named), needs, flags))
+        if named is not node and tree.kernel.judges_content(named.path):
+            raise host.error(errno.EACCES)  # its writes would be judged under the name that has gone
+        with tree.pin_for_change(named, needs) if needs & os.W_OK else tree.pin(node) as pinned:
             if not stat.S_ISREG(pinned.status.st_mode):
                 raise host.error(errno.ESTALE)
             if flags & fuse.OPEN_FOR_EXEC:
@@ -157,11 +176,13 @@ class Contents:
             raise
         handle.owes_truncation = owes_truncation
         self._handles[handle.id] = handle
-        node.handles = [*(node.handles or ()), handle]
+        # A file granted alone has one page cache, however often the host replaces it.
+        shares_cache = any(other.inode != handle.inode for other in node.handles or ())
+        self._tree.attach(handle)
         if handle.writes:
             self._tree.provenance.writers[handle.inode] += 1
         # Only the host knows where the file ends, and only an uncached write reaches a guard whole.
-        is_direct = handle.judged or (handle.writes and flags & os.O_APPEND)
+        is_direct = shares_cache or handle.judged or (handle.writes and flags & os.O_APPEND)
         return fuse.open_reply(handle.id, fuse.OPEN_DIRECT_IO if is_direct else 0)
 
     def _use(self, handle: int) -> Handle:

@@ -86,10 +86,9 @@ def list_folder(folder: Pinned) -> Iterator[tuple[str, int, int]]:
     """The name, inode number and type bits of each entry."""
     fd = files.reopen(folder.fd, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        with os.scandir(fd) as entries:
-            for entry in entries:
-                with suppress(FileNotFoundError):
-                    yield entry.name, entry.inode(), _type_bits(entry)
+        for name, number, kind in files.read_folder(fd):
+            with suppress(FileNotFoundError):
+                yield name, number, kind or stat.S_IFMT(os.stat(name, dir_fd=fd, follow_symlinks=False).st_mode)
     finally:
         os.close(fd)
 
@@ -139,11 +138,3 @@ def _copy_file(original: Pinned, folder: Pinned, name: str) -> None:
                 if attribute.startswith("user.") or attribute == "system.posix_acl_access":
                     os.setxattr(copy.fileno(), attribute, os.getxattr(source.fileno(), attribute))
         os.fchmod(copy.fileno(), stat.S_IMODE(original.status.st_mode) & ~SET_ID_BITS)
-
-
-def _type_bits(entry: os.DirEntry[str]) -> int:
-    if entry.is_file(follow_symlinks=False):
-        return stat.S_IFREG
-    if entry.is_dir(follow_symlinks=False):
-        return stat.S_IFDIR
-    return stat.S_IFLNK if entry.is_symlink() else stat.S_IFMT(entry.stat(follow_symlinks=False).st_mode)

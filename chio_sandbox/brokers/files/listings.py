@@ -17,19 +17,21 @@ from chio_sandbox.linux.fuse import Request
 _FRAME_TYPES = {"folder": stat.S_IFDIR, "file": stat.S_IFREG, "link": stat.S_IFLNK}
 _UNKNOWN_INODE = 0xFFFFFFFF  # not 0, which the C library takes for a deleted entry
 MAX_OPEN_FOLDERS = 4096
+_MAX_CACHED_ENTRIES = 1 << 20
 
 
 @dataclass(slots=True)
 class _Listing:
     node: Node
     admitted: bool  # if not, it shows only the frame and the way to granted paths, which the worker knows already
-    entries: list[bytes] | None = None
 
 
 class Listings:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self._open: dict[int, _Listing] = {}
+        self._entries: dict[int, list[bytes]] = {}
+        self._cached = 0
         self._ids = count(1)
 
     def opendir(self, request: Request, node: Node) -> bytes:
@@ -49,15 +51,17 @@ class Listings:
     def readdir(self, request: Request, node: Node, handle: int, offset: int, room: int) -> bytes:
         self._tree.require_live()
         listing = self._listing(handle)
-        if offset == 0 or listing.entries is None:
-            listing.entries = [
+        entries = self._entries.get(handle)
+        if offset == 0 or entries is None:
+            entries = [
                 fuse.directory_entry(number, position, mode, name)
                 for position, (name, (number, mode)) in enumerate(self._read(listing).items(), 1)
             ]
+            self._cache(handle, entries)
         end = offset
-        while end < len(listing.entries) and (room := room - len(listing.entries[end])) >= 0:
+        while end < len(entries) and (room := room - len(entries[end])) >= 0:
             end += 1
-        return b"".join(listing.entries[offset:end])
+        return b"".join(entries[offset:end])
 
     def fsyncdir(self, request: Request, node: Node, handle: int) -> bytes:
         if self._listing(handle).admitted and not node.is_orphan:
@@ -67,7 +71,19 @@ class Listings:
 
     def releasedir(self, request: Request, handle: int) -> bytes:
         self._open.pop(handle, None)
+        self._uncache(handle)
         return b""
+
+    def _cache(self, handle: int, entries: list[bytes]) -> None:
+        """Bounded, since this memory is the supervisor's. A listing that was pushed out is read again."""
+        self._uncache(handle)
+        while self._entries and self._cached + len(entries) > _MAX_CACHED_ENTRIES:
+            self._uncache(next(iter(self._entries)))
+        self._entries[handle] = entries
+        self._cached += len(entries)
+
+    def _uncache(self, handle: int) -> None:
+        self._cached -= len(self._entries.pop(handle, ()))
 
     def _listing(self, handle: int) -> _Listing:
         if handle not in self._open:

@@ -5,15 +5,15 @@ import fcntl
 import os
 import queue
 import threading
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from chio_sandbox.brokers.files import host
+from chio_sandbox.brokers.files.claims import Claims
+from chio_sandbox.brokers.files.host import Pinned
 from chio_sandbox.brokers.files.nodes import Handle, Node
 from chio_sandbox.brokers.files.tree import Tree
-from chio_sandbox.kernel.guards.integrity import is_wal_index
 from chio_sandbox.linux import files, fuse
 from chio_sandbox.linux.files import RangeLock
 from chio_sandbox.linux.fuse import Request
@@ -28,6 +28,7 @@ class _Holder:
     fd: int
     access: int
     pid: int = 0
+    borrowed: Handle | None = None  # whose open file it shares, when it could not have its own
 
 
 class Locks:
@@ -35,9 +36,8 @@ class Locks:
         self._tree = tree
         self._handles = handles
         self._holders: dict[host.Inode, dict[int, _Holder]] = {}
-        self._claims: dict[host.Inode, int] = {}
-        self._claim_users: Counter[host.Inode] = Counter()
-        self._claiming: set[Handle] = set()
+        self._holder_count = 0
+        self._claims = tree.provenance.claimed
         self._parked: dict[int, Callable[[], None]] = {}
         self._granted: queue.SimpleQueue[tuple[int, int]] | None = None
 
@@ -46,23 +46,9 @@ class Locks:
         return bool(self._parked)
 
     def adopt(self, handle: Handle) -> None:
-        """Lock a database's shared index against the host for as long as the worker has it open.
-
-        The worker's own locks on it then go to an empty stand-in, where they meet only each other.
-        """
-        claimed = self._tree.provenance.claimed
-        if handle.inode not in claimed:
-            if not (handle.writes and is_wal_index(handle.node.path)):
-                return
-            fd = os.dup(handle.fd)
-            try:
-                files.set_lock(fd, RangeLock(fcntl.F_WRLCK))
-            except OSError:
-                os.close(fd)
-                raise host.error(errno.EBUSY) from None
-            self._claims[handle.inode], claimed[handle.inode] = fd, os.memfd_create("locks")
-        self._claim_users[handle.inode] += 1
-        self._claiming.add(handle)
+        if self._claims.would_start(handle):
+            self._require_room(Claims.DESCRIPTORS_EACH)
+        self._claims.join(handle)
 
     def getlk(
         self,
@@ -77,7 +63,7 @@ class Locks:
     ) -> bytes:
         handle = self._handle(handle_id)
         holders = self._holders.get(handle.inode, {})
-        fd = holders[owner].fd if owner in holders else self._tree.provenance.claimed.get(handle.inode, handle.fd)
+        fd = holders[owner].fd if owner in holders else self._claims.arena(handle.inode) or handle.fd
         lock = files.conflicting_lock(fd, RangeLock(kind, start, end))
         if lock is None:
             return fuse.lock_reply(fcntl.F_UNLCK, 0, 0, 0)
@@ -105,6 +91,8 @@ class Locks:
                 holder = self._holder(handle, owner, kind)
                 files.set_lock(holder.fd, RangeLock(kind, start, end))
                 holder.pid = pid or holder.pid
+                if (kind, start, end) == RangeLock(fcntl.F_UNLCK):
+                    self._drop(handle, owner)
             if kind == fcntl.F_UNLCK or handle.inode in self._claims:
                 self._tree.connection.reply(request.unique)
             else:
@@ -143,12 +131,27 @@ class Locks:
         for owner in list(handle.lock_owners):
             self._drop(handle, owner)
         os.close(handle.fd)
-        if handle in self._claiming:
-            self._claiming.remove(handle)
-            self._claim_users -= Counter([handle.inode])
-            if handle.inode not in self._claim_users:
-                os.close(self._claims.pop(handle.inode))
-                os.close(self._tree.provenance.claimed.pop(handle.inode))
+        self._claims.leave(handle)
+
+    def move(self, handle: Handle, copy: Pinned) -> None:
+        """Point a read-only handle at a new copy of its file, and take its locks along."""
+        if held := files.held_flock(handle.fd):
+            fcntl.flock(copy.fd, held | fcntl.LOCK_NB)
+        owners = self._holders.get(handle.inode, {})
+        ranges = {owner: files.held_locks(owners[owner].fd) for owner in handle.lock_owners if owner in owners}
+        for owner in ranges:
+            self._drop(handle, owner)
+        self._claims.leave(handle)
+        os.dup2(copy.fd, handle.fd, inheritable=False)
+        handle.inode = host.inode_of(copy.status)
+        self.adopt(handle)
+        for owner, locks in ranges.items():
+            for lock in locks:
+                files.set_lock(self._holder(handle, owner, lock.kind).fd, lock)
+
+    def _require_room(self, descriptors: int) -> None:
+        if self._holder_count + Claims.DESCRIPTORS_EACH * len(self._claims) + descriptors > self._tree.shares.locks:
+            raise host.error(errno.ENOLCK)
 
     def _handle(self, handle_id: int) -> Handle:
         self._tree.require_live()
@@ -157,30 +160,50 @@ class Locks:
         return self._handles[handle_id]
 
     def _holder(self, handle: Handle, owner: int, kind: int) -> _Holder:
-        holders = self._holders.setdefault(handle.inode, {})
-        handle.lock_owners.add(owner)
-        present = holders.get(owner)
+        present = self._holders.get(handle.inode, {}).get(owner)
         unfit = {fcntl.F_RDLCK: os.O_WRONLY, fcntl.F_WRLCK: os.O_RDONLY}.get(kind)
         if present and present.access != unfit:
+            handle.lock_owners.add(owner)
             return present
-        arena = self._tree.provenance.claimed.get(handle.inode)
-        holder = _open_holder(handle.fd, handle.writes) if arena is None else _open_holder(arena, True)
+        self._require_room(0 if present else 1)
+        holder = self._open_holder(handle, owner)
         if present:  # it was opened for reading alone, so its locks are shared and can overlap their copies
             for lock in files.held_locks(present.fd):
                 files.set_lock(holder.fd, lock)
-            os.close(present.fd)
-        holders[owner] = holder
+            self._close(present)
+        self._holder_count += 1
+        self._holders.setdefault(handle.inode, {})[owner] = holder
+        handle.lock_owners.add(owner)
         return holder
+
+    def _open_holder(self, handle: Handle, owner: int) -> _Holder:
+        arena = self._claims.arena(handle.inode)
+        access = os.O_RDWR if handle.writes or arena is not None else os.O_RDONLY
+        try:
+            return _Holder(files.reopen(handle.fd if arena is None else arena, access | os.O_NONBLOCK), access)
+        except PermissionError:
+            # The mode no longer allows a new open, as with a lock file created read-only. Two owners that
+            # borrowed one handle would not exclude each other.
+            holders = self._holders.get(handle.inode, {})
+            if any(holder.borrowed is handle for other, holder in holders.items() if other != owner):
+                raise host.error(errno.ENOLCK) from None
+            return _Holder(os.dup(handle.fd), handle.access, borrowed=handle)
 
     def _drop(self, handle: Handle, owner: int) -> None:
         holders = self._holders.get(handle.inode, {})
         if holder := holders.pop(owner, None):
-            os.close(holder.fd)
-            for other in handle.node.handles or ():
+            self._close(holder)
+            for other in self._tree.open_on.get(handle.inode, ()):
                 other.lock_owners.discard(owner)
         handle.lock_owners.discard(owner)
         if not holders:
             self._holders.pop(handle.inode, None)
+
+    def _close(self, holder: _Holder) -> None:
+        if holder.borrowed:  # the open file outlives this descriptor, and so would its locks
+            files.set_lock(holder.fd, RangeLock(fcntl.F_UNLCK))
+        os.close(holder.fd)
+        self._holder_count -= 1
 
     def _reply_with_fresh_pages(self, node: Node, unique: int) -> None:
         """Whoever held the lock before may have changed the file, so cached pages go before the answer does."""
@@ -196,13 +219,3 @@ class Locks:
                 self._tree.connection.drop_pages(node_id)
             with suppress(OSError):
                 self._tree.connection.reply(unique)
-
-
-def _open_holder(fd: int, writes: bool) -> _Holder:
-    if not writes:
-        return _Holder(files.reopen(fd, os.O_RDONLY), os.O_RDONLY)
-    try:
-        return _Holder(files.reopen(fd, os.O_RDWR), os.O_RDWR)
-    except PermissionError:
-        # The mode no longer allows a new open, as with a lock file created read-only. Share the handle's.
-        return _Holder(os.dup(fd), os.O_RDWR)

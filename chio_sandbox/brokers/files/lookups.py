@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.nodes import Node
-from chio_sandbox.brokers.files.tree import CACHE_SECONDS, Tree
+from chio_sandbox.brokers.files.tree import Tree, cache_seconds
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Action, Refused, Touch, file_call
 from chio_sandbox.linux import fuse
@@ -25,13 +25,17 @@ class Lookups:
         if folder.resource is None or not tree.kernel.sees(paths.join(folder.path, name)):
             self._record_if_present(folder, name)
             raise host.error(errno.ENOENT)
+        if (known := folder.child(name)) and known.just_closed:
+            # Linux asks about a folder again after a chmod. This makes it drop the names cached inside, and retry.
+            known.just_closed = False
+            raise host.error(errno.ESTALE)
         with tree.pin_folder(folder, os.X_OK) as pinned:
             try:
                 status = os.stat(name, dir_fd=pinned.fd, follow_symlinks=False)
             except FileNotFoundError:
                 if gone := folder.child(name):
                     tree.nodes.orphan(gone)
-                return fuse.absent_reply(CACHE_SECONDS)
+                return fuse.absent_reply(cache_seconds(name))
         return tree.entry_reply(folder, name, status)[1]
 
     def forget(self, request: Request) -> None:
@@ -44,8 +48,6 @@ class Lookups:
         if node.entry and not node.handles:
             return fuse.attributes_reply(*tree.describe_frame(node))
         tree.require_seen("stat", node)
-        if node.last_status and not node.handles:
-            return fuse.attributes_reply(*tree.describe(node, node.last_status))
         with tree.pin_held(node) as pinned:
             return fuse.attributes_reply(*tree.describe(node, pinned.status))
 

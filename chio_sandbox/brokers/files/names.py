@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.host import Pinned
@@ -80,28 +81,33 @@ class Names:
         _require_movable(folder, name)
         _require_movable(new_folder, new_name)
         with (
-            tree.pin_folder(folder, _CHANGE_FOLDER) as source,
-            tree.pin_folder(new_folder, _CHANGE_FOLDER) as target,
+            tree.pin_folder(folder, os.X_OK) as source,
+            tree.pin_folder(new_folder, os.X_OK) as target,
             Pinned(files.pin_beneath(source.fd, name)) as moved,
+            _pin_if_there(target, new_name) as other,
         ):
             if host.kind_of(moved.status.st_mode) != touches[1].kind:
                 raise host.error(errno.ESTALE)
-            replaced = _status_in(target, new_name)
+            replaced = other.status if other else None
             # Between two names of one file the host does nothing. Linux moves the node all the same.
             is_idle = replaced is not None and host.inode_of(replaced) == host.inode_of(moved.status)
+            if not is_idle:
+                tree.require_mode(source.status, os.W_OK)
+                tree.require_mode(target.status, os.W_OK)
             if new_folder is not folder:  # a folder that changes parent has its ".." rewritten
                 for status in (moved.status, replaced if exchanges else None):
                     if status and stat.S_ISDIR(status.st_mode):
                         tree.require_mode(status, os.W_OK)
+            was_own = replaced is not None and tree.provenance.is_own(replaced)
             files.rename(source.fd, name, target.fd, new_name, flags)
-            for status in (os.fstat(moved.fd), _status_in(source, name) if exchanges else None):
-                if status:
-                    tree.provenance.note_written(status)
+            tree.provenance.note_written(os.fstat(moved.fd))
+            if other and exchanges:
+                tree.provenance.note_written(os.fstat(other.fd))
+            elif other:
+                self._note_removed(new_folder, new_name, other, was_own, is_idle)
         ends = [(folder.child(name), new_folder, new_name)]
         if exchanges:
             ends.append((new_folder.child(new_name), folder, name))
-        elif replaced and not is_idle:
-            self._note_removed(new_folder, new_name, replaced)
         tree.nodes.move([(node, parent, label) for node, parent, label in ends if node])
         return b""
 
@@ -132,19 +138,20 @@ class Names:
         ):
             was_own = tree.provenance.is_own(doomed.status)
             remove(name, dir_fd=pinned.fd)
-            after = os.fstat(doomed.fd)
-        if was_own and after.st_nlink:
-            tree.provenance.note_written(after)  # losing a name changed its ctime
-        if node := folder.child(name):
-            node.last_status = after
-        self._note_removed(folder, name, doomed.status)
+            self._note_removed(folder, name, doomed, was_own)
         return b""
 
-    def _note_removed(self, folder: Node, name: str, before: os.stat_result) -> None:
-        if self._tree.provenance.is_linked_here(before):
-            self._tree.provenance.note_names(before, before.st_nlink - 1)
+    def _note_removed(self, folder: Node, name: str, removed: Pinned, was_own: bool, is_idle: bool = False) -> None:
+        tree, before, after = self._tree, removed.status, os.fstat(removed.fd)
+        if was_own and after.st_nlink:
+            tree.provenance.note_written(after)  # losing a name changed its ctime
+        if tree.provenance.is_named_here(before) and not is_idle:
+            tree.provenance.note_names(before, before.st_nlink - 1)
         if node := folder.child(name):
-            self._tree.nodes.orphan(node)
+            tree.nodes.orphan(node)
+            # A folder that still has a name is not the one we removed: the host swapped it just now.
+            if node.inode == host.inode_of(before) and not (stat.S_ISDIR(after.st_mode) and after.st_nlink):
+                tree.nodes.keep(node, removed.fd)
 
 
 def _require_movable(folder: Node, name: str) -> None:
@@ -152,8 +159,8 @@ def _require_movable(folder: Node, name: str) -> None:
         raise host.error(errno.EBUSY)
 
 
-def _status_in(folder: Pinned, name: str) -> os.stat_result | None:
+def _pin_if_there(folder: Pinned, name: str) -> AbstractContextManager[Pinned | None]:
     try:
-        return os.stat(name, dir_fd=folder.fd, follow_symlinks=False)
+        return Pinned(files.pin_beneath(folder.fd, name))
     except FileNotFoundError:
-        return None
+        return nullcontext()

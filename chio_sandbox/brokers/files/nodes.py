@@ -27,8 +27,7 @@ class Node:
     mode: int = 0
     inode: host.Inode | None = None
     version: tuple[int, int] | None = None  # the size and mtime that Linux was last told
-    told_stale: int | None = None  # the process whose open we last sent back to look the name up again
-    last_status: os.stat_result | None = None  # of an orphan
+    just_closed: bool = False  # a folder that lost its search bit while Linux may have names in it cached
 
     @property
     def is_orphan(self) -> bool:
@@ -66,7 +65,9 @@ class Handle:
 
 
 class Nodes:
-    def __init__(self, root: Entry) -> None:
+    def __init__(self, root: Entry, max_kept: int) -> None:
+        self._kept: dict[Node, int] = {}
+        self._max_kept = max_kept
         self._by_id = {fuse.ROOT_ID: Node(fuse.ROOT_ID, None, "", "/", None, root, mode=stat.S_IFDIR)}
         self._last_id = fuse.ROOT_ID
 
@@ -75,6 +76,23 @@ class Nodes:
             return self._by_id[node_id]
         except KeyError:
             raise host.error(errno.ESTALE) from None
+
+    def named(self, inode: host.Inode) -> list[Node]:
+        """The nodes that were names of this inode when last looked at. Slow."""
+        return [node for node in self._by_id.values() if node.inode == inode and not node.is_orphan]
+
+    def keep(self, node: Node, fd: int) -> None:
+        """Hold on to the file of a name that the worker removed, until Linux forgets it.
+
+        Another process may be between its look-up and its open, or hold the file in a way that opens nothing.
+        """
+        self._kept[node] = os.dup(fd)
+        if len(self._kept) > self._max_kept:
+            os.close(self._kept.pop(next(iter(self._kept))))
+
+    def held(self, node: Node) -> int | None:
+        """A descriptor of the node's file that doesn't depend on its name."""
+        return node.handles[-1].fd if node.handles else self._kept.get(node)
 
     def add(self, parent: Node, name: str, entry: Entry | None = None) -> Node:
         if present := parent.child(name):
@@ -115,6 +133,8 @@ class Nodes:
             if node.lookups <= 0:
                 self.orphan(node)
                 del self._by_id[node_id]
+                if node in self._kept:
+                    os.close(self._kept.pop(node))
 
     def _attach(self, node: Node, parent: Node, name: str) -> None:
         node.parent, node.name = parent, name

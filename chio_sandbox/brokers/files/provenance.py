@@ -3,13 +3,14 @@
 import os
 from collections import Counter
 
+from chio_sandbox.brokers.files.claims import Claims
 from chio_sandbox.brokers.files.host import Inode, inode_of
 
 
 class Provenance:
     def __init__(self) -> None:
         self.writers: Counter[Inode] = Counter()
-        self.claimed: dict[Inode, int] = {}  # database indexes that we hold against the host, and their lock arenas
+        self.claimed = Claims()
         self._written: dict[Inode, tuple[int, int]] = {}
         self._names: dict[Inode, int] = {}
 
@@ -30,10 +31,13 @@ class Provenance:
 
     def note_names(self, status: os.stat_result, count: int) -> None:
         """The worker made every one of this inode's `count` names."""
-        if count > 1:
+        if count:
             self._names[inode_of(status)] = count
         else:
             self._names.pop(inode_of(status), None)
 
+    def is_named_here(self, status: os.stat_result) -> bool:
+        return self._names.get(inode_of(status)) == status.st_nlink
+
     def is_linked_here(self, status: os.stat_result) -> bool:
-        return status.st_nlink > 1 and self._names.get(inode_of(status)) == status.st_nlink
+        return status.st_nlink > 1 and self.is_named_here(status)

@@ -1,11 +1,10 @@
 """Every request that a worker can make of the file broker. Any other is answered ENOSYS."""
 
 import errno
-import resource
 from collections.abc import Callable
 
 from chio_sandbox.brokers.files.attributes import Attributes
-from chio_sandbox.brokers.files.contents import MAX_OPEN_FILES, Contents
+from chio_sandbox.brokers.files.contents import Contents
 from chio_sandbox.brokers.files.listings import Listings
 from chio_sandbox.brokers.files.locks import Locks
 from chio_sandbox.brokers.files.lookups import Lookups
@@ -20,7 +19,6 @@ from chio_sandbox.linux.fuse import Op, Request
 _Handler = Callable[..., bytes | None]
 
 _WITH_NAMES = {Op.LOOKUP, Op.MKNOD, Op.MKDIR, Op.UNLINK, Op.RMDIR, Op.LINK, Op.CREATE}
-_RESERVED_DESCRIPTORS = 64
 
 
 class FileBroker:
@@ -28,7 +26,7 @@ class FileBroker:
         self._tree = tree
         handles: dict[int, Handle] = {}
         self.locks = locks = Locks(tree, handles)
-        contents = Contents(tree, locks, handles, _room_for_handles())
+        contents = Contents(tree, locks, handles)
         lookups, listings, names, attributes = (
             Lookups(tree),
             Listings(tree),
@@ -122,10 +120,3 @@ def _require_plain_names(request: Request) -> None:
     for name in names:
         if "/" in name or name in ("", ".", ".."):
             raise OSError(errno.EINVAL, "not a single name")
-
-
-def _room_for_handles() -> int:
-    """Half of our descriptors at most, so that locks and the log always find one."""
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    return min(MAX_OPEN_FILES, (most - _RESERVED_DESCRIPTORS) // 2)

@@ -4,22 +4,31 @@ import errno
 import os
 import stat
 import time
+from collections.abc import Callable
+from contextlib import suppress
 
 from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.host import Host, Pinned
-from chio_sandbox.brokers.files.nodes import Node, Nodes
+from chio_sandbox.brokers.files.limits import share_descriptors
+from chio_sandbox.brokers.files.nodes import Handle, Node, Nodes
 from chio_sandbox.brokers.files.provenance import Provenance
 from chio_sandbox.brokers.files.view import View
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.admission import Kernel
 from chio_sandbox.kernel.calls import Action, Touch, file_call
-from chio_sandbox.linux import files, fuse
+from chio_sandbox.linux import fuse
 
-CACHE_SECONDS = 1
+_CACHE_SECONDS = 1
+# SQLite learns from these whether another process left a transaction half done. An old answer corrupts the database.
+_NEVER_CACHED = ("-journal", "-wal", "-shm")
 # A mount detaches if the name under it is ever found to have changed, so the frame's names are never asked again.
 _FOR_GOOD = 1 << 30
 _MADE_UP_MODES = {"folder": stat.S_IFDIR | 0o755, "file": stat.S_IFREG | 0o644, "link": stat.S_IFLNK | 0o777}
 _MADE_UP_INODES = 1 << 62
+
+
+def cache_seconds(name: str) -> int:
+    return 0 if name.endswith(_NEVER_CACHED) else _CACHE_SECONDS
 
 
 class Tree:
@@ -36,11 +45,14 @@ class Tree:
         self.provenance = provenance
         self.kernel = kernel
         self.connection = connection
-        self.nodes = Nodes(view.root)
+        self.shares = share_descriptors()
+        self.nodes = Nodes(view.root, self.shares.orphans)
+        self.open_on: dict[host.Inode, set[Handle]] = {}
+        self.on_copied: Callable[[Node, Pinned], None] = lambda node, copy: None
         # Linux refuses to write to a file whose owner isn't mapped, so everything is shown as the caller's.
         self.owner = (os.geteuid(), os.getegid())
         self._is_root = self.owner[0] == 0
-        self._unsearchable: set[Node] = set()
+        self._has_closed_folders = False
         self._devices: dict[int, int] = {}
         self._started = (time.time_ns(),) * 3
 
@@ -58,14 +70,14 @@ class Tree:
             self.kernel.check(file_call(op, Touch(Action.SEE, node.path)))
 
     def pin(self, node: Node) -> Pinned:
-        """The file that has this node's name now. For an orphan, the one that is still open."""
+        """The file that has this node's name now. For an orphan, the one that it had."""
         if node.resource is None:
             raise host.error(errno.EACCES)
         if node.is_orphan:
-            if not node.handles:
+            if (held := self.nodes.held(node)) is None:
                 raise host.error(errno.ENOENT)
-            return Pinned(os.dup(node.handles[0].fd))
-        if self._unsearchable:
+            return Pinned(os.dup(held))
+        if self._has_closed_folders:
             self._require_searchable(node.parent)
         pinned = self.host.pin(node.path, node.resource)
         if self.is_same_file(node, pinned.status):
@@ -82,9 +94,34 @@ class Tree:
         except OSError as failure:
             if failure.errno == errno.ENOENT and node.entry is None:
                 self.nodes.orphan(node)
-            if not node.handles:
+            if (held := self.nodes.held(node)) is None:
                 raise
-            return Pinned(os.dup(node.handles[0].fd))
+            return Pinned(os.dup(held))
+
+    def name_to_change(self, node: Node) -> Node:
+        """A file that lost this name but has another is admitted, and changed, under the other."""
+        if not node.is_orphan or any(handle.writes for handle in node.handles or ()):
+            return node
+        with self.pin(node) as pinned:
+            if not pinned.status.st_nlink or not self.provenance.is_named_here(pinned.status):
+                return node
+            inode = host.inode_of(pinned.status)
+        for other in self.nodes.named(inode):
+            with suppress(OSError), self.pin(other) as pinned:
+                if host.inode_of(pinned.status) == inode:
+                    return other
+        return node
+
+    def attach(self, handle: Handle) -> None:
+        handle.node.handles = [*(handle.node.handles or ()), handle]
+        self.open_on.setdefault(handle.inode, set()).add(handle)
+
+    def detach(self, handle: Handle) -> None:
+        assert handle.node.handles
+        handle.node.handles.remove(handle)
+        self.open_on[handle.inode].remove(handle)
+        if not self.open_on[handle.inode]:
+            del self.open_on[handle.inode]
 
     def pin_folder(self, node: Node, access: int) -> Pinned:
         pinned = self.pin(node)
@@ -135,30 +172,37 @@ class Tree:
         if node is None or not self.is_same_file(node, status):
             node = self.nodes.add(parent, name)
         node.lookups += 1
-        return node, fuse.entry_reply(node.id, CACHE_SECONDS, *self.describe(node, status))
+        return node, fuse.entry_reply(node.id, cache_seconds(name), *self.describe(node, status))
 
     def frame_reply(self, node: Node) -> bytes:
         return fuse.entry_reply(node.id, _FOR_GOOD, *self.describe_frame(node))
 
-    def describe(self, node: Node, status: os.stat_result) -> tuple[int, bytes]:
+    def changed_reply(self, node: Node, status: os.stat_result) -> bytes:
+        """The answer to a change of attributes.
+
+        Linux drops cached pages when it learns of a new mtime, except from this answer. So for an open file
+        the mtime is a nanosecond off and expires at once, and the next look at it does the dropping.
+        """
+        if node.handles:
+            return fuse.attributes_reply(0, self.describe(node, status, skew=1)[1])
+        return fuse.attributes_reply(*self.describe(node, status))
+
+    def describe(self, node: Node, status: os.stat_result, skew: int = 0) -> tuple[int, bytes]:
         """How long Linux may keep these attributes, and the attributes."""
         mode = status.st_mode
         if not stat.S_ISDIR(mode):
             mode &= ~host.SET_ID_BITS
         elif not mode & stat.S_IXUSR:
-            self._unsearchable.add(node)
-        elif self._unsearchable:
-            self._unsearchable.discard(node)
+            self._has_closed_folders = True
         node.mode, node.inode, node.version = (
             mode,
             host.inode_of(status),
             (status.st_size, status.st_mtime_ns),
         )
-        times = (status.st_atime_ns, status.st_mtime_ns, status.st_ctime_ns)
+        times = (status.st_atime_ns, status.st_mtime_ns ^ skew, status.st_ctime_ns)
         number = self.inode_number(status.st_dev, status.st_ino)
         packed = fuse.attributes(number, mode, status.st_nlink, status.st_size, status.st_blocks, times, self.owner)
-        # Linux can't know that a change under one name of a linked file shows under the others.
-        return 0 if self.provenance.is_linked_here(status) else CACHE_SECONDS, packed
+        return 0 if self._has_twin(node, status) else cache_seconds(node.name), packed
 
     def describe_frame(self, node: Node) -> tuple[int, bytes]:
         assert node.entry
@@ -172,15 +216,21 @@ class Tree:
         node.mode = _MADE_UP_MODES[node.entry.kind]
         size, links = len(node.entry.content), 2 if node.entry.kind == "folder" else 1
         packed = fuse.attributes(_MADE_UP_INODES + node.id, node.mode, links, size, 0, self._started, self.owner)
-        return CACHE_SECONDS if node.resource else _FOR_GOOD, packed
+        return _CACHE_SECONDS if node.resource else _FOR_GOOD, packed
 
     def inode_number(self, device: int, number: int) -> int:
         """The worker sees one device, so numbers from the host's others are moved out of each other's way."""
         return number ^ (self._devices.setdefault(device, len(self._devices)) << 48)
 
+    def _has_twin(self, node: Node, status: os.stat_result) -> bool:
+        """Whether the file can change through another node, which Linux can't know is the same file."""
+        if node.is_orphan or self.provenance.is_linked_here(status):
+            return True
+        return any(handle.node is not node for handle in self.open_on.get(host.inode_of(status), ()))
+
     def _require_searchable(self, folder: Node | None) -> None:
         while folder:
-            if folder in self._unsearchable:
+            if not folder.mode & stat.S_IXUSR and folder.resource:
                 raise host.error(errno.EACCES)
             folder = folder.parent
 
@@ -193,9 +243,10 @@ class Tree:
             host.replace_with_copy(original, folder, node.name)
         copy = self.host.pin(node.path, node.resource)
         node.inode = host.inode_of(copy.status)
-        for handle in node.handles or ():
-            with Pinned(files.reopen(copy.fd, handle.access)) as reopened:
-                os.dup2(reopened.fd, handle.fd, inheritable=False)
-            handle.inode = node.inode
+        try:
+            self.on_copied(node, copy)
+        except OSError:
+            os.close(copy.fd)
+            raise
         self.connection.expire_attributes(node.id)
         return copy

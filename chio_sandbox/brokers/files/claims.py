@@ -1,0 +1,76 @@
+"""Keeping host processes out of a database's shared index for as long as the worker has it open.
+
+The index is shared through a mapping, which has one page cache on each side of the broker.
+"""
+
+import errno
+import fcntl
+import os
+from dataclasses import dataclass, field
+
+from chio_sandbox.brokers.files import host
+from chio_sandbox.brokers.files.nodes import Handle
+from chio_sandbox.kernel.guards.integrity import is_wal_index
+from chio_sandbox.linux import files
+from chio_sandbox.linux.files import RangeLock
+
+
+@dataclass(slots=True)
+class _Claim:
+    fd: int  # holds a lock on the whole of the host's file
+    is_exclusive: bool  # a worker that only reads keeps only writers out
+    arena: int  # an empty stand-in that takes the worker's own locks, so that they meet only each other
+    users: set[Handle] = field(default_factory=set)
+
+
+class Claims:
+    DESCRIPTORS_EACH = 2
+
+    def __init__(self) -> None:
+        self._claims: dict[host.Inode, _Claim] = {}
+
+    def __len__(self) -> int:
+        return len(self._claims)
+
+    def __contains__(self, inode: host.Inode) -> bool:
+        return inode in self._claims
+
+    def arena(self, inode: host.Inode) -> int | None:
+        claim = self._claims.get(inode)
+        return claim.arena if claim else None
+
+    def would_start(self, handle: Handle) -> bool:
+        return handle.inode not in self._claims and is_wal_index(handle.node.path)
+
+    def join(self, handle: Handle) -> None:
+        if self.would_start(handle):
+            self._claims[handle.inode] = _Claim(_lock_whole(handle), handle.writes, os.memfd_create("locks"))
+        claim = self._claims.get(handle.inode)
+        if claim is None:
+            return
+        if handle.writes and not claim.is_exclusive:
+            files.set_lock(claim.fd, RangeLock(fcntl.F_UNLCK))
+            try:
+                fd = _lock_whole(handle)
+            except OSError:
+                files.set_lock(claim.fd, RangeLock(fcntl.F_RDLCK))
+                raise
+            os.close(claim.fd)
+            claim.fd, claim.is_exclusive = fd, True
+        claim.users.add(handle)
+
+    def leave(self, handle: Handle) -> None:
+        if claim := self._claims.get(handle.inode):
+            claim.users.discard(handle)
+            if not claim.users:
+                del self._claims[handle.inode]
+                os.close(claim.fd)
+                os.close(claim.arena)
+
+
+def _lock_whole(handle: Handle) -> int:
+    try:
+        files.set_lock(handle.fd, RangeLock(fcntl.F_WRLCK if handle.writes else fcntl.F_RDLCK))
+    except OSError:
+        raise host.error(errno.EBUSY) from None
+    return os.dup(handle.fd)

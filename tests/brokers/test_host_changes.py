@@ -1,0 +1,91 @@
+"""The host goes on changing files while a worker runs."""
+
+import os
+import shutil
+
+from support.puppet import confined
+
+
+def test_an_open_sees_the_hosts_current_bytes(project):
+    file = project.write("file", "short")
+    send = "fd = os.open('file', os.O_RDONLY); r, w = os.pipe(); os.sendfile(w, fd, 0, 99); os.read(r, 99).decode()"
+    with confined(project) as worker:
+        for read in ("Path('file').read_text()", send):
+            for text in ("short", "grown a good deal", "GROWN A GOOD DEAL", "cut"):
+                file.write_text(text)
+                assert worker(read) == text
+            project.write("draft", "replaced by a rename").rename(file)
+            assert worker(read) == "replaced by a rename"
+
+
+def test_a_handle_keeps_the_file_that_the_host_replaced(project):
+    file = project.write("file", "the old one")
+    with confined(project) as worker:
+        worker.do("old = os.open('file', os.O_RDONLY)")
+        project.write("draft", "new").rename(file)
+        assert worker("Path('file').read_text(), os.read(old, 99)") == ("new", b"the old one")
+
+
+def test_the_hosts_appends_are_not_overwritten(project):
+    log = project.write("log")
+    with confined(project) as worker, log.open("a", 1) as host:
+        worker.do("log = open('log', 'a', 1)")
+        for turn in range(3):
+            worker.do(f"print('worker {turn}', file=log)")
+            print(f"host {turn}", file=host)
+    assert log.read_text() == "".join(f"worker {turn}\nhost {turn}\n" for turn in range(3))
+
+
+def test_an_open_never_fails_because_the_host_keeps_writing(project):
+    log = project.write("log")
+    with confined(project) as worker, log.open("ab", 0) as host:
+        worker.do(
+            """
+            failures = []
+            def keep_opening():
+                failures.extend(filter(None, (attempt(lambda: open('log').close()) for _ in range(150))))
+            threads = [threading.Thread(target=keep_opening) for _ in range(4)]
+            """
+        )
+        worker.send("[t.start() for t in threads]; [t.join() for t in threads]; os.mkdir('done'); failures")
+        while not (project.workspace / "done").exists() and worker.process.poll() is None:
+            host.write(b".")
+        assert worker.receive() == []
+
+
+def test_names_and_attributes_catch_up(project):
+    doomed, growing = project.write("doomed"), project.write("growing")
+    with confined(project) as worker:
+        assert worker("os.path.exists('new'), os.path.exists('doomed')") == (False, True)
+        worker.do("fd = os.open('growing', os.O_RDONLY); os.read(fd, 9)")
+        project.write("new")
+        doomed.unlink()
+        growing.write_text("more")
+        assert worker("sorted(os.listdir())") == ["growing", "new"]
+        assert worker.eventually("os.path.exists('new') and not os.path.exists('doomed')")
+        assert worker.eventually("os.read(fd, 9) == b'more'")
+
+
+def test_creating_goes_by_what_the_host_has_now(project):
+    doomed = project.write("doomed")
+    with confined(project) as worker:
+        worker.do("os.stat('doomed'); os.path.exists('taken'); os.path.exists('shared')")
+        doomed.unlink()
+        project.write("taken")
+        project.write("shared", "host ")
+        assert worker("open('taken', 'x')") == "EEXIST"
+        worker.do("open('shared', 'a').write('worker'); Path('doomed').write_text('again')")
+    assert (project.read("shared"), project.read("doomed")) == ("host worker", "again")
+
+
+def test_a_name_may_change_its_kind(project):
+    project.write("was-folder/file")
+    was_file = project.write("was-file")
+    with confined(project) as worker:
+        worker.do("os.stat('was-folder/file'); os.stat('was-file')")
+        shutil.rmtree(project.workspace / "was-folder")
+        os.unlink(was_file)
+        project.write("was-folder", "a file")
+        project.write("was-file/file", "in a folder")
+        assert worker("Path('was-folder').read_text()") == "a file"
+        assert worker.eventually("attempt(Path('was-file/file').read_text) == 'in a folder'")

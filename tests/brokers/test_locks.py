@@ -1,0 +1,116 @@
+"""Locks hold among workers and against the host, and a request that waits never holds up another."""
+
+import pytest
+
+from support.puppet import confined, on_host
+
+HELPERS = """
+def ofd(file, how):
+    kind = {fcntl.LOCK_SH: fcntl.F_RDLCK, fcntl.LOCK_EX: fcntl.F_WRLCK}.get(how & ~fcntl.LOCK_NB, fcntl.F_UNLCK)
+    command = fcntl.F_OFD_SETLK if how & fcntl.LOCK_NB else fcntl.F_OFD_SETLKW
+    fcntl.fcntl(file, command, struct.pack('hhqqi4x', kind, 0, 0, 0, 0))
+
+def fork(function):
+    pid = os.fork()
+    if pid == 0:
+        os._exit(attempt(function) is not None)
+    return pid
+
+def is_free(how, *span, name='file'):
+    return os.waitpid(fork(lambda: lock(open(name, 'r+'), how | fcntl.LOCK_NB, *span)), 0)[1] == 0
+
+def is_waiting(pid):
+    # A request that was sent before this one has been read by the time this one is answered.
+    os.listdir()
+    return Path(f'/proc/{pid}/stat').read_text().split()[2] == 'S'
+
+posix, flock = fcntl.lockf, fcntl.flock
+SH, EX, UN, NB = fcntl.LOCK_SH, fcntl.LOCK_EX, fcntl.LOCK_UN, fcntl.LOCK_NB
+"""
+each_kind = pytest.mark.parametrize("kind", ["posix", "ofd", "flock"])
+
+
+@pytest.fixture
+def sides(project):
+    project.write("file", "text")
+    with confined(project) as worker, on_host(project) as host:
+        for side in (worker, host):
+            side.do(HELPERS + "lock = posix; file = open('file', 'r+')")
+        yield worker, host
+
+
+@each_kind
+def test_a_lock_on_either_side_holds_on_both(sides, kind):
+    for side in sides:
+        side.do(f"lock = {kind}")
+    for holder in sides:
+        for how, free in (("SH", (True, False)), ("EX", (False, False)), ("UN", (True, True))):
+            holder.do(f"lock(file, {how})")
+            for side in sides:
+                assert side.eventually(f"(is_free(SH), is_free(EX)) == {free}")
+    worker, host = sides
+    worker.do("lock(file, EX); file.close()")
+    assert host.eventually("is_free(EX)")
+
+
+@each_kind
+def test_waiters_can_be_killed_or_interrupted_and_the_rest_get_the_lock(sides, kind):
+    worker, host = sides
+    host.do(f"{kind}(file, EX)")
+    worker.do(f"killed, patient = (fork(lambda: {kind}(open('file', 'r+'), EX)) for _ in range(2))")
+    assert worker.eventually("is_waiting(killed) and is_waiting(patient)")
+    assert worker("os.kill(killed, signal.SIGKILL); os.waitpid(killed, 0)[1]") == 9
+    worker.do("signal.signal(signal.SIGALRM, lambda *_: os.close(-1)); signal.setitimer(signal.ITIMER_REAL, 0.1, 0)")
+    assert worker(f"{kind}(file, EX)") == "EBADF"
+    assert worker("os.waitpid(patient, os.WNOHANG)") == (0, 0)
+    host.do(f"{kind}(file, UN)")
+    assert worker("os.waitpid(patient, 0)[1]") == 0
+
+
+def test_posix_locks_have_ranges_and_belong_to_their_process(sides):
+    worker, host = sides
+    worker.do("lock(file, EX, 10, 10)")
+    for side in sides:
+        assert side("is_free(EX, 10, 0), is_free(EX, 1, 19), is_free(EX, 0, 20)") == (True, False, True)
+    worker.do(
+        """
+        def holder():
+            asked = struct.pack('hhqqi4x', fcntl.F_WRLCK, 0, 0, 0, 0)
+            return struct.unpack('hhqqi4x', fcntl.fcntl(file, fcntl.F_GETLK, asked))
+        expected = (fcntl.F_WRLCK, 0, 10, 10, os.getpid())
+        """
+    )
+    assert worker("holder()[0] == fcntl.F_UNLCK")
+    assert worker("os.waitpid(fork(lambda: None if holder() == expected else 'wrong'), 0)[1]") == 0
+    worker.do("again = open('file', 'r+'); lock(again, EX | NB); again.close()")
+    assert host("is_free(EX)") is True
+
+
+def test_a_shared_lock_can_be_raised_through_another_descriptor(sides):
+    worker, host = sides
+    worker.do("reader = open('file'); lock(reader, SH, 10, 0); lock(file, EX, 10, 10)")
+    assert host("is_free(SH, 10, 0), is_free(EX, 10, 0), is_free(SH, 10, 10)") == (True, False, False)
+
+
+def test_a_lock_brings_what_its_last_holder_wrote(sides):
+    worker, host = sides
+    assert worker("os.pread(file.fileno(), 9, 0)") == b"text"
+    host.do("was = os.stat('file'); Path('file').write_text('TEXT'); os.utime('file', ns=(0, was.st_mtime_ns))")
+    assert worker("lock(file, SH); os.pread(file.fileno(), 9, 0)") == b"TEXT"
+
+
+def test_a_lock_file_made_read_only_is_locked_and_released(each_user):
+    with confined(each_user) as worker, on_host(each_user) as host:
+        host.do(HELPERS)
+        worker.do("fd = os.open('file', os.O_CREAT | os.O_RDWR, 0o444); fcntl.lockf(fd, fcntl.LOCK_EX)")
+        assert host("posix(open('file'), SH | NB)") == "EAGAIN"
+        worker.do("os.close(os.dup(fd))")
+        assert host("posix(open('file'), SH | NB)") is None
+
+
+def test_a_run_that_ends_while_waiting_for_a_lock_ends(project):
+    project.write("file")
+    with on_host(project) as host:
+        host.do("file = open('file', 'r+'); fcntl.flock(file, fcntl.LOCK_EX)")
+        result = project.sh("flock file echo never & flock -w 0.2 file echo never; echo $?")
+    assert (result.returncode, result.stdout) == (0, "1\n")

@@ -1,0 +1,123 @@
+"""Each call has one receipt, written before its effect. Looking has none."""
+
+import os
+import resource
+
+from support.puppet import confined
+
+
+def file_calls(project):
+    # Python lists the current folder once, to look for modules.
+    return [call for call in project.calls() if call[2].startswith("/workspace/")]
+
+
+def test_each_call_has_one_receipt(project):
+    project.write("old", "text")
+    steps = [
+        ("fd = os.open('old', os.O_RDWR); os.write(fd, b'a'); os.write(fd, b'b'); os.read(fd, 9)", "open", "old"),
+        ("os.close(os.open('old', os.O_WRONLY | os.O_TRUNC))", "open", "old"),
+        ("Path('new').write_text('text')", "create", "new"),
+        ("Path('new').read_text()", "open", "new"),
+        ("os.mkdir('folder')", "mkdir", "folder"),
+        ("os.listdir('folder')", "list", "folder"),
+        ("os.rmdir('folder')", "rmdir", "folder"),
+        ("os.rename('new', 'newer')", "rename", "new"),
+        ("os.link('old', 'twin')", "link", "old"),
+        ("os.symlink('old', 'pointer')", "symlink", "pointer"),
+        ("os.truncate('newer', 1)", "truncate", "newer"),
+        ("os.ftruncate(fd, 1)", "truncate", "old"),
+        ("os.chmod('newer', 0o600)", "chmod", "newer"),
+        ("os.utime('newer', (1, 1))", "utimes", "newer"),
+        ("os.setxattr('newer', 'user.a', b'1')", "setxattr", "newer"),
+        ("os.removexattr('newer', 'user.a')", "removexattr", "newer"),
+        ("os.unlink('newer')", "unlink", "newer"),
+        ("os.mkfifo(b'caf\\xe9')", "create", "caf%E9"),
+    ]
+    with confined(project) as worker:
+        for source, _, _ in steps:
+            worker.do(source)
+    assert file_calls(project) == [("allow", op, f"/workspace/{name}") for _, op, name in steps]
+
+
+def test_looking_has_no_receipt(project):
+    project.write("folder/file")
+    (project.workspace / "link").symlink_to("folder/file")
+    with confined(project) as worker:
+        worker.do("os.stat('link'); os.readlink('link'); os.statvfs('folder'); os.listxattr('link')")
+        assert worker("os.access('link', os.R_OK | os.W_OK), os.path.exists('missing')") == (True, False)
+    assert file_calls(project) == []
+
+
+def test_a_link_is_admitted_as_its_target(project):
+    project.write("real", "text")
+    (project.workspace / "link").symlink_to("real")
+    with confined(project) as worker:
+        assert worker("Path('link').read_text()") == "text"
+    assert file_calls(project) == [("allow", "open", "/workspace/real")]
+
+
+def test_no_change_gets_past_a_read_only_grant(project):
+    file = project.write("file", "text")
+    project.write("folder/inner")
+    (project.workspace / "empty").mkdir()
+    changes = [
+        "open('file', 'w')",
+        "open('file', 'a')",
+        "os.open('file', os.O_RDONLY | os.O_TRUNC)",
+        "os.open('new', os.O_RDONLY | os.O_CREAT)",
+        "open(f'/proc/self/fd/{fd}', 'r+')",
+        "os.truncate('file', 0)",
+        "os.fchmod(fd, 0o777)",
+        "os.chown('file', os.getuid(), -1)",
+        "os.utime(fd)",
+        "os.setxattr(fd, 'user.a', b'1')",
+        "os.removexattr(fd, 'user.a')",
+        "os.unlink('file')",
+        "os.rename('folder', 'moved')",
+        "os.link('file', 'new')",
+        "os.symlink('file', 'new')",
+        "os.mkdir('new')",
+        "os.mkfifo('new')",
+        "os.rmdir('empty')",
+        "socket.socket(socket.AF_UNIX).bind('new')",
+    ]
+    before = file.stat().st_ctime_ns, project.workspace.stat().st_ctime_ns
+    with confined(project, "--allow", "/workspace:read") as worker:
+        worker.do("fd = os.open('file', os.O_RDONLY)")
+        assert {change: worker(change) for change in changes} == dict.fromkeys(changes, "EACCES")
+    assert (file.stat().st_ctime_ns, project.workspace.stat().st_ctime_ns) == before
+    assert [reason for _, _, reason in project.denials()] == ["outside the grant"] * len(changes)
+
+
+def test_a_call_whose_receipt_cannot_be_written_has_no_effect(project):
+    with confined(project) as worker:
+        worker.do("os.mkdir('recorded')")
+        resource.prlimit(worker.process.pid, resource.RLIMIT_FSIZE, (1, 1))
+        worker.send("os.mkdir('unrecorded')")
+        assert worker.process.wait(60) == 125
+    assert os.listdir(project.workspace) == ["recorded"]
+
+
+def test_expiry_ends_a_worker_that_holds_handles_mappings_and_locks(project):
+    project.write("file", "x" * 4096)
+    result = project.python(
+        """
+        import fcntl, mmap, os, time
+        fd = os.open("file", os.O_RDWR)
+        mapped = mmap.mmap(fd, 0)
+        fcntl.lockf(fd, fcntl.LOCK_EX)
+        if os.fork() == 0:
+            fcntl.lockf(fd, fcntl.LOCK_EX)
+        print("holding", flush=True)
+        while True:
+            try:
+                os.pwrite(fd, b"%20d" % time.time(), 0)
+            except OSError:
+                pass
+            mapped[100]
+        """,
+        *("--expires", "4s"),
+    )
+    assert (result.returncode, result.stdout) == (124, "holding\n")
+    expires_at = project.receipts()[0]["action"]["parameters"]["grant"]["expires_at"]
+    assert int(project.read("file")[:20]) < expires_at
