@@ -31,7 +31,6 @@ class MemoryCgroup:
         parent, dialect = _delegated_parent()
         if parent is None:
             return None
-        _remove_abandoned(parent)
         group = cls(f"{parent}/{_PREFIX}{os.getpid()}-{os.urandom(4).hex()}", dialect)
         try:
             os.mkdir(group._path)
@@ -82,9 +81,10 @@ def _hands_down_memory(folder: str) -> bool:
         return "memory" in controllers.read().split()
 
 
-def _remove_abandoned(parent: str) -> None:
+def remove_abandoned() -> None:
     """A supervisor that was killed leaves its cgroup, empty. Linux refuses to remove one that is in use."""
-    for name in os.listdir(parent):
+    parent, _ = _delegated_parent()
+    for name in os.listdir(parent) if parent else ():
         if name.startswith(_PREFIX) and not os.path.exists(f"/proc/{name.removeprefix(_PREFIX).split('-')[0]}"):
             with suppress(OSError):
                 os.rmdir(f"{parent}/{name}")

@@ -17,7 +17,9 @@ def checked(result: int, subject: str | None = None) -> int:
     return result
 
 
-def syscall(number: int, *arguments: int | bytes | None, subject: str | None = None) -> int:
+def syscall(
+    number: int, *arguments: int | bytes | ctypes.Array[ctypes.c_char] | None, subject: str | None = None
+) -> int:
     # ctypes would pass a bare int as 32 bits, leaving the rest of the register undefined.
     widened = [ctypes.c_long(value) if isinstance(value, int) else value for value in arguments]
     return checked(libc.syscall(ctypes.c_long(number), *widened), subject)

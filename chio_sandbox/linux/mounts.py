@@ -19,6 +19,7 @@ _OPEN_TREE_CLONE = 1
 _FROM_EMPTY_PATH = 4
 _MS_REC, _MS_PRIVATE = 0x4000, 0x40000
 _MNT_DETACH = 2
+_ID_MAPPED = 0x100000
 
 
 class HostMount(NamedTuple):
@@ -41,12 +42,21 @@ def new(kind: str, attributes: int, **options: str | int | None) -> int:
         os.close(context)
 
 
-def clone(source: int, attributes: int = 0) -> int:
-    """A bind mount of what `source` holds, without the mounts beneath it."""
+def clone(source: int, attributes: int = 0, owners_as_in: int | None = None) -> int:
+    """A bind mount of what `source` holds, without the mounts beneath it.
+
+    With `owners_as_in`, a user namespace, the ids on disk are read as ids of that namespace.
+    """
     mount = syscall(_OPEN_TREE, source, b"", _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_EMPTY_PATH)
-    if attributes:
-        change = struct.pack("QQQQ", attributes, 0, 0, 0)
+    if owners_as_in is not None:
+        attributes |= _ID_MAPPED
+    # Private, or what the host mounts in the source later would appear in the copy.
+    change = struct.pack("QQQQ", attributes, 0, _MS_PRIVATE, owners_as_in or 0)
+    try:
         syscall(_MOUNT_SETATTR, mount, b"", _AT_EMPTY_PATH, change, len(change))
+    except OSError:
+        os.close(mount)
+        raise
     return mount
 
 

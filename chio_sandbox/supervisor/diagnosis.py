@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from chio_sandbox.kernel.errors import SandboxError
 from chio_sandbox.linux import landlock, libc, seccomp
+from chio_sandbox.supervisor.environment import HOSTNAME
 
 MAKE_USER_NAMESPACE = "make a user namespace"
 MAP_IDS = "map the worker's user id"
@@ -52,6 +53,8 @@ def _cure(step: str, code: int) -> str:
     if step == OPEN_FUSE:
         return f"let every user open it with 'sudo chmod 666 /dev/fuse', as distributions do; {_DOCKER}"
     if step in (MAKE_USER_NAMESPACE, MAP_IDS, MAKE_NAMESPACES, MOUNT_FUSE):
+        if os.uname().nodename == HOSTNAME:
+            return "this is inside another chio-run, which confines it already; run the command as it is"
         for name, forbidding, allowing in _SWITCHES:
             with suppress(OSError), open("/proc/sys/" + name.replace(".", "/")) as switch:
                 if switch.read().strip() == forbidding:
@@ -59,4 +62,6 @@ def _cure(step: str, code: int) -> str:
         return f"chio-run needs user namespaces, and can't run inside another sandbox or a chroot; {_DOCKER}"
     if step == MOUNT_PROC:
         return f"parts of the host's /proc are masked; {_DOCKER}"
+    if step.startswith("mount /") and code == errno.ENOTSUP:
+        return "remove that file, or grant the folder with -r"
     return "'chioctl doctor' checks this host, and --plan shows what was to be set up"

@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 
 from chio_sandbox.linux import landlock, process, seccomp
-from chio_sandbox.supervisor import diagnosis, streams, worker_root
+from chio_sandbox.supervisor import diagnosis, lending, streams, worker_root
 from chio_sandbox.supervisor.channel import Channel, step
 from chio_sandbox.supervisor.environment import HOSTNAME
 from chio_sandbox.supervisor.plan import Plan
@@ -33,14 +33,14 @@ class Init:
 
     def run(self, has_cgroup: bool) -> None:
         process.die_with_parent()
-        if self._channel.receive() is None:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (self._open_files[1],) * 2)
+        if (lent := lending.borrow(self._channel)) is None:
             return
         # From here on the file system becomes the worker's, and an import could load the worker's code.
         sys.meta_path.clear()
         if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # a worker can signal pid 1 only where it has a handler
         os.setsid()
-        resource.setrlimit(resource.RLIMIT_NOFILE, (self._open_files[1],) * 2)
         # The anchor counts towards RLIMIT_NPROC too, unless it is root and we are about to stop being so.
         helpers = 2 if os.geteuid() == self._plan.who.uid else 1
         with step(diagnosis.MAKE_NAMESPACES):
@@ -49,7 +49,7 @@ class Init:
             )
             socket.sethostname(HOSTNAME)
             process.bring_up_loopback()
-        worker_root.build(self._plan, self._channel)
+        worker_root.build(self._plan, self._channel, lent)
         with step("drop capabilities"):
             process.forbid_inspection()  # our memory holds the caller's environment
             process.drop_capabilities()
@@ -66,10 +66,12 @@ class Init:
             with self._channel.ending_process():
                 self._become_command(theirs, helpers)
         for fd in set(theirs):
-            os.close(fd)
+            if not os.isatty(fd):  # the relay ends with a terminal's last user, yet /dev/tty can be opened again
+                os.close(fd)
         limits = self._plan.spec.limits
         scratch = "/dev/shm" if "/dev/shm" in self._plan.scratch else None
-        self._reap_until_exit(pid, wake, Watchdog(limits.pids, None if has_cgroup else limits.memory, scratch))
+        memory = None if has_cgroup else limits.memory
+        self._reap_until_exit(pid, wake, Watchdog(limits.pids, memory, scratch, lambda: self._channel.send("met_pids")))
 
     def _become_command(self, stream_fds: list[int], helpers: int) -> None:
         plan = self._plan
@@ -116,9 +118,7 @@ class Init:
                     continue
                 if not os.WIFSTOPPED(reaped[1]):
                     watchdog.note_exit()
-                    self._channel.send(
-                        "exited", code=os.waitstatus_to_exitcode(reaped[1]), met_pids=watchdog.has_met_pids
-                    )
+                    self._channel.send("exited", code=os.waitstatus_to_exitcode(reaped[1]))
                     return
                 if os.WSTOPSIG(reaped[1]) == signal.SIGTSTP:
                     self._channel.send("stopped")

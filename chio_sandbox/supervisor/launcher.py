@@ -12,9 +12,9 @@ import signal
 from contextlib import suppress
 
 from chio_sandbox.kernel.errors import SandboxError
-from chio_sandbox.linux import process
+from chio_sandbox.linux import cgroup, process
 from chio_sandbox.linux.cgroup import MemoryCgroup
-from chio_sandbox.supervisor import diagnosis
+from chio_sandbox.supervisor import diagnosis, lending
 from chio_sandbox.supervisor.channel import Channel, Message, StepFailed, step
 from chio_sandbox.supervisor.init import Init
 from chio_sandbox.supervisor.plan import Plan
@@ -44,6 +44,8 @@ class Sandbox:
             self.expect("unshared")
             self._prepare(plan, host_ids)
             self._init = self.expect("forked").fds[0]
+            if host_ids[0] != plan.who.uid:
+                lending.lend(plan.runtime, self._anchor_pid, self.channel)
             self.channel.send("proceed")
         except BaseException:
             self.close()
@@ -86,6 +88,7 @@ class Sandbox:
                     os.chown(plan.kept_home, *host_ids)
         except StepFailed as failure:
             raise diagnosis.explain(failure.step, failure.code, failure.detail) from None
+        cgroup.remove_abandoned()
         if plan.spec.limits.memory:
             self.cgroup = MemoryCgroup.create(plan.spec.limits.memory, self._anchor_pid)
         self.channel.send("mapped", has_cgroup=self.cgroup is not None)

@@ -42,3 +42,8 @@ class Outcome:
     memory_limiter: str = "watchdog"
     met_pids: bool = False
     tally: Tally = field(default_factory=Tally)
+
+    def fail(self, detail: str) -> None:
+        """The first failure is the one to report."""
+        if self.ended_by != "failure":
+            self.ended_by, self.status, self.detail = "failure", SANDBOX_FAILED, detail

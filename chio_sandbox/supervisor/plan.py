@@ -94,7 +94,8 @@ def make_plan(spec: RunSpec, state: StateFolder, environ: Mapping[str, str]) -> 
     for path, resource in sorted(shown.items()):
         _place(view, path, resource, mounted)
     entries = {path: Entry(curated=True) for path in _CURATED}
-    entries |= {path: Entry() for path in (*_EMPTY, *scratch, *mounted.folders, *([home] if home != "/" else []))}
+    folders = (*_EMPTY, *scratch, *mounted.folders, *mounted.split, home)
+    entries |= {path: Entry() for path in folders if path != "/" and path not in entries}
     entries |= {path: Entry("file") for path in (*DEVICES, *mounted.files)}
     entries |= {path: Entry("file", text.encode()) for path, text in made_up.items()}
     links = {**_LINKS, **mounted.links, paths.WORKSPACE: spec.workspace}

@@ -14,11 +14,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from chio_sandbox.linux import pipes
+from chio_sandbox.linux import files, pipes
 from chio_sandbox.supervisor.streams import StreamPlan
 
 _CHUNK = 1 << 16
 _PAGE = 4096
+_WAIT_SECONDS = 0.05
 # Past this much, a worker is plainly reading its input to the end, and speed matters more than leftovers.
 _LEND_UP_TO = 1 << 20
 
@@ -26,6 +27,8 @@ _LEND_UP_TO = 1 << 20
 class Relay:
     def __init__(self, plan: StreamPlan, ends: dict[str, int]) -> None:
         self.failure: OSError | None = None  # the caller's side would not take the worker's output
+        self.progress = 0  # grows while the caller's side takes output
+        self.saw_suspend_key = False
         self._plan = plan
         self._master = ends.get("terminal")
         self._screen = next((fd for fd in (1, 2, 0) if plan.kinds[fd] == "terminal"), 1)
@@ -62,12 +65,16 @@ class Relay:
             if self._master is not None:
                 termios.tcsetwinsize(self._master, termios.tcgetwinsize(self._screen))
 
-    def finish(self) -> None:
-        """Call when the worker has gone. Returns once all that it wrote has been delivered."""
+    def finish(self, keep_waiting: Callable[[], bool]) -> None:
+        """Call when the worker has gone. Returns once all that it wrote is delivered, or waiting is given up."""
         os.close(self._stopper)
         try:
             for thread in self._threads:
-                thread.join()
+                thread.join(_WAIT_SECONDS)
+                while thread.is_alive():
+                    if not keep_waiting():
+                        return
+                    thread.join(_WAIT_SECONDS)
         finally:
             self.release_terminal()
         for fd in (self._stop, self._master):
@@ -86,7 +93,8 @@ class Relay:
                     _wait_for(target, select.POLLOUT)
                     with suppress(BlockingIOError):
                         data = data[os.write(target, data) :]
-        except BrokenPipeError:
+                    self.progress += 1
+        except (BrokenPipeError, ConnectionResetError):
             pass
         except OSError as error:
             self.failure = error
@@ -103,6 +111,8 @@ class Relay:
                 data = os.read(0, _CHUNK)
                 if not data and (self._saved_modes or not os.isatty(0)):
                     return
+                if self._saved_modes and self._saved_modes[6][termios.VSUSP] in data:
+                    self.saw_suspend_key = True
                 self._feed(master, data or b"\x04")
 
     def _copy_input(self, pipe: int) -> None:
@@ -126,7 +136,10 @@ class Relay:
         while lent < _LEND_UP_TO:
             if not self._is_ready(0, select.POLLIN) or not (size := pipes.tee(0, pipe, _PAGE)):
                 return False
-            self._is_ready(pipe, select.POLLOUT)
+            is_running = self._is_ready(pipe, select.POLLOUT)
+            if is_running and fcntl.fcntl(pipe, fcntl.F_GETPIPE_SZ) > os.sysconf("SC_PAGESIZE"):
+                os.read(0, size)  # the worker has widened its pipe, so it means to read in bulk
+                return True
             unread = pipes.unread_bytes(pipe)
             lent += len(os.read(0, size - unread))
             if unread:
@@ -136,14 +149,13 @@ class Relay:
         return True
 
     def _close_and_rewind(self, pipe: int, unsent: int) -> None:
-        """Close once the worker has emptied the pipe or gone, and give back what it left."""
-        try:
-            while pipes.unread_bytes(pipe) and not _wait_for(self._stop, select.POLLIN, milliseconds=2):
-                pass
-            os.lseek(0, -unsent - pipes.unread_bytes(pipe), os.SEEK_CUR)
-        except OSError:
-            pass
+        """End the worker's input now. When it has gone, give back what it left."""
+        reader = files.reopen(pipe, os.O_RDONLY | os.O_NONBLOCK)
         os.close(pipe)
+        _wait_for(self._stop, select.POLLIN)
+        with suppress(OSError):
+            os.lseek(0, -unsent - pipes.unread_bytes(reader), os.SEEK_CUR)
+        os.close(reader)
 
     def _feed(self, target: int, data: bytes) -> int:
         """How many bytes the worker would not take."""

@@ -17,10 +17,10 @@ from chio_sandbox.store.state import StateFolder
 from chio_sandbox.store.store import Store
 from chio_sandbox.supervisor.authority import Authority
 from chio_sandbox.supervisor.launcher import Sandbox
-from chio_sandbox.supervisor.outcome import SANDBOX_FAILED, STATUS_OF, Outcome
+from chio_sandbox.supervisor.outcome import STATUS_OF, Outcome
 from chio_sandbox.supervisor.plan import Plan
 from chio_sandbox.supervisor.streams import StreamPlan
-from chio_sandbox.supervisor.watch import Watch
+from chio_sandbox.supervisor.watch import Watch, signals_as_bytes
 
 
 def supervise(plan: Plan, state: StateFolder, streams: StreamPlan) -> Outcome:
@@ -37,6 +37,7 @@ def supervise(plan: Plan, state: StateFolder, streams: StreamPlan) -> Outcome:
 
         store = until_sealed.enter_context(Store(state))
         host, provenance = _open_resources(plan), Provenance()
+        signals = until_sealed.enter_context(signals_as_bytes())  # so that none can leave the log unsealed
         authority = Authority(plan, store, run, HostFacts(plan.view, host, provenance), outcome.tally)
         until_sealed.callback(_seal, authority, outcome)
         outcome.memory_limiter = "cgroup" if sandbox.cgroup else "watchdog"
@@ -49,8 +50,8 @@ def supervise(plan: Plan, state: StateFolder, streams: StreamPlan) -> Outcome:
         # The command can't start before this: every path in its view leads through the broker.
         broker = FileBroker(Tree(plan.view, host, provenance, authority.kernel, fuse.Connection(device)))
         until_gone.callback(os.umask, os.umask(0))  # Linux has applied the worker's own already
-        watch = Watch(sandbox, authority, plan.spec.limits, streams, outcome)
-        until_sealed.callback(_drain, watch, outcome)
+        watch = Watch(sandbox, authority, plan.spec.limits, streams, outcome, signals)
+        until_sealed.callback(watch.drain)
         watch.until_gone(broker, device)
     return outcome
 
@@ -62,23 +63,8 @@ def _open_resources(plan: Plan) -> Host:
         raise InputError(f"{error.filename}: {error.strerror}; check that path and its permissions") from None
 
 
-def _drain(watch: Watch, outcome: Outcome) -> None:
-    if watch.relay:
-        watch.relay.finish()
-        if watch.relay.failure:
-            _fail(
-                outcome,
-                f"some of the command's output was lost ({watch.relay.failure.strerror}); check where it goes",
-            )
-
-
 def _seal(authority: Authority, outcome: Outcome) -> None:
     try:
         authority.close(outcome.status, outcome.ended_by or "failure")
     except ChioError as error:
-        _fail(outcome, str(error))
-
-
-def _fail(outcome: Outcome, detail: str) -> None:
-    if outcome.ended_by != "failure":
-        outcome.ended_by, outcome.status, outcome.detail = "failure", SANDBOX_FAILED, detail
+        outcome.fail(str(error))

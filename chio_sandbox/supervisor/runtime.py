@@ -30,6 +30,7 @@ class Runtime:
     folders: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     links: dict[str, str] = field(default_factory=dict)
+    split: list[str] = field(default_factory=list)  # folders whose entries are mounted one by one
 
     def covers(self, path: str) -> bool:
         return any(paths.is_under(path, folder) for folder in self.folders) or path in self.files
@@ -38,6 +39,10 @@ class Runtime:
 def system_paths() -> list[str]:
     etc = (path for name in _ETC for path in (glob.glob(f"/etc/{name}") if "*" in name else [f"/etc/{name}"]))
     return [path for path in (*_SYSTEM, *etc) if os.path.exists(path)]
+
+
+def is_system(path: str) -> bool:
+    return any(paths.is_under(path, folder) for folder in (*_SYSTEM, "/etc"))
 
 
 def assemble(wanted: Iterable[str], hidden: Collection[str], mount_points: Collection[str]) -> Runtime:
@@ -64,7 +69,9 @@ def assemble(wanted: Iterable[str], hidden: Collection[str], mount_points: Colle
             elif stat.S_ISDIR(mode) and path not in to_split:
                 runtime.folders.append(path)
             elif stat.S_ISDIR(mode):
-                for name in sorted(os.listdir(path)):
+                names = sorted(os.listdir(path))
+                runtime.split.append(path)
+                for name in names:
                     show(paths.join(path, name))
         except (FileNotFoundError, PermissionError):
             return  # the caller can't see it either

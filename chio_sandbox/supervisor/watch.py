@@ -23,15 +23,25 @@ from chio_sandbox.supervisor.streams import StreamPlan
 _TICK_SECONDS = 0.05
 _LOCK_RETRY_SECONDS = 0.005
 _SECONDS_TO_DIE = 2
-_PASSED_ON = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+_SECONDS_FOR_A_READER = 2
+_ENDING = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM)
+_PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 _ABOUT_THE_TERMINAL = (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
 
 
 class Watch:
     def __init__(
-        self, sandbox: Sandbox, authority: Authority, limits: Limits, streams: StreamPlan, outcome: Outcome
+        self,
+        sandbox: Sandbox,
+        authority: Authority,
+        limits: Limits,
+        streams: StreamPlan,
+        outcome: Outcome,
+        signals: int,
     ) -> None:
         self.relay: Relay | None = None
+        self._signals = signals
+        self._passed_on: set[int] = set()
         self._sandbox = sandbox
         self._authority = authority
         self._limits = limits
@@ -43,35 +53,66 @@ class Watch:
 
     def until_gone(self, broker: FileBroker, device: int) -> None:
         """Serves to the very end, since a dying process may still have pages to write back."""
-        with _signals_as_bytes() as signals:
-            readers: dict[int, Callable[[], None]] = {
-                device: lambda: self._serve(broker, device),
-                signals: lambda: self._take_signals(signals),
-                self._sandbox.channel.fileno(): self._take_message,
-            }
-            for fd in (*readers, self._sandbox.anchor):
-                self._poller.register(fd, select.POLLIN)
-            next_tick = 0.0
-            while True:
-                ready = self._poller.poll(1000 * (_LOCK_RETRY_SECONDS if broker.locks.has_parked else _TICK_SECONDS))
-                if len(ready) == 1 and ready[0][0] == self._sandbox.anchor:
+        readers: dict[int, Callable[[], None]] = {
+            device: lambda: self._serve(broker, device),
+            self._signals: self._take_signals,
+            self._sandbox.channel.fileno(): self._take_message,
+        }
+        for fd in (*readers, self._sandbox.anchor):
+            self._poller.register(fd, select.POLLIN)
+        next_tick = 0.0
+        while True:
+            ready = self._poller.poll(1000 * (_LOCK_RETRY_SECONDS if broker.locks.has_parked else _TICK_SECONDS))
+            if len(ready) == 1 and ready[0][0] == self._sandbox.anchor:
+                break
+            for fd, _ in ready:
+                if fd in readers:
+                    readers[fd]()
+            if broker.locks.has_parked:
+                broker.locks.retry_parked()
+            if (now := time.monotonic()) >= next_tick:
+                if self._give_up_at and now > self._give_up_at:
                     break
-                for fd, _ in ready:
-                    if fd in readers:
-                        readers[fd]()
-                if broker.locks.has_parked:
-                    broker.locks.retry_parked()
-                if (now := time.monotonic()) >= next_tick:
-                    if self._give_up_at and now > self._give_up_at:
-                        break
-                    self._check_limits(now)
-                    next_tick = now + _TICK_SECONDS
+                self._check_limits(now)
+                next_tick = now + _TICK_SECONDS
         self._check_memory()
         self._end("failure", "the sandbox's first process was killed from outside")
+
+    def drain(self) -> None:
+        """Deliver the last output. A reader that has stalled can't outlast the time-out or a signal to end."""
+        relay, outcome = self.relay, self._outcome
+        if relay is None:
+            return
+        was_cut_short = outcome.ended_by != "exit" and (
+            outcome.ended_by != "signal" or outcome.status - 128 in self._passed_on
+        )
+        progress, moved_at = relay.progress, time.monotonic()
+
+        def keep_waiting() -> bool:
+            nonlocal progress, moved_at
+            now = time.monotonic()
+            if relay.progress != progress:
+                progress, moved_at = relay.progress, now
+            for number in self._caught():
+                if number in _ENDING:
+                    if not was_cut_short:
+                        outcome.ended_by, outcome.status = "signal", 128 + number
+                    return False
+            if now - moved_at < _SECONDS_FOR_A_READER:
+                return True
+            if not was_cut_short and self._deadline and now >= self._deadline:
+                outcome.ended_by, outcome.status = "timeout", STATUS_OF["timeout"]
+                return False
+            return not was_cut_short
+
+        relay.finish(keep_waiting)
+        if relay.failure:
+            outcome.fail(f"some of the command's output was lost ({relay.failure.strerror}); check where it goes")
 
     def _serve(self, broker: FileBroker, device: int) -> None:
         try:
             broker.serve_one()
+            self._check_log()
         except EOFError:
             self._poller.unregister(device)
         except ChioError as error:
@@ -88,6 +129,8 @@ class Watch:
         elif message.kind == "stopped":
             if self._streams.is_interactive:  # the user typed Ctrl-Z; otherwise the worker can't stop us
                 self._suspend()
+        elif message.kind == "met_pids":
+            self._outcome.met_pids = True
         elif message.kind == "exceeded":
             self._end(message.details["limit"])
         elif message.kind == "failed":
@@ -108,17 +151,25 @@ class Watch:
             outcome.status = 127 if code == errno.ENOENT else 126
         else:
             outcome.ended_by, outcome.status = ("exit", code) if code >= 0 else ("signal", 128 - code)
-            outcome.met_pids = message.details["met_pids"]
         self._give_up_at = time.monotonic() + 10 * _SECONDS_TO_DIE
 
-    def _take_signals(self, signals: int) -> None:
-        for number in os.read(signals, 64):
+    def _caught(self) -> bytes:
+        with suppress(BlockingIOError):
+            return os.read(self._signals, 64)
+        return b""
+
+    def _take_signals(self) -> None:
+        for number in self._caught():
             if number in _PASSED_ON:
+                self._passed_on.add(number)
                 self._send(number)
             elif number == signal.SIGTSTP:
                 self._suspend()
-            elif self.relay:
-                self.relay.claim_terminal()
+            else:
+                if self.relay:
+                    self.relay.claim_terminal()
+                if number == signal.SIGCONT:  # the command may have stopped itself
+                    self._send(number)
 
     def _suspend(self) -> None:
         self._send(signal.SIGSTOP)
@@ -126,7 +177,11 @@ class Watch:
             self.relay.release_terminal()
         # SIGTSTP, not SIGSTOP: where no shell could ever continue us, Linux ignores it.
         handler = signal.signal(signal.SIGTSTP, signal.SIG_DFL)
-        signal.raise_signal(signal.SIGTSTP)
+        if self.relay and self.relay.saw_suspend_key:  # the terminal would have stopped make or a script with us
+            self.relay.saw_suspend_key = False
+            os.killpg(0, signal.SIGTSTP)
+        else:
+            signal.raise_signal(signal.SIGTSTP)
         signal.signal(signal.SIGTSTP, handler)
         if self.relay:
             self.relay.claim_terminal()
@@ -140,11 +195,12 @@ class Watch:
         self._check_memory()
         if self._authority.kernel.why_ended() == EXPIRED:
             self._end("expiry")
-        elif has_exited:
-            return
-        elif self._deadline and now >= self._deadline:
+        elif self._deadline and now >= self._deadline and not has_exited:
             self._end("timeout")
-        elif self._outcome.tally.refused >= self._limits.refusals:
+
+    def _check_log(self) -> None:
+        """After every request, since a worker can add megabytes between two ticks."""
+        if self._outcome.tally.refused >= self._limits.refusals:
             self._end("refusals")
         elif self._authority.log.size >= self._limits.log:
             self._end("log")
@@ -165,7 +221,7 @@ class Watch:
 
 
 @contextmanager
-def _signals_as_bytes() -> Iterator[int]:
+def signals_as_bytes() -> Iterator[int]:
     """Signals that the caller has us ignore, as nohup does, stay ignored."""
     reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
     caught = [number for number in (*_PASSED_ON, *_ABOUT_THE_TERMINAL) if signal.getsignal(number) != signal.SIG_IGN]

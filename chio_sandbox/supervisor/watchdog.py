@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 # How long a worker may sit at its process limit. A build touches it and backs off; a fork bomb stays.
@@ -10,8 +11,8 @@ _SECONDS_AT_LIMIT = 3
 
 
 class Watchdog:
-    def __init__(self, pids: int, memory: int | None, scratch: str | None) -> None:
-        self.has_met_pids = False
+    def __init__(self, pids: int, memory: int | None, scratch: str | None, on_meeting_pids: Callable[[], None]) -> None:
+        self._on_meeting_pids = on_meeting_pids
         self._pids = pids
         self._memory = memory
         self._scratch = scratch
@@ -28,9 +29,9 @@ class Watchdog:
         self._is_stuck_at_limit(sum(map(_threads, _workers())) + 1)
 
     def _is_stuck_at_limit(self, tasks: int) -> bool:
-        if tasks >= self._pids:
-            self.has_met_pids = True
-            self._at_limit_since = self._at_limit_since or time.monotonic()
+        if tasks >= self._pids and self._at_limit_since is None:
+            self._at_limit_since = time.monotonic()
+            self._on_meeting_pids()
         elif tasks < self._pids // 2:
             self._at_limit_since = None
         # A handful of processes at a limit set to fit them is no bomb.
@@ -46,7 +47,11 @@ class Watchdog:
             return False
         # That counts shared pages once for each process. The exact figure is slow, and a worker can hide it.
         shares = (_sum(f"/proc/{pid}/smaps_rollup", "Pss_Anon|Pss_Shmem|SwapPss") or resident[pid] for pid in workers)
-        return sum(shares) > limit
+        excess = sum(shares) - limit
+        if excess > 0 and self._scratch:  # a scratch file that is mapped has been counted twice
+            device = os.stat(self._scratch).st_dev
+            excess -= sum(_mapped_from(device, pid) for pid in workers)
+        return excess > 0
 
 
 def _workers() -> list[str]:
@@ -56,6 +61,16 @@ def _workers() -> list[str]:
 def _threads(pid: str) -> int:
     with suppress(OSError):
         return os.stat(f"/proc/{pid}/task").st_nlink - 2
+    return 0
+
+
+def _mapped_from(device: int, pid: str) -> int:
+    """The process's share of the pages that it maps from one file system, less its private copies of them."""
+    header = rf"^\S+ \S+ \S+ {os.major(device):02x}:{os.minor(device):02x} "
+    pattern = (header + r".*?^Pss:\s+(\d+).*?^Anonymous:\s+(\d+)").encode()
+    with suppress(OSError), open(f"/proc/{pid}/smaps", "rb") as file:
+        found = re.findall(pattern, file.read(), re.MULTILINE | re.DOTALL)
+        return 1024 * sum(max(int(share) - int(copied), 0) for share, copied in found)
     return 0
 
 

@@ -1,8 +1,9 @@
 """Building the worker's file system, in init's own mount namespace."""
 
+import errno
 import os
 import stat
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.linux import files, landlock, mounts, process
@@ -20,7 +21,7 @@ _MASKED_IN_PROC = ("kcore", "keys", "key-users", "kallsyms", "kmsg", "timer_list
 _BYTES_PER_INODE = 4096
 
 
-def build(plan: Plan, channel: Channel) -> None:
+def build(plan: Plan, channel: Channel, lent: dict[str, int]) -> None:
     """Leaves this process in the finished view, with the worker's ids but still with its capabilities."""
     who = plan.who
     # Sources are taken first, with the caller's ids: as root's worker we could not enter a 0700 home.
@@ -41,7 +42,7 @@ def build(plan: Plan, channel: Channel) -> None:
     # No copy may stay here: while one is open, a dead supervisor would leave its workers waiting for ever.
     channel.send("mounted", [device])
     os.close(device)
-    taken = _take_from_host(plan)
+    taken = _take_from_host(plan, lent)
 
     with step("become the worker's user"):
         os.setresgid(who.gid, who.gid, who.gid)
@@ -82,30 +83,35 @@ def link_into_home(plan: Plan) -> None:
                 os.symlink(target, link)
 
 
-def _take_from_host(plan: Plan) -> dict[str, int]:
+def _take_from_host(plan: Plan, lent: dict[str, int]) -> dict[str, int]:
     """A detached mount for each path in the view that shows something of the host's."""
     taken = {}
     for path in DEVICES:
         taken[path] = _bind(path, READ_ONLY | NO_SUID | NO_EXEC)
     for path in plan.runtime.files:
-        taken[path] = _bind(path, READ_ONLY | _PLAIN)
+        taken[path] = lent[path] if path in lent else _bind(path, READ_ONLY | _PLAIN)
     if plan.kept_home:
         taken[HOME] = _bind(plan.kept_home, _PLAIN)
-    with step("make an empty layer"):
-        empty = mounts.new("tmpfs", READ_ONLY | _PLAIN, mode="0755", uid=plan.who.uid, gid=plan.who.gid)
-        mounts.attach(empty, _STAGE)
     for path in plan.runtime.folders:
         with step(f"mount {path}"):
-            source = files.pin_exact(path)
-            try:
-                taken[path] = mounts.overlay(source, empty)
-            except OSError:
-                _require_no_channels(path)
-                taken[path] = mounts.clone(source, READ_ONLY | _PLAIN)
-            os.close(source)
-    os.close(empty)
-    mounts.detach(_STAGE)
+            taken[path] = _take_folder(plan, path, lent.get(path))
     return taken
+
+
+def _take_folder(plan: Plan, path: str, lent: int | None) -> int:
+    with ExitStack() as undo:
+        source = files.pin_exact(path) if lent is None else lent
+        undo.callback(os.close, source)
+        empty = mounts.new("tmpfs", READ_ONLY | _PLAIN, mode="0755", uid=plan.who.uid, gid=plan.who.gid)
+        undo.callback(os.close, empty)
+        for layer in (empty,) if lent is None else (lent, empty):  # before Linux 6.15, a layer must be attached
+            mounts.attach(layer, _STAGE)
+            undo.callback(mounts.detach, _STAGE)
+        try:
+            return mounts.overlay(source, empty)
+        except OSError:
+            _require_no_channels(source, path)
+            return mounts.clone(source, READ_ONLY | _PLAIN)
 
 
 def _bind(path: str, attributes: int) -> int:
@@ -117,12 +123,15 @@ def _bind(path: str, attributes: int) -> int:
             os.close(source)
 
 
-def _require_no_channels(top: str) -> None:
+def _require_no_channels(source: int, path: str) -> None:
     """Where overlayfs can't be used, a plain bind will do only if it leads to no host socket or FIFO."""
+    top = files.by_descriptor(source)
     for folder, _, names in os.walk(top):
         for name in names:
-            if stat.S_IFMT(os.lstat(f"{folder}/{name}").st_mode) in (stat.S_IFSOCK, stat.S_IFIFO):
-                raise OSError(0, f"it holds the socket or FIFO {folder}/{name}, and overlayfs can't cover it")
+            with suppress(FileNotFoundError, PermissionError):  # out of the worker's reach too
+                if stat.S_IFMT(os.lstat(f"{folder}/{name}").st_mode) in (stat.S_IFSOCK, stat.S_IFIFO):
+                    found = paths.rebase(f"{folder}/{name}", top, path)
+                    raise OSError(errno.ENOTSUP, f"it holds the socket or FIFO {found}, and overlayfs can't cover it")
 
 
 def _make_scratch(plan: Plan, exclude: set[str]) -> dict[str, int]:

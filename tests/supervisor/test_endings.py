@@ -1,0 +1,127 @@
+"""Exit statuses and signals."""
+
+import os
+import signal
+
+import pytest
+
+from support.launching import CHIO_RUN, descendants, ending, hear_all, running, shell, status_of, wait_until
+from support.project import TIMEOUT, ok
+
+WAIT = "print('ready'); input()"
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "ended_by"),
+    [
+        ("exit 255", 255, "exit"),
+        ("exit 125", 125, "exit"),
+        ("kill -9 $$", 137, "signal"),
+        ("kill -SEGV $$", 139, "signal"),
+    ],
+)
+def test_the_commands_status_passes_through(project, script, status, ended_by):
+    result = project.sh(script, "-q")
+    assert (result.returncode, result.stderr) == (status, "")
+    assert ending(project) == {"status": status, "ended_by": ended_by}
+
+
+@pytest.mark.parametrize(
+    ("command", "status", "said"),
+    [
+        ("no-such-command", 127, "command not found"),
+        ("./missing", 127, "command not found"),
+        ("./plain", 126, "Permission denied"),
+        ("./folder", 126, "Permission denied"),
+    ],
+)
+def test_a_command_that_cannot_start_gets_a_shells_status(project, command, status, said):
+    project.write("plain", "true")
+    project.write("folder/file")
+    result = project.run("--", command)
+    assert result.returncode == status
+    [line] = result.stderr.splitlines()
+    assert command in line
+    assert said in line
+
+
+def test_a_script_without_an_interpreter_line_runs_in_the_shell(project):
+    project.write("script", 'echo "$1"', mode=0o755)
+    assert ok(project.run("--", "./script", "a \udcff")).stdout == "a \udcff\n"
+
+
+def test_a_start_outside_the_grant_is_the_sandboxs_failure(project):
+    project.write("chio.toml")
+    folder = project.write("private/file").parent
+    result = project.sh("true", "--allow", "/workspace/src:read", cwd=folder)
+    assert result.returncode == 125
+    assert f"can't start in {folder}" in result.stderr
+
+
+def test_signals_are_passed_on(each_user):
+    numbers = [signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2]
+    source = """
+        import signal
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        print("ready")
+        while True:
+            print(int(signal.sigwait(signal.valid_signals())))
+    """
+    with running(each_user.start_python(source, preexec_fn=hear_all)) as run:
+        assert run.stdout.readline() == "ready\n"
+        for number in numbers:
+            run.send_signal(number)
+            assert int(run.stdout.readline()) == number
+
+
+def test_a_worker_ended_by_a_signal_leaves_a_whole_log(project):
+    with running(project.start_python(WAIT)) as run:
+        run.stdout.readline()
+        run.terminate()
+        assert run.wait(TIMEOUT) == 143
+    ok(project.ctl("verify"))
+
+
+def test_stopping_chio_run_stops_every_worker(project):
+    source = """
+        import os, signal
+        if os.fork() == 0:
+            os.setsid()
+            print("ready")
+            signal.pause()
+        input()
+    """
+    with running(project.start_python(source, process_group=0, preexec_fn=hear_all)) as run:
+        run.stdout.readline()
+        everyone = [run.pid, *descendants(run.pid)[2:]]
+        assert len(everyone) == 3
+        run.send_signal(signal.SIGTSTP)
+        wait_until(lambda: all(status_of(pid)["State"][0] == "T" for pid in everyone))
+        run.send_signal(signal.SIGCONT)
+        run.communicate("on\n", timeout=TIMEOUT)
+        assert run.returncode == 0
+
+
+def test_processes_left_behind_end_with_the_command(each_user):
+    script = "(trap '' TERM HUP; exec setsid sleep 1000) & echo ready; read x"
+    with running(each_user.start(CHIO_RUN, "--", "sh", "-c", script, stdin=-1)) as run:
+        run.stdout.readline()
+        tree = descendants(run.pid)
+        assert len(tree) == 4
+        run.communicate("end\n", timeout=TIMEOUT)
+    assert run.returncode == 0
+    assert not [pid for pid in tree if os.path.exists(f"/proc/{pid}")]
+
+
+@pytest.mark.parametrize("victim", [0, 1], ids=["anchor", "init"])
+def test_the_death_of_a_helper_is_the_sandboxs_failure(project, victim):
+    with running(project.start_python(WAIT)) as run:
+        run.stdout.readline()
+        os.kill(descendants(run.pid)[victim], signal.SIGKILL)
+        assert run.wait(TIMEOUT) == 125
+        assert "killed from outside" in run.stderr.read()
+    ok(project.ctl("verify"))
+
+
+def test_a_caller_that_ignores_sigchld_still_gets_the_status(project):
+    assert shell(project, "trap '' CHLD; exec chio-run -- sh -c 'exit 7'").returncode == 7

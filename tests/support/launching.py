@@ -1,0 +1,71 @@
+"""Helpers for tests of the launcher and the supervisor."""
+
+import contextlib
+import signal
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+from support.project import BIN, TIMEOUT
+
+CHIO_RUN = BIN / "chio-run"
+
+
+def on_altered_host(project, setup, *command, **options):
+    """See altered_host.py for what `setup` can do."""
+    script = Path(__file__).with_name("altered_host.py")
+    return project.native(sys.executable, "-I", script, textwrap.dedent(setup), *command, **options)
+
+
+def shell(project, script, **options):
+    """A native shell, for pipelines and redirections around chio-run."""
+    return project.native("bash", "-c", textwrap.dedent(script), **options)
+
+
+def limits(project, **values):
+    """Flags for the limits that only a file can set."""
+    lines = "".join(f"{name} = {value!r}\n" for name, value in values.items())
+    return "--config", project.write("../limits.toml", f"[limits]\n{lines}")
+
+
+def ending(project):
+    """What the last run's exit receipt says."""
+    return project.receipts()[-1]["action"]["parameters"]
+
+
+def hear_all():
+    """For preexec_fn: tests that were started in the background of a script inherit ignored signals."""
+    for name in ("SIGINT", "SIGQUIT", "SIGHUP", "SIGTSTP", "SIGTTIN", "SIGTTOU"):
+        signal.signal(getattr(signal, name), signal.SIG_DFL)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + TIMEOUT
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.01)
+    return result
+
+
+@contextlib.contextmanager
+def running(process):
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def descendants(pid):
+    """Parents come before their children."""
+    try:
+        children = [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+    except (FileNotFoundError, ProcessLookupError):
+        return []
+    return [found for child in children for found in (child, *descendants(child))]
+
+
+def status_of(pid):
+    rows = (line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return {name: value.split() for name, value in rows}
