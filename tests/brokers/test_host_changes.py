@@ -89,3 +89,37 @@ def test_a_name_may_change_its_kind(project):
         project.write("was-file/file", "in a folder")
         assert worker("Path('was-folder').read_text()") == "a file"
         assert worker.eventually("attempt(Path('was-file/file').read_text) == 'in a folder'")
+
+
+def test_an_open_never_fails_because_the_host_keeps_replacing_the_file(project):
+    file = project.write("file", "whole")
+    with confined(project) as worker:
+        worker.do(
+            """
+            seen = set()
+            def keep_reading():
+                seen.update(attempt(lambda: os.stat('file') and Path('file').read_text()) for _ in range(150))
+            threads = [threading.Thread(target=keep_reading) for _ in range(4)]
+            """
+        )
+        worker.send("[t.start() for t in threads]; [t.join() for t in threads]; os.mkdir('done'); seen")
+        while not (project.workspace / "done").exists() and worker.process.poll() is None:
+            project.write("draft", "whole").rename(file)
+        assert worker.receive() == {"whole"}
+
+
+def test_an_open_finds_the_new_file_after_the_old_one_was_used(project):
+    log = project.write("log", "old")
+    with confined(project) as worker:
+        worker.do("old = os.open('log', os.O_RDWR)")
+        log.rename(project.workspace / "log.1")
+        project.write("log", "new")
+        assert worker("os.read(old, 9), os.listxattr(old), Path('log').read_text()") == (b"old", [], "new")
+
+
+def test_a_folder_that_the_host_opens_up_again_can_be_used(each_user):
+    each_user.write("outer/inner/file", "text")
+    with confined(each_user) as worker:
+        worker.do("os.chdir('outer/inner'); os.chmod('..', 0)")
+        (each_user.workspace / "outer").chmod(0o755)
+        assert worker("Path('file').read_text()") == "text"

@@ -39,6 +39,7 @@ class Contents:
     def create(self, request: Request, folder: Node, flags: int, mode: int, name: str) -> bytes:
         tree = self._tree
         self._require_room()
+        self._sent_back.pop(request.pid, None)
         path = tree.name_of(folder, name)
         if folder.resource and tree.kernel.sees(path) and tree.host.status(path, folder.resource):
             # The host made it while Linux still remembered it as absent.
@@ -100,6 +101,8 @@ class Contents:
                 os.ftruncate(handle.fd, 0)
             if handle.writes:
                 self._tree.provenance.note_writer_closed(os.fstat(handle.fd))
+            if handle.node.is_orphan and self._tree.nodes.held(handle.node) is None:
+                self._tree.nodes.keep(handle.node, handle.fd)
         finally:
             self._locks.release(handle)
         return b""
@@ -114,23 +117,20 @@ class Contents:
         try:
             with self._tree.pin(node) as pinned:
                 status = pinned.status
-        except FileNotFoundError:
-            if is_retry:
-                raise
-            self._send_back(request, node)
-            raise host.error(errno.ESTALE) from None  # so that O_CREAT gets its chance
+            seen = host.inode_of(status), (status.st_size, status.st_mtime_ns)
+            if seen == (node.inode, node.version) and not node.is_orphan:
+                return
         except PermissionError:
             return  # admission comes first, and the open then fails the same way
-        if node.inode != host.inode_of(status) or node.version != (status.st_size, status.st_mtime_ns):
-            self._tree.connection.expire_attributes(node.id)
-            if not is_retry:
-                self._send_back(request, node)
-                raise host.error(errno.ESTALE)
-
-    def _send_back(self, request: Request, node: Node) -> None:
-        self._sent_back[request.pid] = node.path
-        if len(self._sent_back) > _MAX_AWAITED_RETRIES:
-            del self._sent_back[next(iter(self._sent_back))]
+        except OSError as failure:
+            if failure.errno not in (errno.ENOENT, errno.ESTALE) or (is_retry and not node.is_orphan):
+                raise
+        self._tree.connection.expire_attributes(node.id)
+        if not is_retry:
+            self._sent_back[request.pid] = node.path
+            if len(self._sent_back) > _MAX_AWAITED_RETRIES:
+                del self._sent_back[next(iter(self._sent_back))]
+            raise host.error(errno.ESTALE)
 
     def _follow_copy(self, node: Node, copy: Pinned) -> None:
         """The name has an inode of its own now. Its readers must see the changes, and keep their locks."""
@@ -149,7 +149,7 @@ class Contents:
         tree.kernel.admit(_open_call(tree.name_of(named), needs, flags))
         if named is not node and tree.kernel.judges_content(named.path):
             raise host.error(errno.EACCES)  # its writes would be judged under the name that has gone
-        with tree.pin_for_change(named, needs) if needs & os.W_OK else tree.pin(node) as pinned:
+        with tree.pin_for_change(named, needs) if needs & os.W_OK else self._pin_to_read(node) as pinned:
             if not stat.S_ISREG(pinned.status.st_mode):
                 raise host.error(errno.ESTALE)
             if flags & fuse.OPEN_FOR_EXEC:
@@ -163,6 +163,14 @@ class Contents:
             fd = files.reopen(pinned.fd, _host_flags(flags) | (0 if defers else flags & os.O_TRUNC))
         node.inode = host.inode_of(pinned.status)
         return self._register(node, fd, flags, pinned.status, owes_truncation=defers)
+
+    def _pin_to_read(self, node: Node) -> Pinned:
+        try:
+            return self._tree.pin(node)
+        except OSError:
+            if not node.is_orphan:
+                raise
+            return self._tree.pin(node)  # the host replaced it during this very open, which may have either file
 
     def _register(
         self, node: Node, fd: int, flags: int, status: os.stat_result, owes_truncation: bool = False

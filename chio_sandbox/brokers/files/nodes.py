@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.view import Entry, Resource
 from chio_sandbox.kernel import paths
-from chio_sandbox.linux import fuse
+from chio_sandbox.linux import files, fuse
 
 
 @dataclass(slots=True, eq=False)
@@ -82,11 +82,11 @@ class Nodes:
         return [node for node in self._by_id.values() if node.inode == inode and not node.is_orphan]
 
     def keep(self, node: Node, fd: int) -> None:
-        """Hold on to the file of a name that the worker removed, until Linux forgets it.
+        """Hold on to the file of a name that has gone, until Linux forgets it.
 
         Another process may be between its look-up and its open, or hold the file in a way that opens nothing.
         """
-        self._kept[node] = os.dup(fd)
+        self._kept[node] = files.reopen(fd, os.O_PATH)
         if len(self._kept) > self._max_kept:
             os.close(self._kept.pop(next(iter(self._kept))))
 

@@ -77,7 +77,7 @@ class Tree:
             if (held := self.nodes.held(node)) is None:
                 raise host.error(errno.ENOENT)
             return Pinned(os.dup(held))
-        if self._has_closed_folders:
+        if self._has_closed_folders and self._is_root:
             self._require_searchable(node.parent)
         pinned = self.host.pin(node.path, node.resource)
         if self.is_same_file(node, pinned.status):
@@ -231,7 +231,8 @@ class Tree:
     def _require_searchable(self, folder: Node | None) -> None:
         while folder:
             if not folder.mode & stat.S_IXUSR and folder.resource:
-                raise host.error(errno.EACCES)
+                with self.host.pin(folder.path, folder.resource) as pinned:
+                    self.require_mode(pinned.status, os.X_OK)
             folder = folder.parent
 
     def _unshare(self, node: Node, original: Pinned) -> Pinned:
