@@ -36,13 +36,15 @@ class Relay:
         self._stop, self._stopper = os.pipe()
         self._threads: list[threading.Thread] = []
         self.claim_terminal()
+        self.copy_size()
         for number in (1, 2):
             if str(number) in ends:
                 self._start(self._copy_output, ends[str(number)], number)
         if self._master is not None:
             self._start(self._copy_output, os.dup(self._master), self._screen)
         if plan.kinds[0] == "terminal":
-            self._start(self._copy_keys, self._master)
+            # Never waited for: a pager can take the key that woke it, leaving it in a read until the next one.
+            threading.Thread(target=self._copy_keys, args=[ends["terminal"]], daemon=True).start()
         elif "0" in ends:
             self._start(self._copy_input, ends["0"])
 
@@ -52,7 +54,11 @@ class Relay:
             if self._plan.is_interactive and self._saved_modes is None and _is_foreground():
                 self._saved_modes = termios.tcgetattr(0)
                 tty.setraw(0, termios.TCSADRAIN)
-        self.copy_size()
+                # A job that began in the background may have copied the modes of the shell's line editor.
+                is_stale = self._saved_modes != self._plan.modes
+                if is_stale and self._master is not None and termios.tcgetattr(self._master) == self._plan.modes:
+                    termios.tcsetattr(self._master, termios.TCSANOW, self._saved_modes)
+                self.copy_size()
 
     def release_terminal(self) -> None:
         with suppress(termios.error):
@@ -77,11 +83,8 @@ class Relay:
                     thread.join(_WAIT_SECONDS)
         finally:
             self.release_terminal()
-        for fd in (self._stop, self._master):
-            if fd is not None:
-                os.close(fd)
 
-    def _start(self, copy: Callable[..., None], *fds: int | None) -> None:
+    def _start(self, copy: Callable[..., None], *fds: int) -> None:
         self._threads.append(threading.Thread(target=copy, args=fds, daemon=True))
         self._threads[-1].start()
 

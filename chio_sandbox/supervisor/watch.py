@@ -74,6 +74,8 @@ class Watch:
                 if self._give_up_at and now > self._give_up_at:
                     break
                 self._check_limits(now)
+                if self.relay:  # no signal tells a running job that it has come to the foreground
+                    self.relay.claim_terminal()
                 next_tick = now + _TICK_SECONDS
         self._check_memory()
         self._end("failure", "the sandbox's first process was killed from outside")
@@ -94,7 +96,9 @@ class Watch:
             if relay.progress != progress:
                 progress, moved_at = relay.progress, now
             for number in self._caught():
-                if number in _ENDING:
+                if number == signal.SIGTSTP:  # a shell waits until all of a pipeline has stopped
+                    self._suspend()
+                elif number in _ENDING:
                     if not was_cut_short:
                         outcome.ended_by, outcome.status = "signal", 128 + number
                     return False
@@ -165,11 +169,10 @@ class Watch:
                 self._send(number)
             elif number == signal.SIGTSTP:
                 self._suspend()
-            else:
-                if self.relay:
-                    self.relay.claim_terminal()
-                if number == signal.SIGCONT:  # the command may have stopped itself
-                    self._send(number)
+            elif number == signal.SIGCONT:  # the command may have stopped itself
+                self._send(number)
+            elif self.relay:
+                self.relay.copy_size()
 
     def _suspend(self) -> None:
         self._send(signal.SIGSTOP)

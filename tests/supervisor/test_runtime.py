@@ -89,12 +89,12 @@ def test_a_virtualenv_in_a_private_temporary_folder_needs_no_flag(project_in_tmp
 
 def test_the_systems_private_files_stay_private_even_from_roots_worker(project):
     setup = """
-        tmpfs("/usr/local")
+        tmpfs("/usr/src")
         for name, mode in (("public", 0o644), ("private", 0o600 if os.geteuid() == 0 else 0)):
-            Path("/usr/local", name).write_text(name)
-            Path("/usr/local", name).chmod(mode)
+            Path("/usr/src", name).write_text(name)
+            Path("/usr/src", name).chmod(mode)
     """
-    result = on_altered_host(project, setup, CHIO_RUN, "--", "cat", "/usr/local/public", "/usr/local/private")
+    result = on_altered_host(project, setup, CHIO_RUN, "--", "cat", "/usr/src/public", "/usr/src/private")
     assert result.stdout == "public"
     assert "Permission denied" in result.stderr
 

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from chio_sandbox.linux.pipes import unread_bytes
-from support.launching import CHIO_RUN, descendants, ending, running, shell, wait_until
+from support.launching import CHIO_RUN, descendants, ending, hear_all, running, shell, status_of, wait_until
 from support.project import TIMEOUT, ok
 
 NOISE = random.Random(1).randbytes(3 << 20)
@@ -114,11 +114,16 @@ def test_a_stalled_reader_does_not_outlast_the_timeout(project):
         assert run.wait(TIMEOUT) == 124
 
 
-def test_a_signal_ends_the_wait_for_a_stalled_reader_and_the_log_is_sealed(project):
+def test_signals_stop_and_end_the_wait_for_a_stalled_reader(project):
     source = "import fcntl, os; fcntl.fcntl(1, fcntl.F_SETPIPE_SZ, 1 << 20); os.write(1, bytes(1 << 20))"
-    with running(project.start(CHIO_RUN, "--", sys.executable, "-c", source)) as run:
+    with running(
+        project.start(CHIO_RUN, "--", sys.executable, "-c", source, process_group=0, preexec_fn=hear_all)
+    ) as run:
         wait_until(lambda: unread_bytes(run.stdout.fileno()))
         wait_until(lambda: not descendants(run.pid))
+        run.send_signal(signal.SIGTSTP)
+        wait_until(lambda: status_of(run.pid)["State"][0] == "T")
+        run.send_signal(signal.SIGCONT)
         run.terminate()
         assert run.wait(TIMEOUT) == 128 + signal.SIGTERM
     assert ending(project) == {"ended_by": "signal", "status": 143}

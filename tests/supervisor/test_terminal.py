@@ -118,6 +118,17 @@ def test_a_background_job_runs_on_and_leaves_the_keys_to_the_shell(project, term
         assert terminal.expect(r"status \d+\r").endswith("status 7\r")
 
 
+def test_a_background_job_takes_the_terminal_when_brought_forward(project, terminal):
+    project.write("job", "echo started; read x; echo got $x")
+    with terminal.start_shell(project):
+        terminal.type("stty -echo; chio-run -q -- sh job &\r")  # as a line editor would leave it
+        terminal.expect("started")
+        terminal.type("stty echo; fg\r")
+        wait_until(lambda: not terminal.modes()[3] & termios.ICANON)
+        terminal.type("on\r")
+        assert terminal.expect("got on").endswith("\non\r\ngot on")
+
+
 def test_in_a_pipeline_the_terminal_keeps_its_modes_and_lines_still_arrive(project, terminal):
     project.write("job", "test -t 0 -a ! -t 1 && echo started; cat")
     with terminal.start(project, "sh", "-c", "chio-run -q -- sh job | tee ../out") as run:

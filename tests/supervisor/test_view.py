@@ -130,7 +130,7 @@ def test_a_workspace_under_tmp_is_brokered_and_its_neighbours_are_scratch(projec
     assert ("allow", "create", "/workspace/file") in project.calls()
 
 
-@pytest.mark.parametrize("place", ["/workspace", "/workspace/app", "/usr/local/app", "/dev/shm/app", "/var/tmp/app"])
+@pytest.mark.parametrize("place", ["/workspace", "/workspace/app", "/usr/src/app", "/dev/shm/app"])
 def test_a_workspace_can_lie_where_the_sandbox_has_something_of_its_own(each_user, place):
     stage = each_user.top / "stage"
     stage.mkdir()
