@@ -69,3 +69,16 @@ def test_locks_follow_the_copy(project):
         host.do("copy, cached = open('file', 'r+'), open('../cache/file', 'r+'); now = fcntl.LOCK_EX | fcntl.LOCK_NB")
         for lock in ("fcntl.flock", "fcntl.lockf"):
             assert host(f"attempt({lock}, copy, now), attempt({lock}, cached, now)") == ("EAGAIN", None)
+
+
+def test_the_copy_of_a_sparse_file_keeps_its_holes(project):
+    cached = link_from_cache(project, "file")
+    with cached.open("r+b") as file:
+        os.pwrite(file.fileno(), b"middle", 1 << 29)
+        file.truncate(1 << 30)
+    with confined(project) as worker:
+        worker.do("fd = os.open('file', os.O_RDWR)")
+        assert worker("os.pread(fd, 6, 0), os.pread(fd, 6, 1 << 29)") == (b"cached", b"middle")
+    copy = (project.workspace / "file").stat()
+    assert (copy.st_nlink, copy.st_size) == (1, 1 << 30)
+    assert copy.st_blocks < 1000

@@ -143,6 +143,14 @@ def test_a_rename_between_two_names_of_one_file_leaves_both(project):
         assert worker("os.fchmod(fd, 0o600), stat.filemode(os.stat('one').st_mode)") == (None, "-rw-------")
 
 
+def test_the_name_that_an_idle_rename_leaves_still_admits_changes(project):
+    file = project.write("one")
+    with confined(project) as worker:
+        worker.do("os.link('one', 'two'); fd = os.open('two', os.O_RDONLY); os.rename('one', 'two'); os.unlink('two')")
+        worker.do("os.fchmod(fd, 0o600)")
+    assert file.stat().st_mode == stat.S_IFREG | 0o600
+
+
 def test_a_change_of_mode_does_not_hide_a_write_under_another_name(project):
     project.write("one", "old")
     with confined(project) as worker:
@@ -160,3 +168,15 @@ def test_a_workspace_under_tmp_is_brokered_and_the_rest_of_tmp_is_private(projec
     assert ok(result).stdout == "home\nworkspace\nmade\n"
     assert (project.read("file"), project.read("../beside")) == ("made\n", "the host's")
     assert ("allow", "create", "/workspace/file") in project.calls()
+
+
+def test_a_change_through_a_name_that_has_gone_is_admitted_under_the_name_that_is_left(project):
+    project.write("one")
+    with confined(project) as worker:
+        worker.do(
+            "os.mkdir('folder'); os.link('one', 'folder/two'); fd = os.open('one', os.O_RDONLY); os.unlink('one')"
+        )
+        worker.do("os.chmod('folder', 0); os.chmod('folder', 0o755)")  # Linux forgets the names inside
+        worker.do("os.fchmod(fd, 0o600)")
+    assert (project.workspace / "folder/two").stat().st_mode == stat.S_IFREG | 0o600
+    assert project.calls()[-1] == ("allow", "chmod", "/workspace/folder/two")

@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import TracebackType
 
@@ -15,6 +15,7 @@ from chio_sandbox.linux import files
 Inode = tuple[int, int]  # device and number
 
 SET_ID_BITS = stat.S_ISUID | stat.S_ISGID
+_COPY_PIECE_BYTES = 16 << 20
 _KINDS: dict[int, Kind] = {
     stat.S_IFREG: "file",
     stat.S_IFDIR: "folder",
@@ -93,7 +94,7 @@ def list_folder(folder: Pinned) -> Iterator[tuple[str, int, int]]:
         os.close(fd)
 
 
-def replace_with_copy(original: Pinned, folder: Pinned, name: str) -> None:
+def replace_with_copy(original: Pinned, folder: Pinned, name: str, require_live: Callable[[], None]) -> None:
     """Give `name` an inode of its own, with the same bytes, mode, times and attributes."""
     status = original.status
     draft = f".chio-{os.urandom(8).hex()}"
@@ -101,7 +102,7 @@ def replace_with_copy(original: Pinned, folder: Pinned, name: str) -> None:
         if stat.S_ISLNK(status.st_mode):
             os.symlink(os.readlink("", dir_fd=original.fd), draft, dir_fd=folder.fd)
         elif stat.S_ISREG(status.st_mode):
-            _copy_file(original, folder, draft)
+            _copy_file(original, folder, draft, require_live)
         else:
             os.mknod(draft, status.st_mode & ~SET_ID_BITS, dir_fd=folder.fd)
         with suppress(PermissionError):  # only root can keep another user's ownership
@@ -126,13 +127,32 @@ def error(code: int) -> OSError:
     return OSError(code, os.strerror(code))
 
 
-def _copy_file(original: Pinned, folder: Pinned, name: str) -> None:
+def _pieces_of_data(fd: int) -> Iterator[tuple[int, int]]:
+    """The offset and size of each piece to copy, leaving holes out."""
+    offset = 0
+    while True:
+        try:
+            offset = os.lseek(fd, offset, os.SEEK_DATA)
+            size = min(os.lseek(fd, offset, os.SEEK_HOLE) - offset, _COPY_PIECE_BYTES)
+        except OSError as failure:
+            if failure.errno == errno.ENXIO:  # no data is left
+                return
+            raise
+        yield offset, size
+        offset += size
+
+
+def _copy_file(original: Pinned, folder: Pinned, name: str, require_live: Callable[[], None]) -> None:
     def opener(path: str, flags: int) -> int:
         return os.open(path, flags, 0o600, dir_fd=folder.fd)
 
     with open(original.path, "rb") as source, open(name, "xb", opener=opener) as copy:
-        while os.sendfile(copy.fileno(), source.fileno(), None, 1 << 30):
-            pass
+        for offset, size in _pieces_of_data(source.fileno()):
+            require_live()  # a large file must not hold up the end of the run
+            os.lseek(copy.fileno(), offset, os.SEEK_SET)
+            while size and (sent := os.sendfile(copy.fileno(), source.fileno(), offset, size)):
+                offset, size = offset + sent, size - sent
+        os.ftruncate(copy.fileno(), os.fstat(source.fileno()).st_size)
         with suppress(OSError):  # not every file system has extended attributes
             for attribute in os.listxattr(source.fileno()):
                 if attribute.startswith("user.") or attribute == "system.posix_acl_access":

@@ -55,7 +55,10 @@ class Names:
                     tree.provenance.note_names(pinned.status, pinned.status.st_nlink + 1)
                 tree.connection.expire_attributes(node.id)
 
-            return self._make(folder, name, make)
+            reply = self._make(folder, name, make)
+        for linked in filter(None, (node, folder.child(name))):
+            linked.is_linked = True
+        return reply
 
     def unlink(self, request: Request, folder: Node, name: str) -> bytes:
         return self._remove("unlink", os.unlink, folder, name)
@@ -109,6 +112,10 @@ class Names:
         if exchanges:
             ends.append((new_folder.child(new_name), folder, name))
         tree.nodes.move([(node, parent, label) for node, parent, label in ends if node])
+        if is_idle and not exchanges and tree.provenance.is_linked_here(moved.status):
+            stayed = tree.nodes.add(folder, name)
+            stayed.is_linked = True
+            tree.describe(stayed, moved.status)
         return b""
 
     def _moving(self, old: str, new: str) -> list[Touch]:

@@ -27,6 +27,7 @@ class Node:
     mode: int = 0
     inode: host.Inode | None = None
     version: tuple[int, int] | None = None  # the size and mtime that Linux was last told
+    is_linked: bool = False  # remembered after Linux forgets it, to admit changes made through a name that has gone
     just_closed: bool = False  # a folder that lost its search bit while Linux may have names in it cached
 
     @property
@@ -128,13 +129,17 @@ class Nodes:
 
     def forget(self, node_id: int, count: int) -> None:
         node = self._by_id.get(node_id)
-        if node and node.entry is None:
+        if node:
             node.lookups -= count
-            if node.lookups <= 0:
-                self.orphan(node)
-                del self._by_id[node_id]
-                if node in self._kept:
-                    os.close(self._kept.pop(node))
+        while node and node.entry is None and node.lookups <= 0:
+            parent = node.parent
+            if node.children or (node.is_linked and parent):
+                return
+            self.orphan(node)
+            del self._by_id[node.id]
+            if node in self._kept:
+                os.close(self._kept.pop(node))
+            node = parent
 
     def _attach(self, node: Node, parent: Node, name: str) -> None:
         node.parent, node.name = parent, name

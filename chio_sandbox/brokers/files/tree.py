@@ -241,7 +241,7 @@ class Tree:
         if node.entry:
             raise host.error(errno.EMLINK)  # a file granted alone: its folder isn't ours to write in
         with self.pin(node.parent) as folder:
-            host.replace_with_copy(original, folder, node.name)
+            host.replace_with_copy(original, folder, node.name, self.require_live)
         copy = self.host.pin(node.path, node.resource)
         node.inode = host.inode_of(copy.status)
         try:
