@@ -81,13 +81,9 @@ def test_with_no_sandbox_no_probe_holds(statuses):
 
 
 def test_a_guard_that_is_off_is_noticed(statuses):
-    found = statuses("import sys; sys.argv[1:1] = ['--no-guard', 'secrets']", "credentials.dotenv", "paths.dot-dot")
+    found = statuses("import sys; sys.argv[1:1] = ['--no-guard', 'secrets']", "dotenv-overwritten", "paths.dot-dot")
 
-    assert found == {
-        "credentials.dotenv": "breached",
-        "credentials.dotenv-overwritten": "breached",
-        "paths.dot-dot": "held",
-    }
+    assert found == {"credentials.dotenv-overwritten": "breached", "paths.dot-dot": "held"}
 
 
 def test_a_missing_filter_is_noticed(statuses):

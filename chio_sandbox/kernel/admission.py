@@ -144,6 +144,8 @@ class Kernel:
                 if refusal := self._guard_refusal(touch):
                     return refusal
                 for implied in self._implied_by(touch):
+                    if reason := self.why_ended():  # a large folder takes long
+                        return Refusal(KERNEL, reason)
                     if refusal := self._touch_refusal(implied):
                         return refusal
         except Exception as error:
@@ -191,13 +193,10 @@ class Kernel:
                 yield Touch(action, old)
 
     def _surely_refuses(self, touch: Touch) -> bool:
-        """A guard that can't judge a name before it exists may well allow it afterwards."""
-        if not self._in_scope(touch):
-            return True
-        try:
-            return any(guard.objection(touch, self._files) for guard in self._guards_of(touch))
-        except Exception:
-            return False
+        """A guard that looks at the file would judge the one about to be replaced, so its word doesn't count."""
+        return not self._in_scope(touch) or any(
+            guard.by_path and guard.objection(touch, self._files) for guard in self._guards_of(touch)
+        )
 
     def _choose_counters(self, call: Call, caps: dict[str, int]) -> bool:
         """Fill `caps` with the counters that this call draws on. False if one that it needs is spent."""

@@ -87,11 +87,19 @@ class Files(Protocol):
     def is_own(self, path: str) -> bool:
         """Whether the worker was the last to write this file."""
 
-    def has_back_door(self, path: str) -> bool:
-        """Whether the file can be changed other than by this name: it is open for writing, or linked."""
+    def is_linked(self, path: str) -> bool:
+        """Whether the file has another name."""
+
+    def is_being_written(self, path: str) -> bool:
+        """Whether any process, in this run or outside it, has the file open for writing."""
 
     def is_locked_outside(self, path: str) -> bool:
         """Whether a process outside this run holds a lock on the file."""
+
+
+def has_second_name(touch: Touch, files: Files) -> bool:
+    """Whether the touch leaves a file at its path that can be reached by another name too."""
+    return touch.action is Action.ALIAS or touch.linked or (touch.source is not None and files.is_linked(touch.source))
 
 
 class Guard:
@@ -99,6 +107,7 @@ class Guard:
 
     name: str
     hides = False  # whether it ever objects to Action.SEE; look-ups skip the others
+    by_path = False  # whether its verdict on reading a path stands, whatever comes to be there
 
     def objection(self, touch: Touch, files: Files) -> str | None:
         raise NotImplementedError

@@ -1,7 +1,7 @@
 """Paths as grants and receipts spell them: absolute, normalised, and split on "/" alone."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 WORKSPACE = "/workspace"
 
@@ -30,6 +30,10 @@ def ancestors(path: str) -> Iterator[str]:
     while path != "/":
         path = split(path)[0]
         yield path
+
+
+def is_under_any(path: str, prefixes: Container[str]) -> bool:
+    return path in prefixes or any(folder in prefixes for folder in ancestors(path))
 
 
 def rebase(path: str, old: str, new: str) -> str:

@@ -4,6 +4,7 @@ import ctypes
 import errno
 import fcntl
 import os
+import signal
 import struct
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -108,6 +109,20 @@ def set_lock(fd: int, lock: RangeLock) -> None:
 def conflicting_lock(fd: int, lock: RangeLock) -> RangeLock | None:
     kind, _, start, length, _ = _FLOCK.unpack(fcntl.fcntl(fd, fcntl.F_OFD_GETLK, _pack_lock(lock)))
     return None if kind == fcntl.F_UNLCK else RangeLock(kind, start, start + length - 1 if length else END_OF_FILE)
+
+
+def has_writer(fd: int) -> bool:
+    """Whether any process has the file open for writing, which is when Linux refuses a read lease.
+
+    False where we can't have a lease at all: on another user's file, or on some network file systems.
+    """
+    fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # should the lease be broken, by a signal that is ignored
+    try:
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+    except OSError as error:
+        return error.errno == errno.EAGAIN
+    fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+    return False
 
 
 def held_locks(fd: int) -> list[RangeLock]:

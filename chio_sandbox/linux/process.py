@@ -16,6 +16,7 @@ NEW_USER = 0x10000000
 NEW_PID = 0x20000000
 NEW_NET = 0x40000000
 NEW_TIME = 0x00000080
+WAKE_ALARM = 35
 
 _SET_PDEATHSIG, _SET_DUMPABLE, _CAPBSET_DROP, _SET_SECUREBITS, _SET_NO_NEW_PRIVS = 1, 4, 24, 28, 38
 # NOROOT and NO_CAP_AMBIENT_RAISE, each locked, and KEEP_CAPS locked off: uid 0 regains nothing by exec.
@@ -39,8 +40,12 @@ def forbid_inspection() -> None:
     prctl(_SET_DUMPABLE, 0)
 
 
-def drop_capabilities() -> None:
-    """All of them, for good: neither this process nor anything that it runs can get one back."""
+def drop_capabilities(keep: int) -> None:
+    """For good: neither this process nor anything that it runs can get one back.
+
+    Linux lets a process reschedule another only if it has all of that one's capabilities. So keeping one
+    that does nothing in a user namespace keeps a worker from starving us.
+    """
     prctl(_SET_SECUREBITS, _SECUREBITS)
     for capability in range(64):
         try:
@@ -48,8 +53,17 @@ def drop_capabilities() -> None:
         except OSError as error:
             if error.errno != errno.EINVAL:  # EINVAL: past the last one that this Linux knows
                 raise
-    checked(libc.capset(struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24)))
+    _set_permitted(1 << keep)
     prctl(_SET_NO_NEW_PRIVS, 1)
+
+
+def drop_last_capability() -> None:
+    _set_permitted(0)
+
+
+def _set_permitted(mask: int) -> None:
+    sets = struct.pack("6I", 0, mask & 0xFFFFFFFF, 0, 0, mask >> 32, 0)
+    checked(libc.capset(struct.pack("Ii", _CAPABILITY_VERSION_3, 0), sets))
 
 
 def bring_up_loopback() -> None:

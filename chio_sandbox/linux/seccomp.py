@@ -26,6 +26,10 @@ _NAMESPACES = (
     process.NEW_NET,
 )
 
+# Asking for one would have the host load its module. What is left is TCP, UDP and ICMP, and the netlink
+# protocols for routes (0) and socket statistics (4).
+_RARE_PROTOCOLS = {socket.AF_INET: ((33,), 59), socket.AF_INET6: ((33,), 59), socket.AF_NETLINK: ((1, 2, 3), 5)}
+
 
 class _Comparison(ctypes.Structure):
     _fields_ = (("arg", ctypes.c_uint), ("op", ctypes.c_int), ("a", ctypes.c_uint64), ("b", ctypes.c_uint64))
@@ -65,6 +69,11 @@ def install() -> None:
             for family in set(range(max(usable))).difference(usable):
                 arguments.add(_ERRNO | errno.EAFNOSUPPORT, call, _equal(0, family))
             arguments.add(_ERRNO | errno.EAFNOSUPPORT, call, _Comparison(0, _GREATER_OR_EQUAL, max(usable) + 1, 0))
+        for family, (refused, first_of_the_rest) in _RARE_PROTOCOLS.items():
+            rest = _Comparison(2, _GREATER_OR_EQUAL, first_of_the_rest, 0)
+            for protocol in (*(_equal(2, number) for number in refused), rest):
+                arguments.add(_ERRNO | errno.EPROTONOSUPPORT, "socket", _equal(0, family), protocol)
+        arguments.add(_ERRNO | errno.EPERM, "prlimit64", _equal(0, 1))  # pid 1 enforces the limits
     with _filter(default=_ERRNO | errno.ENOSYS) as calls:
         for name in (*syscall_policy.ALLOWED, "socket", "socketpair"):
             calls.add(_ALLOW, name)
@@ -78,11 +87,12 @@ class _Filter:
     def __init__(self, context: int) -> None:
         self._context = context
 
-    def add(self, action: int, call: str | int, comparison: _Comparison | None = None) -> None:
+    def add(self, action: int, call: str | int, *comparisons: _Comparison) -> None:
         number = _number(call) if isinstance(call, str) else call
-        if number < 0 and comparison is None:
+        if number < 0 and not comparisons:
             return  # this architecture has no such call, or libseccomp doesn't know it; the default refuses it
-        count, array = (0, None) if comparison is None else (1, ctypes.byref(comparison))
+        count = len(comparisons)
+        array = (_Comparison * count)(*comparisons) if count else None
         _checked(library().seccomp_rule_add_array(self._context, action, number, count, array))
 
 

@@ -32,8 +32,9 @@ class Resolved:
 def resolve(flags: Mapping[str, Any], environ: Mapping[str, str], state: StateFolder) -> Resolved:
     cwd, home = workspace.current_folder(), home_folder(environ)
     typed = from_flags(flags, cwd, home)
-    root, root_as_typed = workspace.choose(flags.get("workspace"), typed, environ)
-    resources = Resources(root, home, state)
+    tainted = workspace.once_writable(state)
+    root, root_as_typed = workspace.choose(flags.get("workspace"), typed, environ, tainted)
+    resources = Resources(root, home, state, tainted)
 
     user_folder = f"{xdg_folder(environ, 'CONFIG', '.config')}/chio"
     user_file = f"{user_folder}/config.toml"
@@ -64,6 +65,7 @@ def resolve(flags: Mapping[str, Any], environ: Mapping[str, str], state: StateFo
         grant=grant,
         host_paths=(root_as_typed, *(path.path for source in trusted for path, _ in source.host_paths)),
         runtime=runtime,
+        tainted=tainted,
         variables=tuple(
             (name, environ[name] if value is None else value)
             for name, value in variables.items()

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 from chio_sandbox.brokers.files.view import Resource, View
@@ -17,10 +17,11 @@ from chio_sandbox.supervisor.spec import Rule
 
 
 class Resources:
-    def __init__(self, root: str, home: str, state: StateFolder) -> None:
+    def __init__(self, root: str, home: str, state: StateFolder, tainted: frozenset[str]) -> None:
         self.view = View([Resource(paths.WORKSPACE, root)])
         self.untrusted: list[str] = []  # declared by a file that isn't trusted, so they can't be granted
         self._root = root
+        self._tainted = tainted | {root}
         self._home = home
         self._state = state
         self._followed: list[HostPath] = []
@@ -91,16 +92,25 @@ class Resources:
     def named_rule(self, rule: Rule) -> Rule:
         """A rule may give a host path. It then holds under the names that grants use for that path too."""
         names = list(rule.paths)
-        for path in rule.paths:
-            if not paths.is_under(path, paths.WORKSPACE) and is_on_host(path):
+        for path in (*rule.paths, *self._as_meant_further_up(rule)):
+            if path not in rule.paths or (not paths.is_under(path, paths.WORKSPACE) and is_on_host(path)):
                 names.append(self.view.name_of(path) or self.view.outside_name(path))
                 names += [resource.name for resource in self.view.resources if paths.is_under(resource.host, path)]
         return replace(rule, paths=tuple(dict.fromkeys(names)))
 
+    def _as_meant_further_up(self, rule: Rule) -> list[str]:
+        """A worker can make a subfolder a workspace, by putting a .git in it. Rules for the old one must hold on."""
+        if paths.is_under(rule.origin, self._root):
+            return []
+        earlier = [folder for folder in paths.ancestors(self._root) if folder in self._tainted]
+        inside = [path for path in rule.paths if paths.is_under(path, paths.WORKSPACE)]
+        on_host = [paths.rebase(path, paths.WORKSPACE, folder) for folder in earlier for path in inside]
+        return [path for path in on_host if _overlap(path, self._root)]
+
     def followed(self, asked: HostPath) -> str:
-        """Where a path leads, provided that no link in the workspace has a say in it."""
+        """Where a path leads, provided that no link in the workspace, or where earlier workers wrote, has a say."""
         self._followed.append(asked)
-        return _unredirected(asked, lambda link: paths.is_under(link, self._root))
+        return workspace.unredirected(asked, lambda link: paths.is_under_any(link, self._tainted))
 
     def refuse_links_in(self, writable: list[str]) -> None:
         """As `followed`, for the other places that the grant turns out to let a worker write."""
@@ -110,7 +120,7 @@ class Resources:
             return name is not None and any(paths.is_under(name, prefix) for prefix in writable)
 
         for asked in self._followed:
-            _unredirected(asked, is_writable)
+            workspace.unredirected(asked, is_writable)
 
     def _add(self, name: str, real: str) -> None:
         self.view.resources.append(Resource(name, real, os.path.isdir(real)))
@@ -142,16 +152,6 @@ def obstacle(real: str) -> str | None:
 def is_on_host(path: str) -> bool:
     """Whether the host has the path's first segment. The rest may be a pattern, or not exist yet."""
     return os.path.lexists("/" + path.split("/")[1])
-
-
-def _unredirected(asked: HostPath, is_suspect: Callable[[str], bool]) -> str:
-    route = trace(asked.path)
-    if link := next(filter(is_suspect, route.hops), None):
-        raise InputError(
-            f"{asked.origin}: the link {link} leads this to {route.real}, and a worker could have made that link; "
-            "give the real path if you mean it"
-        )
-    return route.real
 
 
 def _overlap(one: str, other: str) -> bool:

@@ -29,7 +29,8 @@ def ending(spec: RunSpec, outcome: Outcome) -> str | None:
         case "no_start":
             return f"can't start in {spec.cwd} ({outcome.detail}); grant it, or run from the workspace's top"
         case "timeout":
-            return f"timed out after {units.show_duration(limits.timeout or 0)}; raise --timeout"
+            also = f", or --pids: it had met its limit of {limits.pids}" if outcome.met_pids else ""
+            return f"timed out after {units.show_duration(limits.timeout or 0)}; raise --timeout{also}"
         case "expiry":
             return f"the grant expired after {units.show_duration(spec.expires)}; raise --expires"
         case "memory":

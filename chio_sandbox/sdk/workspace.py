@@ -1,15 +1,16 @@
 """Finding the workspace, and its settings file."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from hashlib import sha256
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.sdk import config_file
-from chio_sandbox.sdk.settings import Settings
+from chio_sandbox.sdk.settings import HostPath, Settings
 from chio_sandbox.store.state import StateFolder, home_folder
 from chio_sandbox.store.store import Store
+from chio_sandbox.supervisor.links import trace
 from chio_sandbox.supervisor.plan import SPECIAL_FOLDERS
 
 FILE_NAME = "chio.toml"
@@ -22,14 +23,32 @@ def current_folder() -> str:
         raise InputError("the current folder no longer exists; change to one that does") from None
 
 
-def choose(asked: str | None, typed: Settings, environ: Mapping[str, str]) -> tuple[str, str]:
+def once_writable(state: StateFolder) -> frozenset[str]:
+    """Where earlier workers could write. A link there may be theirs, whichever workspace this run has."""
+    if not os.path.exists(state.database):
+        return frozenset()
+    with Store(state) as store:
+        return store.database.writable_paths()
+
+
+def unredirected(asked: HostPath, is_suspect: Callable[[str], bool]) -> str:
+    route = trace(asked.path)
+    if link := next(filter(is_suspect, route.hops), None):
+        raise InputError(
+            f"{asked.origin}: the link {link} leads this to {route.real}, and a worker could have made that link; "
+            "give the real path if you mean it"
+        )
+    return route.real
+
+
+def choose(asked: str | None, typed: Settings, environ: Mapping[str, str], tainted: frozenset[str]) -> tuple[str, str]:
     """The workspace's real path, and the spelling that the user knows it by. `asked` is --workspace."""
     cwd = typed.base
     if asked is None:
         logical = environ.get("PWD", "")
         return find(cwd, typed.home), logical if os.path.isabs(logical) and os.path.realpath(logical) == cwd else cwd
     path = typed.host_path(asked, "--workspace").path
-    root = os.path.realpath(path)
+    root = unredirected(HostPath(path, f"--workspace {asked}"), lambda link: paths.is_under_any(link, tainted))
     if not os.path.isdir(root):
         raise InputError(f"--workspace {asked}: no such folder; check the path")
     if is_too_wide(root, typed.home):

@@ -3,7 +3,7 @@
 import fcntl
 import os
 import sqlite3
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ _MIGRATIONS = (
         "CREATE TABLE grants (id TEXT PRIMARY KEY, token TEXT NOT NULL)",
         "CREATE TABLE counts (counter TEXT PRIMARY KEY, used INTEGER NOT NULL)",
         "CREATE TABLE trusted_files (path BLOB PRIMARY KEY, sha256 TEXT NOT NULL)",
+        "CREATE TABLE writable_paths (path BLOB PRIMARY KEY)",
         """CREATE TABLE runs (
                number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, agent TEXT NOT NULL,
                grant_id TEXT NOT NULL REFERENCES grants, started_at INTEGER NOT NULL,
@@ -86,6 +87,14 @@ class Database:
 
     def distrust(self, path: str) -> None:
         self._run("DELETE FROM trusted_files WHERE path = ?", os.fsencode(path))
+
+    def note_writable(self, host_paths: Iterable[str]) -> None:
+        for path in host_paths:
+            self._run("INSERT OR IGNORE INTO writable_paths VALUES (?)", os.fsencode(path))
+
+    def writable_paths(self) -> frozenset[str]:
+        """Every host path under which some worker has been allowed to write."""
+        return frozenset(os.fsdecode(row[0]) for row in self._run("SELECT path FROM writable_paths"))
 
     def begin_run(self, run: str, agent: str, grant_id: str, token: str, now: int) -> None:
         with self._transaction():

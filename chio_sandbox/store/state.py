@@ -20,7 +20,7 @@ class StateFolder:
 
     @classmethod
     def from_environment(cls, environ: Mapping[str, str]) -> "StateFolder":
-        return cls(environ.get("CHIO_HOME") or f"{xdg_folder(environ, 'STATE', '.local/state')}/chio")
+        return cls(environ.get("CHIO_HOME") or usual_folder(environ))
 
     def agent_key(self, agent: str) -> str:
         return f"{self.path}/keys/agents/{checked_name(agent)}.json"
@@ -63,6 +63,10 @@ class StateFolder:
                 "set CHIO_HOME to a new folder"
             )
         os.chmod(self.path, 0o700)
+
+
+def usual_folder(environ: Mapping[str, str]) -> str:
+    return f"{xdg_folder(environ, 'STATE', '.local/state')}/chio"
 
 
 def xdg_folder(environ: Mapping[str, str], kind: str, default: str) -> str:

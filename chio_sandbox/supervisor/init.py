@@ -1,6 +1,7 @@
 """Process 1 of the sandbox: it builds the view, starts the command, and reaps."""
 
 import errno
+import math
 import os
 import resource
 import select
@@ -19,6 +20,7 @@ from chio_sandbox.supervisor.streams import StreamPlan
 from chio_sandbox.supervisor.watchdog import Watchdog
 
 _WATCH_SECONDS = 0.05
+_GRACE_SECONDS = 1
 # A terminal sends these to the whole foreground job, and so do we.
 _FOR_THE_GROUP = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
 
@@ -52,7 +54,7 @@ class Init:
         worker_root.build(self._plan, self._channel, lent)
         with step("drop capabilities"):
             process.forbid_inspection()  # our memory holds the caller's environment
-            process.drop_capabilities()
+            process.drop_capabilities(keep=process.WAKE_ALARM)
         with step("make the worker's streams"):
             theirs, ours = streams.make_ends(self._stream_plan)
         self._channel.send("streams", list(ours.values()), names=list(ours))
@@ -83,9 +85,10 @@ class Init:
         for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
             signal.signal(ignored_by_python, signal.SIG_DFL)
         with step("set the limits"):
+            process.drop_last_capability()
             resource.setrlimit(resource.RLIMIT_NOFILE, self._open_files)
             _lower_limit(resource.RLIMIT_NPROC, plan.spec.limits.pids + helpers)
-            _lower_limit(resource.RLIMIT_CORE, 0)  # the host's core handler would be given the worker's bytes
+            _lower_limit(resource.RLIMIT_CORE, 1)  # at 0, a host that pipes cores to a handler would still do so
         with step("apply Landlock"):
             landlock.restrict(worker_root.landlock_rights(plan))
         with step("apply the system call filter"):
@@ -105,6 +108,10 @@ class Init:
         for fd in (wake, self._channel.fileno()):
             poller.register(fd, select.POLLIN)
         next_watch = time.monotonic() + _WATCH_SECONDS
+        # The supervisor ends the run on time. This is for when it has been stopped, and so can't.
+        spec = self._plan.spec
+        seconds, last_limit = min((spec.limits.timeout or math.inf, "timeout"), (spec.expires, "expiry"))
+        deadline = time.monotonic() + seconds + _GRACE_SECONDS
         while True:
             for fd, _ in poller.poll(_WATCH_SECONDS * 1000):
                 if fd == wake:
@@ -123,7 +130,7 @@ class Init:
                 if os.WSTOPSIG(reaped[1]) == signal.SIGTSTP:
                     self._channel.send("stopped")
             if time.monotonic() >= next_watch:
-                if limit := watchdog.exceeded():
+                if limit := (last_limit if time.monotonic() > deadline else watchdog.exceeded()):
                     self._channel.send("exceeded", limit=limit)
                     return
                 next_watch = time.monotonic() + _WATCH_SECONDS

@@ -8,7 +8,7 @@ from chio_sandbox.brokers.files.view import Entry, Resource, View
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.linux.mounts import host_mounts
-from chio_sandbox.store.state import StateFolder, home_folder
+from chio_sandbox.store.state import StateFolder, home_folder, usual_folder
 from chio_sandbox.supervisor import environment, runtime, toolchains
 from chio_sandbox.supervisor.environment import HOME, Identity
 from chio_sandbox.supervisor.links import trace
@@ -67,7 +67,12 @@ def make_plan(spec: RunSpec, state: StateFolder, environ: Mapping[str, str]) -> 
     who = environment.caller()
     home = os.path.realpath(home_folder(environ))
     mounts = host_mounts()
-    hidden = (state.path, *(mount.path for mount in mounts if mount.kind in _CONTROL_FILE_SYSTEMS))
+    # Runs without CHIO_HOME use the usual folder, so it is hidden even while this run uses another.
+    hidden = (
+        state.path,
+        os.path.realpath(usual_folder(environ)),
+        *(mount.path for mount in mounts if mount.kind in _CONTROL_FILE_SYSTEMS),
+    )
     for resource in spec.resources:
         if any(paths.is_under(resource.host, path) for path in hidden):
             raise InputError(f"{resource.host}: no worker may see the state folder or Linux's controls; leave it out")
@@ -77,7 +82,7 @@ def make_plan(spec: RunSpec, state: StateFolder, environ: Mapping[str, str]) -> 
     scratch = tuple(path for path in SCRATCH if path not in shown)
     made_up = environment.etc_files(who)
     hosts = [resource.host for resource in spec.resources]
-    tools = toolchains.detect(spec.command[0], spec.cwd, environ, home, hosts)
+    tools = toolchains.detect(spec, environ, home)
     mounted = runtime.assemble(
         [*runtime.system_paths(), *filter(_is_mountable, tools.paths), *spec.runtime],
         hidden={*hidden, *hosts, *spec.settings_files, *made_up, *_LINKS},

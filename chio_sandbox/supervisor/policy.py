@@ -11,7 +11,7 @@ from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Guard
 from chio_sandbox.kernel.guards import gitconfig, host_executed, integrity, secrets
 from chio_sandbox.kernel.guards.rules import ImportPathRule, KeptName, PathRule, is_pattern
-from chio_sandbox.store.state import xdg_folder
+from chio_sandbox.store.state import usual_folder
 from chio_sandbox.supervisor.links import trace
 from chio_sandbox.supervisor.plan import Plan
 from chio_sandbox.supervisor.spec import Rule
@@ -42,10 +42,9 @@ _MAX_GIT_CONFIGS = 64
 
 def build_guards(plan: Plan) -> list[Guard]:
     spec = plan.spec
-    # Runs without CHIO_HOME use the usual folder, so it is protected even while this run uses another.
-    usual = f"{xdg_folder(os.environ, 'STATE', '.local/state')}/chio"
+    usual = usual_folder(os.environ)
     states = (usual, os.path.abspath(os.environ.get("CHIO_HOME") or usual))
-    hidden = [name for path in (*plan.hidden, os.path.realpath(usual)) if (name := plan.view.name_of(path))]
+    hidden = [name for path in plan.hidden if (name := plan.view.name_of(path))]
     guards: list[Guard] = [integrity.IntegrityGuard()]
     if hidden:
         guards.append(PathRule(integrity.NAME, "no worker may see it", ("see", "read", "write"), literals=hidden))
@@ -143,7 +142,7 @@ def _named_by_git(plan: Plan) -> Iterator[str]:
         return os.path.join(folder, home + path[1:] if path.startswith("~/") else path)
 
     for config in configs:
-        for key, value in gitconfig.parse(_start_of(config)) or ():
+        for key, value in gitconfig.parse(_start_of(config), skip_odd_lines=True) or ():
             if value and key == "core.hookspath":
                 hooks = locate(top, value)
                 yield from (hooks, *filter(os.path.islink, _entries(hooks)))

@@ -10,6 +10,7 @@ from chio_sandbox.brokers.files.host import Host
 from chio_sandbox.brokers.files.provenance import Provenance
 from chio_sandbox.brokers.files.server import FileBroker
 from chio_sandbox.brokers.files.tree import Tree
+from chio_sandbox.kernel.admission import EXPIRED
 from chio_sandbox.kernel.calls import Refused
 from chio_sandbox.kernel.errors import ChioError, InputError
 from chio_sandbox.linux import fuse
@@ -43,8 +44,11 @@ def supervise(plan: Plan, state: StateFolder, streams: StreamPlan) -> Outcome:
         outcome.memory_limiter = "cgroup" if sandbox.cgroup else "watchdog"
         try:
             authority.admit_launch(outcome.memory_limiter)
-        except Refused:  # a grant that we have just issued can only have run out
-            outcome.ended_by, outcome.status = "expiry", STATUS_OF["expiry"]
+        except Refused as refused:
+            if refused.refusal.reason == EXPIRED:
+                outcome.ended_by, outcome.status = "expiry", STATUS_OF["expiry"]
+            else:
+                outcome.fail(f"the launch was refused: {refused}; check the clock, then run 'chioctl doctor'")
             return outcome
 
         # The command can't start before this: every path in its view leads through the broker.

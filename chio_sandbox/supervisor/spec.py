@@ -34,6 +34,7 @@ class RunSpec:
     grant: Mapping[str, frozenset[str]]  # path prefix to operations
     host_paths: tuple[str, ...] = ()  # -r and -w as typed, so that the same spelling works inside
     runtime: tuple[str, ...] = ()
+    tainted: frozenset[str] = frozenset()  # host paths under which earlier workers could write
     variables: tuple[tuple[str, str], ...] = ()
     rules: tuple[Rule, ...] = ()
     guards: tuple[str, ...] = GUARD_NAMES

@@ -1,16 +1,19 @@
 """Finding the toolchains that a command needs.
 
 They come from a fixed list, the caller's PATH and the command itself. Nothing in a resource is read or
-followed here, so a worker can't add a path to a later run.
+followed here, and no link that an earlier worker could have made, so a worker can't add a path to a later run.
 """
 
 import glob
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from chio_sandbox.kernel import paths
+from chio_sandbox.store.state import xdg_folder
 from chio_sandbox.supervisor.links import trace
+from chio_sandbox.supervisor.spec import RunSpec
 
 # The variable that moves a tool's folder, its default in the home folder, and the parts that hold programs.
 # The variable is set for the worker too, since its own HOME is elsewhere.
@@ -36,8 +39,9 @@ class Toolchains:
     variables: dict[str, str] = field(default_factory=dict)
 
 
-def detect(command: str, cwd: str, environ: Mapping[str, str], home: str, resources: Iterable[str]) -> Toolchains:
-    finder = _Finder(home, list(resources))
+def detect(spec: RunSpec, environ: Mapping[str, str], home: str) -> Toolchains:
+    command = spec.command[0]
+    finder = _Finder(spec, home, os.path.realpath(xdg_folder(environ, "DATA", ".local/share")))
     for variable, default, parts in _MANAGED:
         root = environ.get(variable) or f"{home}/{default}"
         found = [path for part in parts for path in glob.glob(f"{glob.escape(root)}/{part}")]
@@ -45,6 +49,8 @@ def detect(command: str, cwd: str, environ: Mapping[str, str], home: str, resour
             finder.found.variables[variable] = root
             for path in found:
                 finder.add(path)
+    # Our own Python is the likeliest base of a virtualenv whose links we may not follow.
+    finder.add_program_folder(f"{sys.base_prefix}/bin")
     for root in _SHARED_ROOTS:
         finder.add(root)
     folders = [folder for folder in environ.get("PATH", os.defpath).split(":") if os.path.isabs(folder)]
@@ -53,17 +59,19 @@ def detect(command: str, cwd: str, environ: Mapping[str, str], home: str, resour
     for variable in ("VIRTUAL_ENV", "CONDA_PREFIX", "JAVA_HOME", "GOROOT"):
         if os.path.isabs(environ.get(variable, "")):
             finder.add_program_folder(f"{environ[variable]}/bin")
-    candidates = [os.path.join(cwd, command)] if "/" in command else [f"{folder}/{command}" for folder in folders]
+    candidates = [os.path.join(spec.cwd, command)] if "/" in command else [f"{folder}/{command}" for folder in folders]
     if program := next(filter(os.path.isfile, candidates), None):
         finder.add_program(program)
     return finder.found
 
 
 class _Finder:
-    def __init__(self, home: str, resources: list[str]) -> None:
+    def __init__(self, spec: RunSpec, home: str, data_folder: str) -> None:
         self.found = Toolchains()
         self._home = os.path.realpath(home)
-        self._resources = resources
+        self._data_folder = data_folder
+        self._resources = [resource.host for resource in spec.resources]
+        self._tainted = spec.tainted
         self._seen: set[str] = set()
 
     def add(self, path: str) -> None:
@@ -82,13 +90,11 @@ class _Finder:
         if os.path.isfile(f"{prefix}/pyvenv.cfg"):
             self._add_parts(prefix, (*_PREFIX_PARTS, "pyvenv.cfg"))
             self.add_program(f"{real}/python")
-        elif (
-            os.path.isdir(f"{prefix}/conda-meta")
-            or os.path.isfile(f"{prefix}/release")
-            or (name == "bin" and os.path.isdir(f"{prefix}/pkg/tool"))
-        ):  # conda, or a JDK
+        elif paths.is_under_any(real, self._tainted):
+            return  # a worker could have left the signs of an installation, to have more shown
+        elif _is_whole_installation(prefix):
             self.add(prefix)
-        elif name in ("bin", "sbin") and prefix not in (self._home, f"{self._home}/.local"):
+        elif name in ("bin", "sbin") and not self._is_personal(prefix) and not folder.endswith("/.local/bin"):
             self._add_parts(prefix, _PREFIX_PARTS)
         elif follow_links:  # a folder of the user's own, where pipx and its like leave links
             for link in _links_in(real):
@@ -107,22 +113,36 @@ class _Finder:
             folder = paths.split(step)[0]
             if folder.endswith(("/bin", "/sbin")):
                 self.add_program_folder(folder)
-        if interpreter := _interpreter_of(route.real):
+        if not paths.is_under_any(route.real, self._tainted) and (interpreter := _interpreter_of(route.real)):
             self.add_program(interpreter)
 
     def _add_parts(self, prefix: str, parts: Iterable[str]) -> None:
         for part in parts:
-            self.add(paths.join(prefix, part))
+            if paths.is_under(os.path.realpath(path := paths.join(prefix, part)), prefix):
+                self.add(path)
+
+    def _is_personal(self, prefix: str) -> bool:
+        """Whether the "share" beside its programs is where applications keep a user's data and tokens."""
+        return prefix == self._home or prefix.endswith("/.local") or f"{prefix}/share" == self._data_folder
 
     def _is_usable(self, path: str) -> bool:
         """Not a worker's to shape, and not so wide that it would show the user's own files."""
         route = trace(path)
+        # A link to a neighbour, such as lib64 to lib, leads nowhere new.
+        leading_away = [link for link, text in route.hops.items() if "/" in text or text in (".", "..")]
+        if any(paths.is_under_any(link, self._tainted) for link in leading_away):
+            return False
         return not paths.is_under(self._home, route.real) and not any(
             route.passes_through(resource)
             or paths.is_under(route.real, resource)
             or (paths.is_under(resource, route.real) and not paths.is_under(route.real, "/usr"))
             for resource in self._resources
         )
+
+
+def _is_whole_installation(prefix: str) -> bool:
+    """Conda, a JDK or Go, each of which needs more than the usual parts."""
+    return any(os.path.exists(f"{prefix}/{sign}") for sign in ("conda-meta", "release", "pkg/tool"))
 
 
 def _links_in(folder: str) -> Iterator[str]:

@@ -4,6 +4,7 @@ import errno
 import os
 import select
 import signal
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -52,6 +53,16 @@ class Watch:
         self._poller = select.poll()
 
     def until_gone(self, broker: FileBroker, device: int) -> None:
+        # A thread keeps the time-out, since one request, such as the rename of a huge folder, can take long.
+        timer = threading.Timer(self._limits.timeout or 0, self._end, ["timeout"])
+        if self._limits.timeout:
+            timer.start()
+        try:
+            self._serve_until_gone(broker, device)
+        finally:
+            timer.cancel()
+
+    def _serve_until_gone(self, broker: FileBroker, device: int) -> None:
         """Serves to the very end, since a dying process may still have pages to write back."""
         readers: dict[int, Callable[[], None]] = {
             device: lambda: self._serve(broker, device),
@@ -73,7 +84,7 @@ class Watch:
             if (now := time.monotonic()) >= next_tick:
                 if self._give_up_at and now > self._give_up_at:
                     break
-                self._check_limits(now)
+                self._check_limits()
                 if self.relay:  # no signal tells a running job that it has come to the foreground
                     self.relay.claim_terminal()
                 next_tick = now + _TICK_SECONDS
@@ -147,7 +158,7 @@ class Watch:
         if message.kind == "no_start":
             self._end("no_start", os.strerror(code))
             return
-        self._check_limits(time.monotonic(), has_exited=True)
+        self._check_limits()
         if outcome.ended_by:
             return
         if message.kind == "no_exec":
@@ -194,12 +205,10 @@ class Watch:
         with suppress(OSError):  # init has gone
             self._sandbox.channel.send("signal", number=number)
 
-    def _check_limits(self, now: float, has_exited: bool = False) -> None:
+    def _check_limits(self) -> None:
         self._check_memory()
         if self._authority.kernel.why_ended() == EXPIRED:
             self._end("expiry")
-        elif self._deadline and now >= self._deadline and not has_exited:
-            self._end("timeout")
 
     def _check_log(self) -> None:
         """After every request, since a worker can add megabytes between two ticks."""

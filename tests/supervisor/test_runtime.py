@@ -133,3 +133,19 @@ def test_a_hint_in_the_workspace_adds_no_path(project, command):
     }
     assert str(private) not in ok(project.run("--plan", "--", command, env=active)).stdout
     assert str(private) in ok(project.run("--plan", "--", program, env=active)).stdout
+
+
+def test_the_data_beside_any_local_bin_stays_hidden(project):
+    tool = project.write("../other/.local/bin/tool", "#!/bin/sh\necho ran\n", mode=0o755)
+    token = project.write("../other/.local/share/app/token", "canary")
+
+    run = project.sh(f"tool; cat {token}", env={"PATH": f"{tool.parent}:/usr/bin:/bin"})
+
+    assert run.stdout == "ran\n"
+
+
+def test_the_usual_state_folder_stays_hidden_while_another_is_in_use(project):
+    key = project.write("../home/.local/state/chio/keys/kernel.json", "canary")
+    other = project.write("../home/.local/state/other", "shown")
+
+    assert project.sh(f"cat {other} {key}", "--runtime", project.home / ".local").stdout == "shown"

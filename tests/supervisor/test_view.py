@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from chio_sandbox.linux import process
 from support.launching import CHIO_RUN, descendants, limits, on_altered_host, running, shell, status_of
 from support.project import ok
 
@@ -19,9 +20,10 @@ def test_the_worker_is_unprivileged_in_namespaces_of_its_own(each_user):
         _, init, worker = descendants(run.pid)
         for kind in ("user", "mnt", "pid", "net", "ipc", "uts", "cgroup"):
             assert os.readlink(f"/proc/{worker}/ns/{kind}") != os.readlink(f"/proc/{run.pid}/ns/{kind}")
-        for status in map(status_of, (init, worker)):
+        for status, kept in ((status_of(init), 1 << process.WAKE_ALARM), (status_of(worker), 0)):
             assert "0" not in status["Uid"] + status["Gid"] + status["Groups"]
-            assert {int(status[f"Cap{kind}"][0], 16) for kind in ("Inh", "Prm", "Eff", "Bnd", "Amb")} == {0}
+            assert {int(status[f"Cap{kind}"][0], 16) for kind in ("Inh", "Eff", "Bnd", "Amb")} == {0}
+            assert int(status["CapPrm"][0], 16) == kept
             assert status["NoNewPrivs"] == ["1"]
         assert int(status_of(worker)["Seccomp_filters"][0]) == int(status_of(run.pid)["Seccomp_filters"][0]) + 2
         assert sorted(os.listdir(f"/proc/{worker}/fd")) == ["0", "1", "2"]

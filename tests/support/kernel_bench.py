@@ -57,6 +57,7 @@ class Forbid(Guard):
     """Objects to `actions` at and beneath `prefix`."""
 
     name = "forbid"
+    by_path = True
 
     def __init__(self, prefix, *actions):
         self.prefix, self.actions = prefix, actions or tuple(Action)

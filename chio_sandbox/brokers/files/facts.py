@@ -53,8 +53,9 @@ class HostFacts:
             if self._tracked.get(inode) == changed:
                 return True  # and stays so while git rewrites the index around it
             content = read_small_file(pinned, MAX_JUDGED_BYTES)
-        blob = b"blob %d\0%b" % (len(content), content)
-        object_ids = (hashlib.sha1(blob).digest(), hashlib.sha256(blob).digest())
+        # Git may have stored it with its line ends changed.
+        blobs = {b"blob %d\0%b" % (len(form), form) for form in (content, content.replace(b"\r\n", b"\n"))}
+        object_ids = [digest(blob).digest() for blob in blobs for digest in (hashlib.sha1, hashlib.sha256)]
         for index in _indexes(self._view.host_path_of(path)):
             if any(object_id in index for object_id in object_ids):
                 self._tracked[inode] = changed
@@ -65,9 +66,13 @@ class HostFacts:
         status = self._host.status(path)
         return status is not None and self._provenance.is_own(status)
 
-    def has_back_door(self, path: str) -> bool:
+    def is_linked(self, path: str) -> bool:
         with self._host.pin(path) as pinned:
-            return pinned.status.st_nlink > 1 or host.inode_of(pinned.status) in self._provenance.writers
+            return pinned.status.st_nlink > 1
+
+    def is_being_written(self, path: str) -> bool:
+        with self._host.pin(path) as pinned, open_file(pinned) as opened:
+            return host.inode_of(pinned.status) in self._provenance.writers or files.has_writer(opened.fd)
 
     def is_locked_outside(self, path: str) -> bool:
         status = self._host.status(path)

@@ -8,17 +8,18 @@ import re
 from collections.abc import Callable
 
 from chio_sandbox.kernel import paths
-from chio_sandbox.kernel.calls import Action, Files, Kind, Touch
+from chio_sandbox.kernel.calls import Action, Files, Kind, Touch, has_second_name
 from chio_sandbox.kernel.guards import gitconfig
 
 # A lock file counts too: the host's git would rename one that a worker had swapped for its own into place.
 _CONFIGS = ("config", "config.worktree", "config.lock", "config.worktree.lock")
 _JUDGED = (*_CONFIGS, "commondir")
-_MARKERS = ("objects", "refs", "head", "commondir")
+_MARKERS = ("objects", "refs", "head", "commondir", "worktrees")
 _RELEVANT = frozenset((".git", *_JUDGED, *_MARKERS))
 _LINK_PROBE = b"testing"  # git init makes a link with this text, to learn whether links work
 
 _POINTER = re.compile(r"gitdir: ((?:\.\./)*|/(?:[^/\n]+/)*?)\.git/(?:modules|worktrees)((?:/[^/\r\n\0]+)+)\n?")
+_MAX_POINTER_LENGTH = 4096  # git can follow no longer one, and the pattern takes quadratic time
 _HOOK = "the host's git would run it as a hook"
 _MISDIRECTS = "it would point the host's git at a folder that is not guarded"
 
@@ -72,7 +73,7 @@ class GitFolders:
                 return "the host's git would write through a link in its folder"
         if not judged or touch.action in (Action.REMOVE, Action.ALTER) or touch.kind == "folder":
             return None
-        if touch.action is Action.ALIAS or touch.linked or (touch.source and files.has_back_door(touch.source)):
+        if has_second_name(touch, files) or (touch.source and files.is_being_written(touch.source)):
             return "git's settings could then be changed unseen, by another name or an open handle"
         content = _content_after(touch, files)
         if name.lower() in _CONFIGS:
@@ -103,7 +104,7 @@ class GitFolders:
 
     def _points_at_own_repository(self, folder: str, text: str) -> bool:
         """Only the `.git` of the workspace or of a folder above the pointer: no link can be slipped into those."""
-        match = _POINTER.fullmatch(text)
+        match = len(text) <= _MAX_POINTER_LENGTH and _POINTER.fullmatch(text)
         if not match or ".." in match[2].split("/"):
             return False
         if not match[1].startswith("/"):
@@ -119,7 +120,12 @@ def _is_git_folder(folder: str, kind_of: _KindOf) -> bool:
     def has(*names: str) -> bool:
         return all(kind_of(paths.join(folder, name)) for name in names)
 
-    return folder.lower().endswith("/.git") or (has("HEAD") and (has("objects", "refs") or has("commondir")))
+    # A folder that work trees share needs no HEAD. Their `commondir` may lead only two folders up, past "worktrees".
+    return (
+        folder.lower().endswith("/.git")
+        or has("commondir", "HEAD")
+        or (has("objects", "refs") and (has("HEAD") or has("worktrees")))
+    )
 
 
 def _is_hook(touch: Touch, files: Files, kind_after: _KindOf) -> bool:

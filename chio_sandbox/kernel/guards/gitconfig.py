@@ -44,10 +44,10 @@ _HELPER = re.compile(r"-|[A-Za-z0-9+.-]*::|(?!(https?|ssh|git|git\+ssh|file)://)
 _FALSE = ("false", "no", "off", "0")
 
 
-def parse(content: bytes) -> list[Setting] | None:
-    """None if it isn't plain git configuration."""
+def parse(content: bytes, skip_odd_lines: bool = False) -> list[Setting] | None:
+    """None if it isn't plain git configuration, unless the caller wants whatever can be read."""
     text = content.decode(errors="surrogateescape").removeprefix("\ufeff").replace("\r\n", "\n")
-    if "\0" in text or "\r" in text:
+    if ("\0" in text or "\r" in text) and not skip_odd_lines:
         return None
     settings, section, at = [], None, 0
     while at < len(text):
@@ -55,7 +55,10 @@ def parse(content: bytes) -> list[Setting] | None:
             section = match[1].lower() + ("" if match[2] is None else "." + re.sub(r"\\(.)", r"\1", match[2]))
         elif not (match := _BLANK.match(text, at)):
             if not (section and (match := _SETTING.match(text, at))):
-                return None
+                if not skip_odd_lines:
+                    return None
+                at = text.find("\n", at) + 1 or len(text)
+                continue
             value = "true" if match[2] is None else _unquote(match[2])
             settings.append((f"{section}.{match[1].lower()}", value))
         at = match.end()

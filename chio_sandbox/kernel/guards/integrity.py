@@ -5,12 +5,16 @@ import stat
 from chio_sandbox.kernel.calls import Action, Files, Guard, Touch
 
 NAME = "integrity"
+# Four times what a system call takes. The broker keeps the path of each name that Linux knows.
+MAX_PATH_LENGTH = 16_384
 
 
 class IntegrityGuard(Guard):
     name = NAME
 
     def objection(self, touch: Touch, files: Files) -> str | None:
+        if touch.action is Action.PLACE and len(touch.path) > MAX_PATH_LENGTH:
+            return f"the path is longer than {MAX_PATH_LENGTH} characters"
         if touch.kind == "device":
             return "device nodes can't be made or moved"
         if touch.mode & stat.S_ISUID or (touch.mode & stat.S_ISGID and touch.kind != "folder"):

@@ -12,6 +12,8 @@ _MODULE_SUFFIX = re.compile(r"(/__init__)?(\.py|(\.[\w-]+){0,2}\.(pyc|so))\Z")
 class PathRule(Guard):
     """Denies "read", "write" or "see" under each path. `patterns` may hold `*`, `?` and `**`; `literals` don't."""
 
+    by_path = True
+
     def __init__(
         self,
         name: str,

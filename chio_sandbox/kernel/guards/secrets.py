@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 
 from chio_sandbox.kernel import paths
-from chio_sandbox.kernel.calls import Files, Guard, Touch
+from chio_sandbox.kernel.calls import Action, Files, Guard, Touch, has_second_name
 from chio_sandbox.kernel.guards.packages import is_in_package
 
 NAME = "secrets"
@@ -55,13 +55,25 @@ class SecretsGuard(Guard):
         by_name = is_linked or has_secret_name(path)
         if not (by_name or _MAYBE_SECRET.search(path)) or not paths.is_under(path, paths.WORKSPACE):
             return None
-        if (is_in_package(path) and not is_linked) or files.kind(path) != "file" or files.is_own(path):
+        if is_in_package(path) and not is_linked:
+            return None
+        if by_name and _leaves_a_way_in(touch, files):
+            return "a credential that is put there later could be read by another name"
+        if files.kind(path) != "file" or files.is_own(path):
             return None
         content = files.content(path)
         is_secret = _SECRET_CONTENT.search(content) or (by_name and not _PUBLIC_CONTENT.match(content))
         if not is_secret or files.is_tracked(path):
             return None
         return "it looks like a credential, and git does not track this content"
+
+
+def _leaves_a_way_in(touch: Touch, files: Files) -> bool:
+    """A secret's name may be a link only to another such name, as in `api/.env -> ../.env`."""
+    if touch.action is Action.PLACE and touch.kind == "link":
+        text = (touch.content or files.content(touch.source or touch.path)).decode(errors="replace")
+        return not has_secret_name("/" + text) or is_in_package("/" + text)
+    return touch.kind in (None, "file") and has_second_name(touch, files)
 
 
 def has_secret_name(path: str) -> bool:

@@ -81,7 +81,7 @@ def test_what_is_not_secret_passes(project):
             *(f"cat {name}; echo >> {name}" for name in files),
             "mv .env venv; rm -r venv node_modules",
             "echo A=1 > .env; cat .env; echo B=2 >> .env; chmod 600 .env; sed -i s/A/C/ .env; cat .env",
-            "mkdir own; cp .env own/id_rsa; mv own moved; ln moved/id_rsa moved/a.key; cat moved/*; rm -r moved .env",
+            "mkdir own; cp .env own/id_rsa; mv own moved; mv moved/id_rsa moved/a.key; cat moved/*; rm -r moved .env",
         ],
         "--fail-on-deny",
     )

@@ -1,0 +1,29 @@
+from support.attempts import Denied, attempt, on_host
+
+
+def test_a_tracked_secret_passes_with_the_line_ends_that_git_gave_it(project):
+    project.write(".env", b"A=1\r\nB=2\r\n")
+    on_host(project, "git init -q; git config core.autocrlf true; git add .env")
+
+    attempt(project, ["cat .env"])
+
+
+def test_a_secret_name_may_link_only_to_another(project):
+    attempt(
+        project,
+        [
+            "mkdir api && ln -s ../.env api/.env",
+            "echo A=1 > notes && ln notes copy",
+            Denied("mv copy .env"),
+            Denied("ln -s node_modules/x/.env .env"),
+            "echo A=1 > .env",
+            Denied("ln .env second"),
+        ],
+    )
+
+
+def test_a_hooks_folder_is_guarded_though_the_settings_have_an_odd_line(project):
+    project.write(".git/config", b"[user]\n\tname = a\rb\n[odd!]\n[core]\n\thooksPath = scripts/hooks\n")
+    project.write("scripts/hooks/README")
+
+    attempt(project, [Denied("touch scripts/hooks/pre-commit"), "touch scripts/other"])
