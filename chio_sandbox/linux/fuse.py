@@ -188,12 +188,9 @@ class Connection:
         self._send(-code, unique, b"")
 
     def expire_attributes(self, node: int) -> None:
-        """Takes no page lock, so the serving thread may call it."""
+        """We never ask for pages to be dropped. That waits for reads in flight, so it would deadlock the
+        serving thread, and leave any other thread unkillable if the supervisor died meanwhile."""
         self._send(_NOTIFY_INVALIDATE_INODE, 0, struct.pack("=Qqq", node, -1, 0))
-
-    def drop_pages(self, node: int) -> None:
-        """Waits for reads in flight, so the serving thread must never call it."""
-        self._send(_NOTIFY_INVALIDATE_INODE, 0, struct.pack("=Qqq", node, 0, 0))
 
     def _send(self, code: int, unique: int, payload: bytes) -> None:
         try:

@@ -187,6 +187,7 @@ class Contents:
         # A file granted alone has one page cache, however often the host replaces it.
         shares_cache = any(other.inode != handle.inode for other in node.handles or ())
         self._tree.attach(handle)
+        self._tree.note_fresh(node, status)  # an open drops the cached pages
         if handle.writes:
             self._tree.provenance.writers[handle.inode] += 1
         # Only the host knows where the file ends, and only an uncached write reaches a guard whole.

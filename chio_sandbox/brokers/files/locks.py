@@ -3,10 +3,7 @@
 import errno
 import fcntl
 import os
-import queue
-import threading
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 
 from chio_sandbox.brokers.files import host
@@ -39,7 +36,6 @@ class Locks:
         self._holder_count = 0
         self._claims = tree.provenance.claimed
         self._parked: dict[int, Callable[[], None]] = {}
-        self._granted: queue.SimpleQueue[tuple[int, int]] | None = None
 
     @property
     def has_parked(self) -> bool:
@@ -93,10 +89,9 @@ class Locks:
                 holder.pid = pid or holder.pid
                 if (kind, start, end) == RangeLock(fcntl.F_UNLCK):
                     self._drop(handle, owner)
-            if kind == fcntl.F_UNLCK or handle.inode in self._claims:
-                self._tree.connection.reply(request.unique)
-            else:
-                self._reply_with_fresh_pages(node, request.unique)
+            if kind != fcntl.F_UNLCK and handle.inode not in self._claims:
+                self._tree.refresh_pages(node, os.fstat(handle.fd))  # the last holder may have changed the file
+            self._tree.connection.reply(request.unique)
 
         try:
             attempt()
@@ -204,18 +199,3 @@ class Locks:
             files.set_lock(holder.fd, RangeLock(fcntl.F_UNLCK))
         os.close(holder.fd)
         self._holder_count -= 1
-
-    def _reply_with_fresh_pages(self, node: Node, unique: int) -> None:
-        """Whoever held the lock before may have changed the file, so cached pages go before the answer does."""
-        if self._granted is None:
-            self._granted = queue.SimpleQueue()
-            threading.Thread(target=self._answer_granted, args=(self._granted,), daemon=True).start()
-        self._granted.put((node.id, unique))
-
-    def _answer_granted(self, granted: queue.SimpleQueue[tuple[int, int]]) -> None:
-        while True:
-            node_id, unique = granted.get()
-            with suppress(OSError):  # the run has ended
-                self._tree.connection.drop_pages(node_id)
-            with suppress(OSError):
-                self._tree.connection.reply(unique)

@@ -27,6 +27,9 @@ class Node:
     mode: int = 0
     inode: host.Inode | None = None
     version: tuple[int, int] | None = None  # the size and mtime that Linux was last told
+    told_mtime: int = 0  # as Linux was last told it, which may be a nanosecond off
+    has_old_pages: bool = False  # the next attributes must make Linux drop its cached pages
+    fresh_as_of: int | None = None  # a ctime up to which the cached pages are known to be right
     is_linked: bool = False  # remembered after Linux forgets it, to admit changes made through a name that has gone
     just_closed: bool = False  # a folder that lost its search bit while Linux may have names in it cached
 

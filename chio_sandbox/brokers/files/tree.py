@@ -25,6 +25,7 @@ _NEVER_CACHED = ("-journal", "-wal", "-shm")
 _FOR_GOOD = 1 << 30
 _MADE_UP_MODES = {"folder": stat.S_IFDIR | 0o755, "file": stat.S_IFREG | 0o644, "link": stat.S_IFLNK | 0o777}
 _MADE_UP_INODES = 1 << 62
+_COARSEST_TICK_NS = 2 * 10**9
 
 
 def cache_seconds(name: str) -> int:
@@ -183,9 +184,19 @@ class Tree:
         Linux drops cached pages when it learns of a new mtime, except from this answer. So for an open file
         the mtime is a nanosecond off and expires at once, and the next look at it does the dropping.
         """
-        if node.handles:
-            return fuse.attributes_reply(0, self.describe(node, status, skew=1)[1])
-        return fuse.attributes_reply(*self.describe(node, status))
+        return fuse.attributes_reply(*self.describe(node, status, skew=1 if node.handles else 0))
+
+    def refresh_pages(self, node: Node, status: os.stat_result) -> None:
+        """Have Linux read the file anew, unless it surely hasn't changed since it last did."""
+        if node.fresh_as_of != status.st_ctime_ns:
+            node.has_old_pages = True
+            self.connection.expire_attributes(node.id)
+            self.note_fresh(node, status)
+
+    def note_fresh(self, node: Node, status: os.stat_result) -> None:
+        # Within one tick of the file system's clock, a further change could leave the ctime as it is.
+        is_settled = time.time_ns() - status.st_ctime_ns > _COARSEST_TICK_NS
+        node.fresh_as_of = status.st_ctime_ns if is_settled else None
 
     def describe(self, node: Node, status: os.stat_result, skew: int = 0) -> tuple[int, bytes]:
         """How long Linux may keep these attributes, and the attributes."""
@@ -199,10 +210,13 @@ class Tree:
             host.inode_of(status),
             (status.st_size, status.st_mtime_ns),
         )
-        times = (status.st_atime_ns, status.st_mtime_ns ^ skew, status.st_ctime_ns)
+        if node.has_old_pages and not skew:
+            node.has_old_pages, skew = False, int(status.st_mtime_ns == node.told_mtime)
+        node.told_mtime = status.st_mtime_ns ^ skew
+        times = (status.st_atime_ns, node.told_mtime, status.st_ctime_ns)
         number = self.inode_number(status.st_dev, status.st_ino)
         packed = fuse.attributes(number, mode, status.st_nlink, status.st_size, status.st_blocks, times, self.owner)
-        return 0 if self._has_twin(node, status) else cache_seconds(node.name), packed
+        return 0 if skew or self._has_twin(node, status) else cache_seconds(node.name), packed
 
     def describe_frame(self, node: Node) -> tuple[int, bytes]:
         assert node.entry
