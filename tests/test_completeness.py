@@ -1,0 +1,142 @@
+"""Watch the host's workspace with inotify, apart from the broker: whatever happens there has a receipt."""
+
+import ctypes
+import os
+import select
+import shutil
+import struct
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+
+from chio_sandbox.kernel.paths import from_wire
+from support.project import BIN, REPOSITORY, TIMEOUT
+
+MODIFY, ATTRIB, OPEN, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x2, 0x4, 0x20, 0x40, 0x80, 0x100, 0x200
+OVERFLOW, DONT_FOLLOW, IS_FOLDER = 0x4000, 0x2000000, 0x40000000
+WATCHED = MODIFY | ATTRIB | OPEN | MOVED_FROM | MOVED_TO | CREATE | DELETE
+libc = ctypes.CDLL(None)
+
+
+class Watcher(threading.Thread):
+    """Collects (event, name) in the order that Linux reports them, and follows new folders."""
+
+    def __init__(self, top):
+        super().__init__()
+        self.events, self.done = [], False
+        self._fd, self._folders = libc.inotify_init1(os.O_CLOEXEC), {}
+        for folder in [top, *(path for path in top.rglob("*") if path.is_dir())]:
+            self._watch(folder)
+
+    def run(self):
+        while (ready := select.select([self._fd], [], [], 0.1)[0]) or not self.done:
+            data = os.read(self._fd, 1 << 20) if ready else b""
+            at = 0
+            while at < len(data):
+                watch, mask, _, length = struct.unpack_from("iIII", data, at)
+                name = os.fsdecode(data[at + 16 : at + 16 + length].rstrip(b"\0"))
+                at += 16 + length
+                if mask & IS_FOLDER and mask & (CREATE | MOVED_TO):
+                    self._watch(self._folders[watch] / name)
+                if name or mask & OVERFLOW:
+                    self.events.append((mask, name))
+        os.close(self._fd)
+
+    def _watch(self, folder):
+        self._folders[libc.inotify_add_watch(self._fd, os.fsencode(folder), WATCHED | DONT_FOLLOW)] = folder
+
+
+def watched(project, *command):
+    """The host's events, and the parameters of each allowed call. Watching starts once the sandbox is up."""
+    gate = ("sh", "-c", 'echo ready; read go; exec "$@"', "-")
+    with project.start(BIN / "chio-run", "--", *gate, *command, stdin=subprocess.PIPE) as run:
+        assert run.stdout.readline() == "ready\n"
+        watcher = Watcher(project.workspace)
+        watcher.start()
+        try:
+            out, err = run.communicate("\n", timeout=TIMEOUT)
+        finally:
+            run.kill()
+            watcher.done = True
+            watcher.join()
+    assert run.returncode == 0, out + err
+    assert not any(mask & OVERFLOW for mask, _ in watcher.events)
+    receipts = project.receipts("--outcome", "allow")
+    return watcher.events, [receipt["action"]["parameters"] for receipt in receipts if receipt["tool_server"] == "fs"]
+
+
+def names_in(call):
+    return [os.path.basename(from_wire(call[key])) for key in ("path", "target") if key in call]
+
+
+def expected_events(call):
+    """The opens, and changes of names, that one call may cause: each at most once, in this order."""
+    name, *target = names_in(call)
+    match call["op"]:
+        case "open":
+            return [(OPEN, name)]
+        case "create":
+            return [(CREATE, name), (OPEN, name)]
+        case "mkdir" | "symlink":
+            return [(CREATE, name)]
+        case "link":
+            return [(CREATE, *target)]
+        case "unlink" | "rmdir":
+            return [(DELETE, name)]
+        case "rename":
+            back = [(MOVED_FROM, *target), (MOVED_TO, name)] if call.get("exchange") else []
+            return [(MOVED_FROM, name), (MOVED_TO, *target), *back]
+    return []
+
+
+def unexplained(events, calls):
+    """The first event that no receipt accounts for, if any."""
+    expected = iter([event for call in calls for event in expected_events(call)])
+    # Writes and listings go through handles, which outlast their receipt and follow a rename.
+    moved = {name for call in calls if call["op"] == "rename" for name in names_in(call)}
+    listed = moved | {names_in(call)[0] for call in calls if call["op"] == "list"}
+    reading = ("list", "getxattr")
+    changed = {
+        name for call in calls for name in names_in(call) if call["op"] not in reading and call.get("access") != "read"
+    }
+    for mask, name in events:
+        if mask & (MODIFY | ATTRIB):
+            explained = name in changed
+        elif mask == OPEN | IS_FOLDER:
+            explained = name in listed
+        else:
+            explained = (mask & ~IS_FOLDER, name) in expected  # uses up the receipts before it
+        if not explained:
+            return mask, name
+    return None
+
+
+def test_a_real_test_suite(project):
+    for part in ("chio_sandbox", "tests"):
+        shutil.copytree(REPOSITORY / part, project.workspace / part, ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(REPOSITORY / "pyproject.toml", project.workspace)
+
+    suite = ("tests/kernel/test_paths.py", "tests/kernel/test_scope.py", "tests/kernel/test_chain.py")
+    events, calls = watched(project, sys.executable, "-m", "pytest", "-q", *suite)
+
+    assert len(events) > 100
+    assert unexplained(events, calls) is None
+    opened = ("open", "/workspace/tests/kernel/test_scope.py")
+    assert unexplained(events, [call for call in calls if (call["op"], call["path"]) != opened]) is not None
+
+
+@pytest.mark.parametrize("seed", ["1", "2", "3"])
+def test_a_random_workload(project, seed):
+    source = (Path(__file__).parent / "support/workload.py").read_text()
+    # A pause after each new folder lets the watcher reach it before anything happens inside.
+    patient = "import os, time; made = os.mkdir; os.mkdir = lambda *a: (made(*a), time.sleep(0.02))\n"
+
+    events, calls = watched(project, sys.executable, "-c", patient + source, "600", seed, seed + "0")
+
+    assert {mask & ~IS_FOLDER for mask, _ in events} == {MODIFY, ATTRIB, OPEN, MOVED_FROM, MOVED_TO, CREATE, DELETE}
+    assert unexplained(events, calls) is None
+    for op in ("open", "create", "unlink", "rename", "link"):
+        assert unexplained(events, [call for call in calls if call["op"] != op]) is not None, op
