@@ -4,7 +4,6 @@ import io
 import os
 import sys
 from contextlib import suppress
-from typing import NoReturn
 
 import click
 
@@ -20,7 +19,7 @@ def say(program: str, message: str) -> None:
         click.echo(f"{program}: {shown(message)}", err=True)
 
 
-def execute(command: click.Command, program: str, failure: int) -> NoReturn:
+def execute(command: click.Command, program: str, failure: int) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -53,4 +52,4 @@ def execute(command: click.Command, program: str, failure: int) -> NoReturn:
         for line in (*traceback.format_exc().splitlines(), "this is a fault in chio-sandbox; please report it"):
             say(program, line)
         status = failure
-    sys.exit(status or 0)
+    return int(status or 0)

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 from functools import partial
 
 import click
@@ -130,4 +131,4 @@ def trust(path: str | None, revoke: bool) -> None:
 
 def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # under `| head`, end as other tools do, not with a verdict's status
-    execute(chioctl, _PROGRAM, failure=_BAD_INPUT)
+    sys.exit(execute(chioctl, _PROGRAM, failure=_BAD_INPUT))

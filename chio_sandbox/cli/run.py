@@ -1,5 +1,9 @@
 """chio-run."""
 
+import gc
+import os
+import sys
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -79,4 +83,10 @@ def chio_run(**flags: Any) -> int:
 
 
 def main() -> None:
-    execute(chio_run, _PROGRAM, failure=125)
+    # Collecting while modules load, and taking them apart at exit, would be a sixth of a short run's time.
+    gc.disable()
+    status = execute(chio_run, _PROGRAM, failure=125)
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, AttributeError):  # AttributeError: it was closed when we started
+            stream.flush()
+    os._exit(status)

@@ -9,8 +9,9 @@
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Protocol
+
+from msgspec import Struct
 
 from chio_sandbox.kernel import paths, tokens
 from chio_sandbox.kernel.calls import Action, Call, Files, Guard, Refusal, Refused, Touch
@@ -33,8 +34,7 @@ class Ledger(Protocol):
         """Add one to every counter, or to none if any has reached its cap."""
 
 
-@dataclass(frozen=True)
-class Policy:
+class Policy(Struct, frozen=True):
     trusted_issuers: Collection[str]
     guards: Sequence[Guard] = ()
     workspace_parents: Collection[str] = ()

@@ -1,9 +1,10 @@
 """What a broker asks, what a guard is shown, and what a refusal says."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from enum import Enum
 from typing import Literal, NamedTuple, Protocol
+
+from msgspec import Struct
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.canonical import Json
@@ -23,8 +24,7 @@ class Action(Enum):
     ALIAS = "alias"  # give the file a second name
 
 
-@dataclass(slots=True)
-class Touch:
+class Touch(Struct):
     """One thing that a call does to one path."""
 
     action: Action
@@ -41,8 +41,7 @@ class Touch:
         return "read" if self.action in (Action.SEE, Action.READ) else "write"
 
 
-@dataclass(slots=True)
-class Call:
+class Call(Struct):
     server: str
     tool: str
     parameters: Json

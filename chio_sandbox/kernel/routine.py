@@ -7,8 +7,7 @@ from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Action, Touch
 
 # What tools look for in every folder above the one they start in.
-_SETTINGS = re.compile(
-    r"""
+_SETTINGS = r"""
       \.git | \.git(ignore|attributes|modules) | HEAD | objects | \.hg | \.svn | \.jj | \.sl | \.bzr
     | \.(rg|fd)?ignore | \.editorconfig | \.config | \.tool-versions | \.?mise(\.local)?\.toml | chio\.toml
     | pyproject\.toml | setup\.(cfg|py) | \.?(tox|pytest|mypy|ruff|uv)\.(ini|toml) | conftest\.py | __init__\.pyi?
@@ -19,15 +18,13 @@ _SETTINGS = re.compile(
     | Gemfile | \.bundle | \.mvn | pom\.xml | settings\.gradle(\.kts)? | \.clang-(format|tidy)
     | uv\.lock | ty\.toml | pyrightconfig\.json | \.isort\.cfg | \.pnp\.c?js | (deno|biome|lerna)\.jsonc? | bunfig\.toml
     | CLAUDE(\.local)?\.md | (AGENTS|GEMINI)\.md | \.claude | \.codex | \.mcp\.json | \.dockerenv
-    """,
-    re.VERBOSE,
-)
+"""
 
 
 def is_routine(touch: Touch, workspace_parents: Collection[str]) -> bool:
     folder, name = paths.split(touch.path)
     if touch.action is Action.SEE:
-        return folder in workspace_parents and _SETTINGS.fullmatch(name) is not None
+        return folder in workspace_parents and re.fullmatch(_SETTINGS, name, re.VERBOSE) is not None
     # Python tries to cache bytecode beside every module, and does as well without.
     in_cache = name == "__pycache__" or (folder.endswith("/__pycache__") and ".pyc" in name)
     return in_cache and touch.access == "write"

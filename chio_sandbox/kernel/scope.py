@@ -28,6 +28,7 @@ class Scope:
             for permit in self._permits
             if permit.server in ("fs", "*") and permit.tool in ("read", "write", "*")
         }
+        self._covered = tuple(paths.join(prefix, "") for prefix in self._file_prefixes)
         self._ways: dict[str, set[str]] = {}
         for prefix in self._file_prefixes:
             for step in (prefix, *paths.ancestors(prefix)):
@@ -47,7 +48,7 @@ class Scope:
 
     def covers(self, path: str) -> bool:
         """Whether `path` is granted for reading or for writing."""
-        return any(paths.is_under(path, prefix) for prefix in self._file_prefixes)
+        return f"{path}/".startswith(self._covered)
 
     def ways_from(self, folder: str) -> set[str]:
         """The names in `folder` that lead to a granted prefix."""

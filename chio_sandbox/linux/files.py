@@ -29,6 +29,9 @@ _PATH_MAX = 4096
 _PIN = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
 _HOW_BENEATH = struct.pack("QQQ", _PIN, 0, _RESOLVE_BENEATH | _RESOLVE_NO_SYMLINKS)
 _HOW_EXACT = struct.pack("QQQ", _PIN & ~os.O_NOFOLLOW, 0, _RESOLVE_NO_SYMLINKS)
+# Nearly every request makes this call, so its argument types are declared once.
+_openat2 = libc["syscall"]
+_openat2.argtypes = (ctypes.c_long, ctypes.c_long, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_size_t)
 _DIRENT = struct.Struct("=Q8xHB")
 _FLOCK = struct.Struct("hhqqi4x")
 
@@ -43,7 +46,7 @@ def pin_beneath(folder: int, path: str) -> int:
     """An O_PATH descriptor for what `path` names under `folder`. No link is followed; a last one is pinned."""
     encoded = os.fsencode(path)
     if len(encoded) < _PATH_MAX:
-        return syscall(_OPENAT2, folder, encoded, _HOW_BENEATH, len(_HOW_BENEATH))
+        return checked(_openat2(_OPENAT2, folder, encoded, _HOW_BENEATH, len(_HOW_BENEATH)))
     cut = encoded.rfind(b"/", 0, _PATH_MAX)
     if cut <= 0:
         raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))

@@ -57,7 +57,7 @@ SET_MODE, SET_UID, SET_GID, SET_SIZE, SET_ATIME, SET_MTIME, SET_HANDLE, SET_ATIM
     1 << n for n in range(9)
 )
 OPEN_FOR_EXEC = 0x20
-OPEN_DIRECT_IO = 1
+OPEN_DIRECT_IO, OPEN_KEEP_CACHE = 1, 2
 WRITE_FROM_CACHE = 1
 LOCK_IS_FLOCK = 1
 SYNC_DATA_ONLY = 1
@@ -80,7 +80,7 @@ _HEADER_IN = Struct("=IIQQ8xI4x")
 _HEADER_OUT = Struct("=IiQ")
 _ATTRIBUTES = Struct("=QQQqqqIIIIIIIII4x")
 _LOCK_IN = ("QQQQIII4x", 0)
-_NOTIFY_INVALIDATE_INODE = 2
+_NOTIFY_INVALIDATE_INODE, _NOTIFY_STORE = 2, 4
 
 # For each request: its fixed fields (x skips what we don't use), and how many names follow them.
 _LAYOUTS = {
@@ -191,6 +191,10 @@ class Connection:
         """We never ask for pages to be dropped. That waits for reads in flight, so it would deadlock the
         serving thread, and leave any other thread unkillable if the supervisor died meanwhile."""
         self._send(_NOTIFY_INVALIDATE_INODE, 0, struct.pack("=Qqq", node, -1, 0))
+
+    def fill_cache(self, node: int, content: bytes) -> None:
+        """Takes page locks, so it is only for a node that was never open: no read can be in flight on it."""
+        self._send(_NOTIFY_STORE, 0, struct.pack("=QQI4x", node, 0, len(content)) + content)
 
     def _send(self, code: int, unique: int, payload: bytes) -> None:
         try:

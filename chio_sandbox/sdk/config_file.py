@@ -3,7 +3,6 @@
 import os
 import re
 import stat
-import tomllib
 from collections.abc import Collection
 from typing import Any
 
@@ -44,6 +43,8 @@ def read_bytes(path: str, regular_only: bool = False) -> bytes:
 
 
 def parse(content: bytes, path: str, home: str) -> Settings:
+    import tomllib
+
     try:
         source = content.decode("utf-8-sig")
         document = tomllib.loads(source)

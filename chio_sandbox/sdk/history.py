@@ -4,9 +4,9 @@ import json
 import os
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import msgspec
+from msgspec import Struct
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError, StateError
@@ -21,8 +21,7 @@ _FOLLOW_SECONDS = 0.1
 _LOOKS_FOR_A_NEW_LOG = 20
 
 
-@dataclass(frozen=True)
-class Query:
+class Query(Struct, frozen=True):
     run: str | None = None
     agent: str | None = None
     outcome: str | None = None

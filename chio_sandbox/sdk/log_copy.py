@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -92,4 +91,4 @@ class LogCopy:
 
 def _copy(log: str, fd: int) -> None:
     with open(fd, "wb") as target, open(log, "rb") as source:
-        shutil.copyfileobj(source, target)
+        target.writelines(source)

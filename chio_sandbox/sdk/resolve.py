@@ -6,8 +6,10 @@ file that isn't trusted is the exception: of all that it says, only what narrows
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, fields
 from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
@@ -16,13 +18,12 @@ from chio_sandbox.sdk import bundled, config_file, workspace
 from chio_sandbox.sdk.resources import Resources, is_on_host
 from chio_sandbox.sdk.settings import BOUNDS, OPERATIONS, Settings, from_flags
 from chio_sandbox.store.state import StateFolder, home_folder, xdg_folder
-from chio_sandbox.supervisor.spec import GUARD_NAMES, Limits, RunSpec
+from chio_sandbox.supervisor.spec import DEFAULT_LIFETIME, GUARD_NAMES, Limits, RunSpec
 
 Grant = dict[str, frozenset[str]]
 
 
-@dataclass(frozen=True)
-class Resolved:
+class Resolved(Struct, frozen=True):
     spec: RunSpec
     notices: tuple[str, ...]
     untrusted_resources: tuple[str, ...]  # declared by a file that isn't trusted, so they can't be granted
@@ -78,7 +79,7 @@ def resolve(flags: Mapping[str, Any], environ: Mapping[str, str], state: StateFo
             user_folder,
             *(source.source for source in (user, runner, chosen) if source),
         ),
-        limits=Limits(**{field.name: values.pop(field.name) for field in fields(Limits) if field.name in values}),
+        limits=Limits(**{name: values.pop(name) for name in asdict(Limits()) if name in values}),
         budget_cents=values.pop("budget", None),
         **values,
     )
@@ -111,7 +112,7 @@ def _command(trusted: list[Settings], runner: Settings | None, untrusted: Settin
 
 def _merge_values(sources: list[Settings], ignored: list[str]) -> dict[str, Any]:
     # Without a budget no priced call is admitted, so even the first one widens a run.
-    defaults = {**vars(Limits()), "expires": RunSpec.expires, "budget": 0}
+    defaults = {**asdict(Limits()), "expires": DEFAULT_LIFETIME, "budget": 0}
     values: dict[str, Any] = {}
     for source in sources:
         for name, value in source.values.items():

@@ -3,7 +3,8 @@
 import os
 import stat
 from collections.abc import Iterable
-from dataclasses import replace
+
+from msgspec.structs import replace
 
 from chio_sandbox.brokers.files.view import Resource, View
 from chio_sandbox.kernel import paths

@@ -4,8 +4,9 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+from msgspec import Struct, field
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
@@ -42,8 +43,7 @@ class Allowance(NamedTuple):
     origin: str
 
 
-@dataclass
-class Settings:
+class Settings(Struct):
     source: str
     base: str  # relative paths start here
     home: str

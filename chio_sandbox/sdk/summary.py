@@ -1,6 +1,5 @@
 """What chio-run says after a run: why it ended, what was refused, and the flag that would permit each."""
 
-import shutil
 from collections.abc import Iterator
 
 from chio_sandbox.sdk import units
@@ -17,7 +16,7 @@ def ending(spec: RunSpec, outcome: Outcome) -> str | None:
     """None if the command simply ran to its end."""
     limits = spec.limits
     match outcome.ended_by:
-        case "no_exec" if outcome.status == 127 and not outcome.tally.refused and shutil.which(spec.command[0]):
+        case "no_exec" if outcome.status == 127 and not outcome.tally.refused and _is_on_host(spec.command[0]):
             return (
                 f"{spec.command[0]}: it, or its interpreter, was not found in the sandbox; "
                 "check its #! line (also for Windows line ends), or show the folder with --runtime"
@@ -63,3 +62,9 @@ def lines(resolved: Resolved, plan: Plan, outcome: Outcome) -> Iterator[str]:
         yield f"refused {what}{times}: {by}{shown(refusal.reason)}; {cures.of(refusal)}"
     if len(refusals) > _MAX_SHOWN:
         yield f"see the rest with: chioctl receipts --run {outcome.run} --outcome deny"
+
+
+def _is_on_host(command: str) -> bool:
+    import shutil
+
+    return shutil.which(command) is not None

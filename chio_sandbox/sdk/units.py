@@ -1,7 +1,6 @@
 """Durations, sizes, counts and money, as people type them."""
 
 import re
-from decimal import Decimal
 
 from chio_sandbox.kernel.errors import InputError
 
@@ -39,7 +38,7 @@ def size(value: object) -> int:
     match = re.fullmatch(rf"({_NUMBER})\s*(?:([kmgt])(?:ib?|b)?|b)?", text)
     if not match:
         raise InputError(f"{value!r} is not a size; write it like 512M or 2G")
-    count: int = int(Decimal(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
+    count: int = int(float(match[1]) * 1024 ** " kmgt".index(match[2] or " "))
     if not _MIN_BYTES <= count < 1 << 50:
         raise InputError(f"{value!r} is out of range; give from 1M to 1000T, with its unit")
     return count
@@ -53,6 +52,8 @@ def count(value: object, least: int = 1) -> int:
 
 
 def cents(value: object) -> int:
+    from decimal import Decimal
+
     text = _text(value, "an amount such as 2.50").lower()
     match = re.fullmatch(rf"(?:usd|us\$|\$)?\s*({_NUMBER})\s*(?:usd|\$)?", text)
     if not match:

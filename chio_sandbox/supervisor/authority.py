@@ -3,8 +3,9 @@
 import math
 import os
 import time
-from dataclasses import asdict
 from typing import Any
+
+from msgspec.structs import asdict
 
 from chio_sandbox.kernel import paths, tokens
 from chio_sandbox.kernel.admission import Kernel, Policy

@@ -1,7 +1,8 @@
 """How a run ended."""
 
-from dataclasses import dataclass, field
 from typing import Literal
+
+from msgspec import Struct, field
 
 from chio_sandbox.supervisor.tally import Tally
 
@@ -32,8 +33,7 @@ STATUS_OF: dict[Ending, int] = {
 }
 
 
-@dataclass
-class Outcome:
+class Outcome(Struct):
     run: str
     log: str
     status: int = SANDBOX_FAILED

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from chio_sandbox.brokers.files.view import Entry, Resource, View
 from chio_sandbox.kernel import paths
@@ -48,8 +49,7 @@ _CONTROL_FILE_SYSTEMS = frozenset(
 )
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(Struct, frozen=True):
     spec: RunSpec
     who: Identity
     view: View

@@ -1,5 +1,6 @@
 """One run, from plan to sealed log. It takes the process over: it forks, and sets signals, limits and the umask."""
 
+import gc
 import os
 import signal
 import time
@@ -56,6 +57,8 @@ def supervise(plan: Plan, state: StateFolder, streams: StreamPlan) -> Outcome:
         until_gone.callback(os.umask, os.umask(0))  # Linux has applied the worker's own already
         watch = Watch(sandbox, authority, plan.spec.limits, streams, outcome, signals)
         until_sealed.callback(watch.drain)
+        gc.freeze()  # what start-up made is here to stay, and need never be searched for garbage
+        gc.enable()
         watch.until_gone(broker, device)
     return outcome
 

@@ -4,7 +4,8 @@ import glob
 import os
 import stat
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.guards.secrets import has_secret_name
@@ -25,8 +26,7 @@ _CREDENTIALS = """
 """.split()  # noqa: SIM905
 
 
-@dataclass
-class Runtime:
+class Runtime(Struct):
     folders: list[str] = field(default_factory=list)
     files: list[str] = field(default_factory=list)
     links: dict[str, str] = field(default_factory=dict)

@@ -1,23 +1,23 @@
 """What a run is asked to be, once flags and files are merged and checked."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from chio_sandbox.brokers.files.view import Resource
 
 GUARD_NAMES = ("secrets", "host-executed")
+DEFAULT_LIFETIME = 8 * 3600
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(Struct, frozen=True):
     name: str
     deny: frozenset[str]
     paths: tuple[str, ...]
     origin: str  # the file that states it
 
 
-@dataclass(frozen=True)
-class Limits:
+class Limits(Struct, frozen=True):
     memory: int | None = None
     pids: int = 4096
     timeout: float | None = None
@@ -26,8 +26,7 @@ class Limits:
     refusals: int = 20_000
 
 
-@dataclass(frozen=True)
-class RunSpec:
+class RunSpec(Struct, frozen=True):
     command: tuple[str, ...]
     cwd: str
     resources: tuple[Resource, ...]  # the workspace comes first
@@ -41,7 +40,7 @@ class RunSpec:
     settings_files: tuple[str, ...] = ()  # what later runs will obey, so a worker must not change it
     agent: str = "default"
     home: str | None = None
-    expires: float = 8 * 3600
+    expires: float = DEFAULT_LIFETIME
     max_calls: int | None = None
     budget_cents: int | None = None
     limits: Limits = Limits()

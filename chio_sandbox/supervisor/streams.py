@@ -3,14 +3,14 @@
 import fcntl
 import os
 import termios
-from dataclasses import dataclass
 from typing import Any, Literal
+
+from msgspec import Struct
 
 StreamKind = Literal["pipe", "terminal", "null", "stdout"]
 
 
-@dataclass(frozen=True)
-class StreamPlan:
+class StreamPlan(Struct, frozen=True):
     kinds: tuple[StreamKind, ...]
     modes: list[Any] | None = None  # the terminal's, as termios gives them
     size: tuple[int, int] = (0, 0)

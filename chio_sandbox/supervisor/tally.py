@@ -1,14 +1,13 @@
 """A running count of decisions, for the summary."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct, field
 
 from chio_sandbox.kernel.calls import Call, Refusal
 
 _MAX_DISTINCT = 1000
 
 
-@dataclass
-class RefusedPath:
+class RefusedPath(Struct):
     path: str | None
     guard: str
     reason: str
@@ -16,8 +15,7 @@ class RefusedPath:
     count: int = 0
 
 
-@dataclass
-class Tally:
+class Tally(Struct):
     allowed: int = 0
     refused: int = 0  # routine refusals are counted apart
     routine: int = 0

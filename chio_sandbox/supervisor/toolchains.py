@@ -8,7 +8,8 @@ import glob
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.store.state import xdg_folder
@@ -33,8 +34,7 @@ _PREFIX_PARTS = ("bin", "sbin", "lib", "lib64", "libexec", "include", "share")
 _MAX_LINKED_PROGRAMS = 256
 
 
-@dataclass
-class Toolchains:
+class Toolchains(Struct):
     paths: list[str] = field(default_factory=list)
     variables: dict[str, str] = field(default_factory=dict)
 

@@ -4,6 +4,8 @@ import json
 import math
 import random
 
+from msgspec.structs import asdict
+
 from chio_sandbox.brokers.files.view import View
 from chio_sandbox.kernel.calls import Action, Touch
 from chio_sandbox.kernel.errors import InputError
@@ -105,7 +107,7 @@ def reach(spec, files):
 
 
 def ceilings(spec):
-    values = {**vars(spec.limits), "expires": spec.expires, "calls": spec.max_calls, "budget": spec.budget_cents or 0}
+    values = {**asdict(spec.limits), "expires": spec.expires, "calls": spec.max_calls, "budget": spec.budget_cents or 0}
     return {name: math.inf if value is None else value for name, value in values.items()}
 
 

@@ -6,7 +6,8 @@ The index is shared through a mapping, which has one page cache on each side of 
 import errno
 import fcntl
 import os
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.nodes import Handle
@@ -15,8 +16,7 @@ from chio_sandbox.linux import files
 from chio_sandbox.linux.files import RangeLock
 
 
-@dataclass(slots=True)
-class _Claim:
+class _Claim(Struct):
     fd: int  # holds a lock on the whole of the host's file
     is_exclusive: bool  # a worker that only reads keeps only writers out
     arena: int  # an empty stand-in that takes the worker's own locks, so that they meet only each other

@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from contextlib import AbstractContextManager, nullcontext
 from itertools import count
 
 from chio_sandbox.brokers.files import facts, host
@@ -15,6 +16,7 @@ from chio_sandbox.linux import files, fuse
 from chio_sandbox.linux.fuse import Request
 
 _MAX_AWAITED_RETRIES = 4096
+_SMALL_FILE = 128 << 10
 _MADE_UP = 0  # the handle of every made-up file, such as /etc/passwd
 _ACCESS_NAMES = {os.R_OK: "read", os.W_OK: "write", os.R_OK | os.W_OK: "read,write"}
 
@@ -32,9 +34,9 @@ class Contents:
         if node.resource is None and _needs(flags) == os.R_OK:
             return fuse.open_reply(_MADE_UP)
         self._require_room()
-        if node.resource:
-            self._require_current(request, node)
-        return self._open_existing(node, flags)
+        current = self._pin_if_current(request, node) if node.resource else None
+        with current or nullcontext():
+            return self._open_existing(node, flags, current)
 
     def create(self, request: Request, folder: Node, flags: int, mode: int, name: str) -> bytes:
         tree = self._tree
@@ -111,17 +113,18 @@ class Contents:
         if len(self._handles) >= self._tree.shares.handles:
             raise host.error(errno.ENFILE)
 
-    def _require_current(self, request: Request, node: Node) -> None:
+    def _pin_if_current(self, request: Request, node: Node) -> Pinned | None:
         """If the host changed the file, Linux would read it short or old. ESTALE has it look again, once."""
         is_retry = self._sent_back.pop(request.pid, None) == node.path
         try:
-            with self._tree.pin(node) as pinned:
-                status = pinned.status
+            pinned = self._tree.pin(node)
+            status = pinned.status
             seen = host.inode_of(status), (status.st_size, status.st_mtime_ns)
             if seen == (node.inode, node.version) and not node.is_orphan:
-                return
+                return pinned
+            os.close(pinned.fd)
         except PermissionError:
-            return  # admission comes first, and the open then fails the same way
+            return None  # admission comes first, and the open then fails the same way
         except OSError as failure:
             if failure.errno not in (errno.ENOENT, errno.ESTALE) or (is_retry and not node.is_orphan):
                 raise
@@ -131,6 +134,7 @@ class Contents:
             if len(self._sent_back) > _MAX_AWAITED_RETRIES:
                 del self._sent_back[next(iter(self._sent_back))]
             raise host.error(errno.ESTALE)
+        return None
 
     def _follow_copy(self, node: Node, copy: Pinned) -> None:
         """The name has an inode of its own now. Its readers must see the changes, and keep their locks."""
@@ -142,14 +146,14 @@ class Contents:
                 finally:
                     self._tree.attach(handle)
 
-    def _open_existing(self, node: Node, flags: int) -> bytes:
+    def _open_existing(self, node: Node, flags: int, current: Pinned | None) -> bytes:
         tree = self._tree
         needs = _needs(flags)
         named = tree.name_to_change(node) if needs & os.W_OK else node
         tree.kernel.admit(_open_call(tree.name_of(named), needs, flags))
         if named is not node and tree.kernel.judges_content(named.path):
             raise host.error(errno.EACCES)  # its writes would be judged under the name that has gone
-        with tree.pin_for_change(named, needs) if needs & os.W_OK else self._pin_to_read(node) as pinned:
+        with tree.pin_for_change(named, needs) if needs & os.W_OK else self._pin_to_read(node, current) as pinned:
             if not stat.S_ISREG(pinned.status.st_mode):
                 raise host.error(errno.ESTALE)
             if flags & fuse.OPEN_FOR_EXEC:
@@ -164,7 +168,9 @@ class Contents:
         node.inode = host.inode_of(pinned.status)
         return self._register(node, fd, flags, pinned.status, owes_truncation=defers)
 
-    def _pin_to_read(self, node: Node) -> Pinned:
+    def _pin_to_read(self, node: Node, current: Pinned | None) -> AbstractContextManager[Pinned]:
+        if current:
+            return nullcontext(current)
         try:
             return self._tree.pin(node)
         except OSError:
@@ -192,7 +198,22 @@ class Contents:
             self._tree.provenance.writers[handle.inode] += 1
         # Only the host knows where the file ends, and only an uncached write reaches a guard whole.
         is_direct = shares_cache or handle.judged or (handle.writes and flags & os.O_APPEND)
+        is_first, node.was_opened = not node.was_opened, True
+        if is_first and not handle.writes and not flags & os.O_TRUNC and self._send_ahead(handle, status):
+            return fuse.open_reply(handle.id, fuse.OPEN_KEEP_CACHE)
         return fuse.open_reply(handle.id, fuse.OPEN_DIRECT_IO if is_direct else 0)
+
+    def _send_ahead(self, handle: Handle, status: os.stat_result) -> bool:
+        """A small file that is opened will be read. Sending it now saves the round trip."""
+        if not 0 < status.st_size <= _SMALL_FILE or handle.node.version != (status.st_size, status.st_mtime_ns):
+            return False
+        try:
+            content = os.pread(handle.fd, status.st_size + 1, 0)
+            if len(content) == status.st_size:
+                self._tree.connection.fill_cache(handle.node.id, content)
+        except OSError:
+            return False  # the read will report it
+        return len(content) == status.st_size
 
     def _use(self, handle: int) -> Handle:
         self._tree.require_live()

@@ -3,8 +3,9 @@
 import errno
 import os
 import stat
-from dataclasses import dataclass
 from itertools import count
+
+from msgspec import Struct
 
 from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.nodes import Node
@@ -20,8 +21,7 @@ MAX_OPEN_FOLDERS = 4096
 _MAX_CACHED_ENTRIES = 1 << 20
 
 
-@dataclass(slots=True)
-class _Listing:
+class _Listing(Struct):
     node: Node
     admitted: bool  # if not, it shows only the frame and the way to granted paths, which the worker knows already
 

@@ -4,7 +4,8 @@ import errno
 import fcntl
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.claims import Claims
@@ -18,8 +19,7 @@ from chio_sandbox.linux.fuse import Request
 _FLOCK_COMMANDS = {fcntl.F_RDLCK: fcntl.LOCK_SH, fcntl.F_WRLCK: fcntl.LOCK_EX, fcntl.F_UNLCK: fcntl.LOCK_UN}
 
 
-@dataclass(slots=True)
-class _Holder:
+class _Holder(Struct):
     """One lock owner's own open of a file: the host then settles conflicts between owners."""
 
     fd: int

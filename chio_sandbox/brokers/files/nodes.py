@@ -5,7 +5,8 @@ import errno
 import os
 import stat
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.view import Entry, Resource
@@ -13,8 +14,7 @@ from chio_sandbox.kernel import paths
 from chio_sandbox.linux import files, fuse
 
 
-@dataclass(slots=True, eq=False)
-class Node:
+class Node(Struct, eq=False):
     id: int
     parent: "Node | None"  # None for the root, and for an orphan: a node whose name has gone
     name: str
@@ -30,6 +30,7 @@ class Node:
     told_mtime: int = 0  # as Linux was last told it, which may be a nanosecond off
     has_old_pages: bool = False  # the next attributes must make Linux drop its cached pages
     fresh_as_of: int | None = None  # a ctime up to which the cached pages are known to be right
+    was_opened: bool = False
     is_linked: bool = False  # remembered after Linux forgets it, to admit changes made through a name that has gone
     just_closed: bool = False  # a folder that lost its search bit while Linux may have names in it cached
 
@@ -49,8 +50,7 @@ class Node:
             pending += children
 
 
-@dataclass(slots=True, eq=False)
-class Handle:
+class Handle(Struct, eq=False):
     """An admitted open of a file."""
 
     id: int

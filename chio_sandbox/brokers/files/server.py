@@ -18,7 +18,12 @@ from chio_sandbox.linux.fuse import Op, Request
 # Returns the reply, or None if there is none or it is sent later.
 _Handler = Callable[..., bytes | None]
 
-_WITH_NAMES = {Op.LOOKUP, Op.MKNOD, Op.MKDIR, Op.UNLINK, Op.RMDIR, Op.LINK, Op.CREATE}
+# Which of a request's arguments are names in a folder.
+_NAMES_IN: dict[int, slice] = {
+    **dict.fromkeys((Op.LOOKUP, Op.MKNOD, Op.MKDIR, Op.UNLINK, Op.RMDIR, Op.LINK, Op.CREATE), slice(-1, None)),
+    **dict.fromkeys((Op.RENAME, Op.RENAME2), slice(-2, None)),
+    Op.SYMLINK: slice(1),
+}
 
 
 class FileBroker:
@@ -91,8 +96,6 @@ class FileBroker:
             connection.fail(request.unique, errno.EIO if failure.errno in (None, errno.ENOSYS) else failure.errno or 0)
         except OverflowError:
             connection.fail(request.unique, errno.EINVAL)
-        except NotImplementedError:
-            connection.fail(request.unique, errno.ENOSYS)
         except BaseException:
             connection.fail(request.unique, errno.EIO)
             raise
@@ -102,21 +105,17 @@ class FileBroker:
 
     def _dispatch(self, request: Request) -> bytes | None:
         if handler := self._about_nodes.get(request.op):
-            _require_plain_names(request)
+            if request.op in _NAMES_IN:
+                _require_plain_names(request)
             return handler(request, self._tree.nodes[request.node], *request.arguments)
         if handler := self._housekeeping.get(request.op):
             return handler(request, *request.arguments)
-        raise NotImplementedError
+        self._tree.connection.fail(request.unique, errno.ENOSYS)
+        return None
 
 
 def _require_plain_names(request: Request) -> None:
     """Linux resolves "." and ".." itself and sends one component at a time. Nothing else here rechecks that."""
-    if request.op in _WITH_NAMES:
-        names = request.arguments[-1:]
-    elif request.op in (Op.RENAME, Op.RENAME2):
-        names = request.arguments[-2:]
-    else:
-        names = request.arguments[:1] if request.op == Op.SYMLINK else ()
-    for name in names:
+    for name in request.arguments[_NAMES_IN[request.op]]:
         if "/" in name or name in ("", ".", ".."):
             raise OSError(errno.EINVAL, "not a single name")

@@ -1,8 +1,9 @@
 """The fixed frame of the worker's file system, as the launch plan hands it to the broker."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import Literal
+
+from msgspec import Struct, field
 
 from chio_sandbox.kernel import paths
 
@@ -10,15 +11,13 @@ from chio_sandbox.kernel import paths
 _ESCAPE = "/host"
 
 
-@dataclass(frozen=True)
-class Resource:
+class Resource(Struct, frozen=True):
     name: str  # what grants and receipts call it
     host: str  # its real path, with no link in it
     is_folder: bool = True
 
 
-@dataclass
-class Entry:
+class Entry(Struct):
     """A name that the worker can't change: a mount point, a made-up file or link, or a folder leading to one."""
 
     kind: Literal["folder", "file", "link"] = "folder"
@@ -28,8 +27,7 @@ class Entry:
     children: dict[str, "Entry"] = field(default_factory=dict)
 
 
-@dataclass
-class View:
+class View(Struct):
     resources: list[Resource]
     root: Entry = field(default_factory=Entry)
 

@@ -16,8 +16,7 @@ _SETTING = re.compile(
 _ESCAPES = {"\n": "", "n": "\n", "t": "\t", "b": "\b"}
 
 # An allow-list, since git has dozens of settings that run a program and adds more with each release.
-_INERT = re.compile(
-    r"""
+_INERT = r"""
       core\.( repositoryformatversion | filemode | bare | logallrefupdates | ignorecase | symlinks | eol
             | precomposeunicode | autocrlf | safecrlf | quotepath | abbrev | compression | whitespace | longpaths
             | sparsecheckout(cone)? | untrackedcache | splitindex | preloadindex | commitgraph | commentchar
@@ -36,9 +35,7 @@ _INERT = re.compile(
     | gc\.( auto | autodetach | autopacklimit | pruneexpire | reflogexpire ) | maintenance\.( auto | autodetach )
     | receive\.( denycurrentbranch | denynonfastforwards ) | lfs\.repositoryformatversion
     | apply\.whitespace | (advice|color|rerere|status|index|pack|feature|grep)\..+ | log\.( date | decorate | follow )
-    """,
-    re.VERBOSE,
-)
+"""
 _LOCATION = re.compile(r"(remote|submodule)\..+\.(push)?url|branch\..+\.(push)?remote|remote\.pushdefault")
 _HELPER = re.compile(r"-|[A-Za-z0-9+.-]*::|(?!(https?|ssh|git|git\+ssh|file)://)[^/]*://")
 _FALSE = ("false", "no", "off", "0")
@@ -73,7 +70,7 @@ def is_inert(setting: Setting) -> bool:
         return value in ("checkout", "rebase", "merge", "none")
     if key == "core.fsmonitor":
         return value.lower() in _FALSE
-    return _INERT.fullmatch(key) is not None
+    return re.fullmatch(_INERT, key, re.VERBOSE) is not None
 
 
 def _unquote(raw: str) -> str:
