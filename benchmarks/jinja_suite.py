@@ -70,7 +70,8 @@ def compare(label: str, project: Path, variables: dict[str, str], pairs: int) ->
     print(
         f"{label}: {counts.pop()}; native {statistics.median(times['native']):.2f} s, "
         f"confined {statistics.median(times['confined']):.2f} s, "
-        f"ratio {ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f})\n  {summary}",
+        f"ratio {ratio:.2f} ({min(ratios):.2f} to {max(ratios):.2f}), "
+        f"best against best {min(times['confined']) / min(times['native']):.2f}\n  {summary}",
         flush=True,
     )
     return ratio <= TARGET

@@ -95,7 +95,9 @@ class Kernel:
 
     def sees(self, path: str) -> bool:
         """Whether a name is present in the worker's view. Records nothing."""
-        return self.why_ended() is None and self._touch_refusal(Touch(Action.SEE, path)) is None
+        if self.why_ended() or not self._is_visible(path):
+            return False
+        return not self._hiding_guards or self._guard_refusal(Touch(Action.SEE, path)) is None
 
     def ways_through(self, folder: str) -> Collection[str] | None:
         """For a folder that is only on the way to granted paths, the names that lead to them."""
@@ -153,11 +155,12 @@ class Kernel:
         return None
 
     def _in_scope(self, touch: Touch) -> bool:
-        if not paths.is_normal(touch.path):
-            return False
         if touch.action is Action.SEE:
-            return self._scope.covers(touch.path) or bool(self._scope.ways_from(touch.path))
-        return bool(self._scope.matches("fs", touch.access, touch.path))
+            return self._is_visible(touch.path)
+        return paths.is_normal(touch.path) and bool(self._scope.matches("fs", touch.access, touch.path))
+
+    def _is_visible(self, path: str) -> bool:
+        return paths.is_normal(path) and (self._scope.covers(path) or bool(self._scope.ways_from(path)))
 
     def _touch_refusal(self, touch: Touch) -> Refusal | None:
         return self._guard_refusal(touch) if self._in_scope(touch) else Refusal(KERNEL, OUTSIDE_THE_GRANT, touch)

@@ -48,6 +48,7 @@ class Op(IntEnum):
     INTERRUPT = 36
     BATCH_FORGET = 42
     FALLOCATE = 43
+    READDIRPLUS = 44
     RENAME2 = 45
     LSEEK = 46
 
@@ -69,6 +70,8 @@ _FEATURES = (
     | 1 << 3  # ATOMIC_O_TRUNC: an open that truncates is one call
     | 1 << 5  # BIG_WRITES
     | 1 << 12  # AUTO_INVAL_DATA: cached pages go when size or mtime changes
+    | 1 << 13  # DO_READDIRPLUS, and
+    | 1 << 14  # READDIRPLUS_AUTO: a listing also answers look-ups, while Linux finds that it pays
     | 1 << 18  # PARALLEL_DIROPS
     | 1 << 22  # MAX_PAGES
     | 1 << 28  # HANDLE_KILLPRIV_V2: we clear set-id bits, which saves a request for each write
@@ -110,6 +113,7 @@ _LAYOUTS = {
     Op.LSEEK: ("QqI", 0),  # handle, offset, whence
     Op.OPENDIR: ("", 0),
     Op.READDIR: ("QQI", 0),  # handle, offset, size
+    Op.READDIRPLUS: ("QQI", 0),
     Op.RELEASEDIR: ("Q", 0),
     Op.FSYNCDIR: ("Q", 0),
     Op.STATFS: ("", 0),
@@ -240,6 +244,9 @@ def entry_reply(node: int, name_seconds: int, attribute_seconds: int, packed: by
 
 def absent_reply(seconds: int) -> bytes:
     return entry_reply(0, seconds, 0, bytes(_ATTRIBUTES.size))
+
+
+NO_ENTRY = absent_reply(0)  # in a READDIRPLUS reply, leaves the name to be looked up
 
 
 def attributes_reply(seconds: int, packed: bytes) -> bytes:

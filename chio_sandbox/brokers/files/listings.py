@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from contextlib import suppress
 from itertools import count
 
 from msgspec import Struct
@@ -18,7 +19,9 @@ from chio_sandbox.linux.fuse import Request
 _FRAME_TYPES = {"folder": stat.S_IFDIR, "file": stat.S_IFREG, "link": stat.S_IFLNK}
 _UNKNOWN_INODE = 0xFFFFFFFF  # not 0, which the C library takes for a deleted entry
 MAX_OPEN_FOLDERS = 4096
-_MAX_CACHED_ENTRIES = 1 << 20
+_MAX_CACHED_ENTRIES = 1 << 19
+
+_Entry = tuple[str, bytes]  # a name, and its record in a listing
 
 
 class _Listing(Struct):
@@ -30,7 +33,7 @@ class Listings:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
         self._open: dict[int, _Listing] = {}
-        self._entries: dict[int, list[bytes]] = {}
+        self._entries: dict[int, list[_Entry]] = {}
         self._cached = 0
         self._ids = count(1)
 
@@ -49,19 +52,14 @@ class Listings:
         return fuse.open_reply(handle)
 
     def readdir(self, request: Request, node: Node, handle: int, offset: int, room: int) -> bytes:
-        self._tree.require_live()
-        listing = self._listing(handle)
-        entries = self._entries.get(handle)
-        if offset == 0 or entries is None:
-            entries = [
-                fuse.directory_entry(number, position, mode, name)
-                for position, (name, (number, mode)) in enumerate(self._read(listing).items(), 1)
-            ]
-            self._cache(handle, entries)
-        end = offset
-        while end < len(entries) and (room := room - len(entries[end])) >= 0:
-            end += 1
-        return b"".join(entries[offset:end])
+        return b"".join(packed for _, packed in self._next_entries(handle, offset, room, extra=0))
+
+    def readdirplus(self, request: Request, node: Node, handle: int, offset: int, room: int) -> bytes:
+        entries = self._next_entries(handle, offset, room, extra=len(fuse.NO_ENTRY))
+        if entries and self._listing(handle).admitted:
+            with suppress(OSError), self._tree.pin_folder(node, os.X_OK) as pinned:
+                return b"".join([self._looked_up(node, pinned, name) + packed for name, packed in entries])
+        return b"".join(fuse.NO_ENTRY + packed for _, packed in entries)
 
     def fsyncdir(self, request: Request, node: Node, handle: int) -> bytes:
         if self._listing(handle).admitted and not node.is_orphan:
@@ -74,7 +72,35 @@ class Listings:
         self._uncache(handle)
         return b""
 
-    def _cache(self, handle: int, entries: list[bytes]) -> None:
+    def _next_entries(self, handle: int, offset: int, room: int, extra: int) -> list[_Entry]:
+        """As many as fit in `room`, if each takes `extra` bytes more."""
+        self._tree.require_live()
+        listing = self._listing(handle)
+        entries = self._entries.get(handle)
+        if offset == 0 or entries is None:
+            entries = [
+                (name, fuse.directory_entry(number, position, mode, name))
+                for position, (name, (number, mode)) in enumerate(self._read(listing).items(), 1)
+            ]
+            self._cache(handle, entries)
+        end = offset
+        while end < len(entries) and (room := room - extra - len(entries[end][1])) >= 0:
+            end += 1
+        return entries[offset:end]
+
+    def _looked_up(self, folder: Node, pinned: host.Pinned, name: str) -> bytes:
+        """Only plain cases. Whether the name may be seen is asked again, since the folder may have moved."""
+        known = folder.child(name)
+        is_special = name in (".", "..") or (folder.entry and name in folder.entry.children)
+        if is_special or (known and known.just_closed) or not self._tree.kernel.sees(paths.join(folder.path, name)):
+            return fuse.NO_ENTRY
+        try:
+            status = os.stat(name, dir_fd=pinned.fd, follow_symlinks=False)
+        except OSError:
+            return fuse.NO_ENTRY
+        return self._tree.entry_reply(folder, name, status)[1]
+
+    def _cache(self, handle: int, entries: list[_Entry]) -> None:
         """Bounded, since this memory is the supervisor's. A listing that was pushed out is read again."""
         self._uncache(handle)
         while self._entries and self._cached + len(entries) > _MAX_CACHED_ENTRIES:

@@ -46,6 +46,7 @@ class FileBroker:
             Op.STATFS: lookups.statfs,
             Op.OPENDIR: listings.opendir,
             Op.READDIR: listings.readdir,
+            Op.READDIRPLUS: listings.readdirplus,
             Op.FSYNCDIR: listings.fsyncdir,
             Op.OPEN: contents.open,
             Op.CREATE: contents.create,
