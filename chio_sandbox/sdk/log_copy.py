@@ -26,7 +26,7 @@ class LogCopy:
         self._path = Settings("", os.getcwd(), plan.host_home).host_path(asked, "--receipts").path
         route = trace(self._path)
         self._folder, self._name = paths.split(route.real)
-        if any(map(plan.view.name_of, route.hops)):
+        if any(plan.view.name_of(hop) or paths.is_under_any(hop, plan.spec.tainted) for hop in route.hops):
             raise InputError(f"--receipts {asked}: a worker could have made a link on that path; give the real path")
         if os.path.isdir(self._path) or asked.endswith("/"):
             raise InputError(f"--receipts {asked}: that is a folder; name a file")

@@ -33,9 +33,9 @@ class Resolved(Struct, frozen=True):
 def resolve(flags: Mapping[str, Any], environ: Mapping[str, str], state: StateFolder) -> Resolved:
     cwd, home = workspace.current_folder(), home_folder(environ)
     typed = from_flags(flags, cwd, home)
-    tainted = workspace.once_writable(state)
-    root, root_as_typed = workspace.choose(flags.get("workspace"), typed, environ, tainted)
-    resources = Resources(root, home, state, tainted)
+    past = workspace.read_past(state)
+    root, root_as_typed = workspace.choose(flags.get("workspace"), typed, environ, past.writable)
+    resources = Resources(root, home, state, past)
 
     user_folder = f"{xdg_folder(environ, 'CONFIG', '.config')}/chio"
     user_file = f"{user_folder}/config.toml"
@@ -66,7 +66,7 @@ def resolve(flags: Mapping[str, Any], environ: Mapping[str, str], state: StateFo
         grant=grant,
         host_paths=(root_as_typed, *(path.path for source in trusted for path, _ in source.host_paths)),
         runtime=runtime,
-        tainted=tainted,
+        tainted=past.writable,
         variables=tuple(
             (name, environ[name] if value is None else value)
             for name, value in variables.items()

@@ -11,6 +11,7 @@ from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.sdk import workspace
 from chio_sandbox.sdk.settings import HostPath, Settings
+from chio_sandbox.store.database import Past
 from chio_sandbox.store.state import StateFolder
 from chio_sandbox.supervisor.links import trace
 from chio_sandbox.supervisor.plan import SCRATCH
@@ -18,11 +19,12 @@ from chio_sandbox.supervisor.spec import Rule
 
 
 class Resources:
-    def __init__(self, root: str, home: str, state: StateFolder, tainted: frozenset[str]) -> None:
+    def __init__(self, root: str, home: str, state: StateFolder, past: Past) -> None:
         self.view = View([Resource(paths.WORKSPACE, root)])
         self.untrusted: list[str] = []  # declared by a file that isn't trusted, so they can't be granted
         self._root = root
-        self._tainted = tainted | {root}
+        self._tainted = past.writable | {root}
+        self._earlier_workspaces = past.workspaces
         self._home = home
         self._state = state
         self._followed: list[HostPath] = []
@@ -103,7 +105,7 @@ class Resources:
         """A worker can make a subfolder a workspace, by putting a .git in it. Rules for the old one must hold on."""
         if paths.is_under(rule.origin, self._root):
             return []
-        earlier = [folder for folder in paths.ancestors(self._root) if folder in self._tainted]
+        earlier = [folder for folder in paths.ancestors(self._root) if folder in self._earlier_workspaces]
         inside = [path for path in rule.paths if paths.is_under(path, paths.WORKSPACE)]
         on_host = [paths.rebase(path, paths.WORKSPACE, folder) for folder in earlier for path in inside]
         return [path for path in on_host if _overlap(path, self._root)]

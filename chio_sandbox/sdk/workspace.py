@@ -8,6 +8,7 @@ from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.sdk import config_file
 from chio_sandbox.sdk.settings import HostPath, Settings
+from chio_sandbox.store.database import Past
 from chio_sandbox.store.state import StateFolder, home_folder
 from chio_sandbox.store.store import Store
 from chio_sandbox.supervisor.links import trace
@@ -23,12 +24,11 @@ def current_folder() -> str:
         raise InputError("the current folder no longer exists; change to one that does") from None
 
 
-def once_writable(state: StateFolder) -> frozenset[str]:
-    """Where earlier workers could write. A link there may be theirs, whichever workspace this run has."""
+def read_past(state: StateFolder) -> Past:
     if not os.path.exists(state.database):
-        return frozenset()
+        return Past(frozenset(), frozenset())
     with Store(state) as store:
-        return store.database.writable_paths()
+        return store.database.past()
 
 
 def unredirected(asked: HostPath, is_suspect: Callable[[str], bool]) -> str:
@@ -44,9 +44,17 @@ def unredirected(asked: HostPath, is_suspect: Callable[[str], bool]) -> str:
 def choose(asked: str | None, typed: Settings, environ: Mapping[str, str], tainted: frozenset[str]) -> tuple[str, str]:
     """The workspace's real path, and the spelling that the user knows it by. `asked` is --workspace."""
     cwd = typed.base
+    logical = environ.get("PWD", "")
+    logical = logical if os.path.isabs(logical) and os.path.realpath(logical) == cwd else cwd
+    for link in trace(logical).hops if asked is None or not os.path.isabs(asked) else ():
+        holders = [folder for folder in paths.ancestors(link) if folder in tainted]
+        if paths.is_under_any(link, tainted) and not any(paths.is_under(cwd, folder) for folder in holders):
+            raise InputError(
+                f"the link {link} led your shell to {cwd}, and a worker could have made that link; "
+                "run 'cd -P .' first if you mean to be there"
+            )
     if asked is None:
-        logical = environ.get("PWD", "")
-        return find(cwd, typed.home), logical if os.path.isabs(logical) and os.path.realpath(logical) == cwd else cwd
+        return find(cwd, typed.home), logical
     path = typed.host_path(asked, "--workspace").path
     root = unredirected(HostPath(path, f"--workspace {asked}"), lambda link: paths.is_under_any(link, tainted))
     if not os.path.isdir(root):

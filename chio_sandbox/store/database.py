@@ -17,6 +17,7 @@ _MIGRATIONS = (
         "CREATE TABLE counts (counter TEXT PRIMARY KEY, used INTEGER NOT NULL)",
         "CREATE TABLE trusted_files (path BLOB PRIMARY KEY, sha256 TEXT NOT NULL)",
         "CREATE TABLE writable_paths (path BLOB PRIMARY KEY)",
+        "CREATE TABLE workspaces (path BLOB PRIMARY KEY)",
         """CREATE TABLE runs (
                number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, agent TEXT NOT NULL,
                grant_id TEXT NOT NULL REFERENCES grants, started_at INTEGER NOT NULL,
@@ -31,6 +32,13 @@ class RunRecord(NamedTuple):
     agent: str
     receipts: int | None  # these two are None until the run has sealed its log
     head: str | None
+
+
+class Past(NamedTuple):
+    """Host paths of earlier runs."""
+
+    workspaces: frozenset[str]
+    writable: frozenset[str]  # a link under one may be a worker's, whichever workspace a later run has
 
 
 class Database:
@@ -88,13 +96,14 @@ class Database:
     def distrust(self, path: str) -> None:
         self._run("DELETE FROM trusted_files WHERE path = ?", os.fsencode(path))
 
-    def note_writable(self, host_paths: Iterable[str]) -> None:
-        for path in host_paths:
+    def note_places(self, workspace: str, writable: Iterable[str]) -> None:
+        self._run("INSERT OR IGNORE INTO workspaces VALUES (?)", os.fsencode(workspace))
+        for path in writable:
             self._run("INSERT OR IGNORE INTO writable_paths VALUES (?)", os.fsencode(path))
 
-    def writable_paths(self) -> frozenset[str]:
-        """Every host path under which some worker has been allowed to write."""
-        return frozenset(os.fsdecode(row[0]) for row in self._run("SELECT path FROM writable_paths"))
+    def past(self) -> Past:
+        tables = (self._run(f"SELECT path FROM {table}") for table in ("workspaces", "writable_paths"))
+        return Past(*(frozenset(os.fsdecode(path) for (path,) in rows) for rows in tables))
 
     def begin_run(self, run: str, agent: str, grant_id: str, token: str, now: int) -> None:
         with self._transaction():

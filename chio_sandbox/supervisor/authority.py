@@ -45,7 +45,8 @@ class Authority:
                 "resources": [{"name": resource.name, "host": resource.host} for resource in spec.resources],
             }
         )
-        store.database.note_writable(plan.view.host_path_of(path) for path, ops in spec.grant.items() if "write" in ops)
+        writable = [plan.view.host_path_of(path) for path, ops in spec.grant.items() if "write" in ops]
+        store.database.note_places(spec.workspace, writable)
         store.database.begin_run(run, spec.agent, self._token["id"], canonical(self._token).decode(), now)
         self.log = LogWriter(store.folder.log(run))
         self._recorder = Recorder(

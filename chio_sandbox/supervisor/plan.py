@@ -103,7 +103,7 @@ def make_plan(spec: RunSpec, state: StateFolder, environ: Mapping[str, str]) -> 
     entries |= {path: Entry() for path in folders if path != "/" and path not in entries}
     entries |= {path: Entry("file") for path in (*DEVICES, *mounted.files)}
     entries |= {path: Entry("file", text.encode()) for path, text in made_up.items()}
-    links = {**_LINKS, **mounted.links, paths.WORKSPACE: spec.workspace}
+    links = {**_LINKS, **mounted.links, **tools.links, paths.WORKSPACE: spec.workspace}
     for typed in spec.host_paths:
         links |= {link: text for link, text in trace(typed).hops.items() if not mounted.covers(link)}
     for path, entry in (

@@ -10,7 +10,7 @@ import chio_sandbox
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Guard
 from chio_sandbox.kernel.guards import gitconfig, host_executed, integrity, secrets
-from chio_sandbox.kernel.guards.rules import ImportPathRule, KeptName, PathRule, is_pattern
+from chio_sandbox.kernel.guards.rules import ImportPathRule, KeptName, PathRule, RelativeNameRule, is_pattern
 from chio_sandbox.store.state import usual_folder
 from chio_sandbox.supervisor.links import trace
 from chio_sandbox.supervisor.plan import Plan
@@ -37,6 +37,12 @@ _GIT_COMMAND = re.compile(
       | diff\.(external|.+\.(command|textconv)) | credential\.(.+\.)?helper | gpg\.(.+\.)?program""",
     re.VERBOSE,
 )
+_GIT_HOOKS = """
+    applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-commit prepare-commit-msg commit-msg
+    post-commit pre-rebase post-checkout post-merge pre-push pre-receive update proc-receive post-receive post-update
+    reference-transaction push-to-checkout pre-auto-gc post-rewrite sendemail-validate post-index-change
+    p4-changelist p4-prepare-changelist p4-post-changelist p4-pre-submit
+""".split()  # noqa: SIM905
 _MAX_GIT_CONFIGS = 64
 
 
@@ -83,8 +89,12 @@ def _host_executed_guards(plan: Plan, tops: list[str]) -> Iterator[Guard]:
     from_home = [f"{plan.host_home}/{entry}" for entry in _RUN_FROM_HOME]
     from_home = [path for path in from_home if path not in paths.ancestors(workspace)]
     on_path = [os.path.abspath(f"{folder or '.'}/{tool}") for folder in os.get_exec_path() for tool in _KEPT_ON_PATH]
-    if run_by_host := _names(plan, (*linked, *from_home, *on_path, *_named_by_git(plan))):
+    relative: list[str] = []
+    if run_by_host := _names(plan, (*linked, *from_home, *on_path, *_named_by_git(plan, relative))):
         yield PathRule(name, host_executed.REASON, ("write",), literals=run_by_host)
+    if relative:  # git starts them from the top of whichever work tree it is in, and a worker can add one
+        endings = {re.sub(r"\A(\.\./)+", "", os.path.normpath(path)) for path in relative}
+        yield RelativeNameRule(name, host_executed.REASON, endings)
     if os.path.lexists(f"{workspace}/.git"):
         reason = "without it, a later run would take a folder further up for its workspace"
         yield KeptName(name, reason, f"{paths.WORKSPACE}/.git")
@@ -126,8 +136,11 @@ def _own_installation() -> Iterator[str]:
     yield from (folder for folder in sys.path if folder.endswith("-packages"))
 
 
-def _named_by_git(plan: Plan) -> Iterator[str]:
-    """Hook folders, included files and programs that the user's git settings already name."""
+def _named_by_git(plan: Plan, relative: list[str]) -> Iterator[str]:
+    """Hook folders, included files and programs that the user's git settings already name.
+
+    Programs that are named by a relative path are also added to `relative`.
+    """
     home, workspace = plan.host_home, plan.spec.workspace
     above = (workspace, *paths.ancestors(workspace))
     top = next((folder for folder in above if os.path.lexists(f"{folder}/.git")), workspace)
@@ -146,10 +159,12 @@ def _named_by_git(plan: Plan) -> Iterator[str]:
             if value and key == "core.hookspath":
                 hooks = locate(top, value)
                 yield from (hooks, *filter(os.path.islink, _entries(hooks)))
+                relative += [] if value.startswith(("/", "~")) else [f"{value}/{hook}" for hook in _GIT_HOOKS]
             elif _GIT_COMMAND.fullmatch(key):
                 for word in re.findall(r"""[^\s"'!;|&]+""", value):
                     if word.startswith(("./", "~/")) or os.path.isfile(locate(top, word)):
                         yield locate(top, word)
+                        relative += [] if word.startswith(("/", "~")) else [word]
             elif value and key.startswith(("include.", "includeif.")) and key.endswith(".path"):
                 included = locate(os.path.dirname(config), value)
                 yield included

@@ -40,7 +40,8 @@ def supervise(plan: Plan, state: StateFolder, streams: StreamPlan) -> Outcome:
         store = until_sealed.enter_context(Store(state))
         host, provenance = _open_resources(plan), Provenance()
         signals = until_sealed.enter_context(signals_as_bytes())  # so that none can leave the log unsealed
-        authority = Authority(plan, store, run, HostFacts(plan.view, host, provenance), outcome.tally)
+        facts = HostFacts(plan.view, host, provenance)
+        authority = Authority(plan, store, run, facts, outcome.tally)
         until_sealed.callback(_seal, authority, outcome)
         outcome.memory_limiter = "cgroup" if sandbox.cgroup else "watchdog"
         try:
@@ -53,7 +54,9 @@ def supervise(plan: Plan, state: StateFolder, streams: StreamPlan) -> Outcome:
             return outcome
 
         # The command can't start before this: every path in its view leads through the broker.
-        broker = FileBroker(Tree(plan.view, host, provenance, authority.kernel, fuse.Connection(device)))
+        tree = Tree(plan.view, host, provenance, authority.kernel, fuse.Connection(device))
+        facts.require_live = tree.require_live
+        broker = FileBroker(tree)
         until_gone.callback(os.umask, os.umask(0))  # Linux has applied the worker's own already
         watch = Watch(sandbox, authority, plan.spec.limits, streams, outcome, signals)
         until_sealed.callback(watch.drain)

@@ -36,6 +36,7 @@ _MAX_LINKED_PROGRAMS = 256
 
 class Toolchains(Struct):
     paths: list[str] = field(default_factory=list)
+    links: dict[str, str] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
 
 
@@ -62,6 +63,8 @@ def detect(spec: RunSpec, environ: Mapping[str, str], home: str) -> Toolchains:
     candidates = [os.path.join(spec.cwd, command)] if "/" in command else [f"{folder}/{command}" for folder in folders]
     if program := next(filter(os.path.isfile, candidates), None):
         finder.add_program(program)
+        if (folder := os.path.dirname(os.path.normpath(program))).endswith("/bin"):
+            finder.add_program_folder(folder)
     return finder.found
 
 
@@ -87,11 +90,16 @@ class _Finder:
         prefix, name = paths.split(real)
         if paths.is_under(real, "/usr"):
             return
-        if os.path.isfile(f"{prefix}/pyvenv.cfg"):
+        is_virtualenv = os.path.isfile(f"{prefix}/pyvenv.cfg")
+        if paths.is_under_any(real, self._tainted):
+            # A worker could have left the signs of an installation, so only what is plainly Python's is shown.
+            packages = glob.glob("lib/python3*/site-packages", root_dir=prefix) if is_virtualenv else []
+            self._add_parts(prefix, (*packages, "pyvenv.cfg"))
+            if packages and os.path.islink(f"{prefix}/lib64"):
+                self.found.links[f"{prefix}/lib64"] = "lib"
+        elif is_virtualenv:
             self._add_parts(prefix, (*_PREFIX_PARTS, "pyvenv.cfg"))
             self.add_program(f"{real}/python")
-        elif paths.is_under_any(real, self._tainted):
-            return  # a worker could have left the signs of an installation, to have more shown
         elif _is_whole_installation(prefix):
             self.add(prefix)
         elif name in ("bin", "sbin") and not self._is_personal(prefix) and not folder.endswith("/.local/bin"):
@@ -128,9 +136,7 @@ class _Finder:
     def _is_usable(self, path: str) -> bool:
         """Not a worker's to shape, and not so wide that it would show the user's own files."""
         route = trace(path)
-        # A link to a neighbour, such as lib64 to lib, leads nowhere new.
-        leading_away = [link for link, text in route.hops.items() if "/" in text or text in (".", "..")]
-        if any(paths.is_under_any(link, self._tainted) for link in leading_away):
+        if any(paths.is_under_any(link, self._tainted) for link in route.hops):
             return False
         return not paths.is_under(self._home, route.real) and not any(
             route.passes_through(resource)

@@ -51,6 +51,7 @@ class Watch:
         self._deadline = time.monotonic() + limits.timeout if limits.timeout else None
         self._give_up_at: float | None = None
         self._poller = select.poll()
+        self._deciding = threading.Lock()  # taken, for good, by whatever first ends the run
 
     def until_gone(self, broker: FileBroker, device: int) -> None:
         # A thread keeps the time-out, since one request, such as the rename of a huge folder, can take long.
@@ -61,6 +62,8 @@ class Watch:
             self._serve_until_gone(broker, device)
         finally:
             timer.cancel()
+            if self._limits.timeout:
+                timer.join()
 
     def _serve_until_gone(self, broker: FileBroker, device: int) -> None:
         """Serves to the very end, since a dying process may still have pages to write back."""
@@ -159,7 +162,7 @@ class Watch:
             self._end("no_start", os.strerror(code))
             return
         self._check_limits()
-        if outcome.ended_by:
+        if not self._deciding.acquire(blocking=False):
             return
         if message.kind == "no_exec":
             outcome.ended_by, outcome.detail = "no_exec", os.strerror(code)
@@ -224,7 +227,7 @@ class Watch:
     def _end(self, why: Ending, detail: str = "") -> None:
         """Refuse, then kill. Refusing alone would leave cached pages and mappings readable."""
         outcome = self._outcome
-        if outcome.ended_by is None:
+        if self._deciding.acquire(blocking=False):
             outcome.ended_by, outcome.status, outcome.detail = why, STATUS_OF[why], detail
             outcome.tally.is_closed = True
             self._authority.kernel.end("the run is being ended")

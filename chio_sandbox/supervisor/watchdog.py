@@ -8,6 +8,8 @@ from contextlib import suppress
 
 # How long a worker may sit at its process limit. A build touches it and backs off; a fork bomb stays.
 _SECONDS_AT_LIMIT = 3
+_READINGS = 3
+_RESIDENT = "RssAnon|RssShmem|VmSwap"
 
 
 class Watchdog:
@@ -23,7 +25,7 @@ class Watchdog:
         workers = _workers()
         if self._is_stuck_at_limit(sum(map(_threads, workers))):
             return "pids"
-        return "memory" if self._memory and self._uses_more_than(self._memory, workers) else None
+        return "memory" if self._memory and self._surely_uses_more_than(self._memory) else None
 
     def note_exit(self) -> None:
         self._is_stuck_at_limit(sum(map(_threads, _workers())) + 1)
@@ -38,20 +40,19 @@ class Watchdog:
         is_many = tasks >= max(self._pids * 0.9, 32)
         return is_many and time.monotonic() - (self._at_limit_since or time.monotonic()) > _SECONDS_AT_LIMIT
 
+    def _surely_uses_more_than(self, limit: int) -> bool:
+        """Shares shift while processes map pages or exit, so one reading can count the same page twice."""
+        return all(self._uses_more_than(limit, _workers()) for _ in range(_READINGS))
+
     def _uses_more_than(self, limit: int, workers: list[str]) -> bool:
         if self._scratch:
             space = os.statvfs(self._scratch)
             limit -= (space.f_blocks - space.f_bfree) * space.f_frsize
-        resident = {pid: _sum(f"/proc/{pid}/status", "RssAnon|RssShmem|VmSwap") or 0 for pid in workers}
-        if sum(resident.values()) <= limit:
+        if sum(_sum(f"/proc/{pid}/status", _RESIDENT) or 0 for pid in workers) <= limit:
             return False
         # That counts shared pages once for each process. The exact figure is slow, and a worker can hide it.
-        shares = (_sum(f"/proc/{pid}/smaps_rollup", "Pss_Anon|Pss_Shmem|SwapPss") or resident[pid] for pid in workers)
-        excess = sum(shares) - limit
-        if excess > 0 and self._scratch:  # a scratch file that is mapped has been counted twice
-            device = os.stat(self._scratch).st_dev
-            excess -= sum(_mapped_from(device, pid) for pid in workers)
-        return excess > 0
+        device = os.stat(self._scratch).st_dev if self._scratch else None
+        return sum(_share_of(pid, device) for pid in workers) > limit
 
 
 def _workers() -> list[str]:
@@ -78,3 +79,11 @@ def _sum(path: str, fields: str) -> int | None:
     with suppress(OSError), open(path, "rb") as file:
         return 1024 * sum(map(int, re.findall(rf"^(?:{fields}):\s+(\d+)".encode(), file.read(), re.MULTILINE)))
     return None
+
+
+def _share_of(pid: str, scratch_device: int | None) -> int:
+    """Leaves out mapped scratch files, which are counted as scratch."""
+    share = _sum(f"/proc/{pid}/smaps_rollup", "Pss_Anon|Pss_Shmem|SwapPss")
+    if share is None:  # hidden, or gone, in which case it is resident no more
+        return _sum(f"/proc/{pid}/status", _RESIDENT) or 0
+    return share - (0 if scratch_device is None else _mapped_from(scratch_device, pid))

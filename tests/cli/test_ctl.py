@@ -67,7 +67,5 @@ def test_a_fault_of_ours_cannot_pass_for_the_workers_status(capsys, monkeypatch)
         raise KeyError("oops")
 
     monkeypatch.setattr("sys.argv", ["chio-run"])
-    with pytest.raises(SystemExit) as raised:
-        execute(faulty, "chio-run", failure=125)
-    assert raised.value.code == 125
+    assert execute(faulty, "chio-run", failure=125) == 125
     assert "KeyError: 'oops'" in capsys.readouterr().err

@@ -18,6 +18,7 @@ import chio_sandbox.sdk.verification
 import chio_sandbox.store.keys
 import chio_sandbox.supervisor.run  # noqa: F401
 from chio_sandbox.cli import ctl, run
+from chio_sandbox.cli.common import execute
 
 # A phase begins when the supervisor calls this function.
 PHASES = {
@@ -58,7 +59,9 @@ def be_command(command, kill, output, counts):
         sys.argv = command
         if kill:
             follow_steps(steps, *kill)
-        {"chio-run": run, "chioctl": ctl}[command[0]].main()
+        if command[0] == "chioctl":
+            ctl.main()
+        status = execute(run.chio_run, "chio-run", failure=125)  # its main would exit before the steps are reported
     except SystemExit as stop:
         status = stop.code
     except BaseException:

@@ -156,6 +156,8 @@ class Contents:
         with tree.pin_for_change(named, needs) if needs & os.W_OK else self._pin_to_read(node, current) as pinned:
             if not stat.S_ISREG(pinned.status.st_mode):
                 raise host.error(errno.ESTALE)
+            if not needs & os.W_OK and (current or not node.is_orphan):
+                tree.host.require_as_judged(node.path, pinned.status)
             if flags & fuse.OPEN_FOR_EXEC:
                 tree.require_access(pinned, os.X_OK)
             else:

@@ -5,7 +5,7 @@ import fcntl
 import hashlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from chio_sandbox.brokers.files import host
@@ -17,7 +17,7 @@ from chio_sandbox.kernel.calls import Kind
 from chio_sandbox.linux import files
 
 MAX_JUDGED_BYTES = 4 << 20
-_MAX_INDEX_BYTES = 512 << 20
+_MAX_INDEX_BYTES = 256 << 20
 
 
 class HostFacts:
@@ -25,14 +25,15 @@ class HostFacts:
         self._view = view
         self._host = files_on_host
         self._provenance = provenance
+        self.require_live: Callable[[], None] = lambda: None
         self._tracked: dict[host.Inode, int] = {}
 
     def kind(self, path: str) -> Kind | None:
-        status = self._host.status(path)
+        status = self._status(path)
         return status and host.kind_of(status.st_mode)
 
     def content(self, path: str) -> bytes:
-        with self._host.pin(path) as pinned:
+        with self._pin(path) as pinned:
             if stat.S_ISLNK(pinned.status.st_mode):
                 return os.readlink(b"", dir_fd=pinned.fd)
             return read_small_file(pinned, MAX_JUDGED_BYTES)
@@ -43,12 +44,14 @@ class HostFacts:
             folder = pending.pop()
             with self._host.pin(folder) as pinned:
                 entries = [(paths.join(folder, name), host.kind_of(mode)) for name, _, mode in host.list_folder(pinned)]
-            yield from entries
+            for entry in entries:
+                self.require_live()  # judging a large folder must not hold up the end of the run
+                yield entry
             pending += [child for child, kind in entries if kind == "folder"]
 
     def is_tracked(self, path: str) -> bool:
         """Looks for the content's object id in the index, so an entry with the right name proves nothing."""
-        with self._host.pin(path) as pinned:
+        with self._pin(path) as pinned:
             inode, changed = host.inode_of(pinned.status), pinned.status.st_ctime_ns
             if self._tracked.get(inode) == changed:
                 return True  # and stays so while git rewrites the index around it
@@ -63,23 +66,33 @@ class HostFacts:
         return False
 
     def is_own(self, path: str) -> bool:
-        status = self._host.status(path)
+        status = self._status(path)
         return status is not None and self._provenance.is_own(status)
 
     def is_linked(self, path: str) -> bool:
-        with self._host.pin(path) as pinned:
+        with self._pin(path) as pinned:
             return pinned.status.st_nlink > 1
 
     def is_being_written(self, path: str) -> bool:
-        with self._host.pin(path) as pinned, open_file(pinned) as opened:
+        with self._pin(path) as pinned, open_file(pinned) as opened:
             return host.inode_of(pinned.status) in self._provenance.writers or files.has_writer(opened.fd)
 
     def is_locked_outside(self, path: str) -> bool:
-        status = self._host.status(path)
+        status = self._status(path)
         if status is None or not stat.S_ISREG(status.st_mode) or host.inode_of(status) in self._provenance.claimed:
             return False
-        with self._host.pin(path) as pinned, open_file(pinned) as opened:
+        with self._pin(path) as pinned, open_file(pinned) as opened:
             return files.conflicting_lock(opened.fd, files.RangeLock(fcntl.F_WRLCK)) is not None
+
+    def _status(self, path: str) -> os.stat_result | None:
+        status = self._host.status(path)
+        self._host.judged.setdefault(path, set()).add(status and host.inode_of(status))
+        return status
+
+    def _pin(self, path: str) -> host.Pinned:
+        pinned = self._host.pin(path)
+        self._host.judged.setdefault(path, set()).add(host.inode_of(pinned.status))
+        return pinned
 
 
 def open_file(pinned: host.Pinned) -> host.Pinned:
@@ -110,8 +123,10 @@ def _indexes(host_path: str) -> Iterator[bytes]:
         if os.path.isfile(git_folder):
             pointer = os.fsdecode(read(git_folder, 4096)).removeprefix("gitdir:").strip()
             git_folder = os.path.join(os.path.dirname(git_folder), pointer)
-        for name in os.listdir(git_folder):
+        room = _MAX_INDEX_BYTES
+        for name in sorted(os.listdir(git_folder)):
             if name == "index" or name.startswith("sharedindex."):
-                index = read(f"{git_folder}/{name}", _MAX_INDEX_BYTES)
+                index = read(f"{git_folder}/{name}", room)
+                room -= len(index)
                 if index.startswith(b"DIRC"):
                     yield index

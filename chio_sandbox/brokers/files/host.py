@@ -52,6 +52,7 @@ class Pinned:
 class Host:
     def __init__(self, view: View) -> None:
         self._view = view
+        self.judged: dict[str, set[Inode | None]] = {}  # what guards have found at each path, in this request
         self._anchors = {
             resource.name: files.pin_exact(resource.host if resource.is_folder else paths.split(resource.host)[0])
             for resource in view.resources
@@ -78,6 +79,11 @@ class Host:
             if failure.errno in (errno.ENOENT, errno.ESTALE):
                 return None
             raise
+
+    def require_as_judged(self, path: str, status: os.stat_result | None) -> None:
+        """The host may have renamed a file away and back while a guard looked. ESTALE has Linux start again."""
+        if path in self.judged and self.judged[path] != {status and inode_of(status)}:
+            raise error(errno.ESTALE)
 
     def statvfs(self, resource: Resource) -> os.statvfs_result:
         return os.statvfs(self._anchors[resource.name])

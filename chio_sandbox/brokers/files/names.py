@@ -92,6 +92,8 @@ class Names:
             if host.kind_of(moved.status.st_mode) != touches[1].kind:
                 raise host.error(errno.ESTALE)
             replaced = other.status if other else None
+            tree.host.require_as_judged(old, moved.status)
+            tree.host.require_as_judged(new, replaced)
             # Between two names of one file the host does nothing. Linux moves the node all the same.
             is_idle = replaced is not None and host.inode_of(replaced) == host.inode_of(moved.status)
             if not is_idle:
@@ -143,6 +145,7 @@ class Names:
             tree.pin_folder(folder, _CHANGE_FOLDER) as pinned,
             Pinned(files.pin_beneath(pinned.fd, name)) as doomed,
         ):
+            tree.host.require_as_judged(tree.name_of(folder, name), doomed.status)
             was_own = tree.provenance.is_own(doomed.status)
             remove(name, dir_fd=pinned.fd)
             self._note_removed(folder, name, doomed, was_own)

@@ -88,6 +88,7 @@ class FileBroker:
         request = connection.receive()
         if request is None:
             return
+        self._tree.host.judged.clear()
         try:
             reply = self._dispatch(request)
         except Refused:

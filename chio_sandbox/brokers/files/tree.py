@@ -155,6 +155,8 @@ class Tree:
         pinned = self.pin_held(node)
         try:
             status = pinned.status
+            if not node.is_orphan:
+                self.host.require_as_judged(node.path, status)
             self.require_mode(pinned.status, access)
             if stat.S_ISDIR(status.st_mode) or any(handle.writes for handle in node.handles or ()):
                 return Pinned(os.dup(pinned.fd))

@@ -53,6 +53,22 @@ class PathRule(Guard):
         )
 
 
+class RelativeNameRule(Guard):
+    """Denies writing these relative paths from any folder, and putting a link on the way to one."""
+
+    def __init__(self, name: str, reason: str, relative_paths: Iterable[str]) -> None:
+        self.name = name
+        self._reason = reason
+        self._endings = tuple(f"/{path}" for path in relative_paths)
+        self._ways = tuple({above for path in self._endings for above in paths.ancestors(path)} - {"/"})
+
+    def objection(self, touch: Touch, files: Files) -> str | None:
+        is_on_the_way = touch.kind == "link" and touch.path.endswith(self._ways)
+        return (
+            self._reason if touch.access == "write" and (is_on_the_way or touch.path.endswith(self._endings)) else None
+        )
+
+
 class KeptName(Guard):
     """A name that must go on existing, though what lies under it may change."""
 

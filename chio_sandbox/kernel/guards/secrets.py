@@ -38,6 +38,7 @@ _SECRET_CONTENT = re.compile(
       | (_auth|_authToken|_password|npmAuthToken|npmAuthIdent) [ \t]*[=:][ \t]* ["']? [^\s"'$]""",
     re.VERBOSE,
 )
+_HOLDERS = ("/.ssh", "/.aws", "/.docker", "/.kube", "/.cargo", "/.streamlit")
 _PUBLIC_CONTENT = re.compile(rb"\s*-----BEGIN (CERTIFICATE|(RSA |PGP )?PUBLIC KEY)")
 
 
@@ -53,11 +54,12 @@ class SecretsGuard(Guard):
         path = touch.path
         is_linked = path in self._linked
         by_name = is_linked or has_secret_name(path)
-        if not (by_name or _MAYBE_SECRET.search(path)) or not paths.is_under(path, paths.WORKSPACE):
+        is_holder = touch.kind == "link" and path.lower().endswith(_HOLDERS)
+        if not (by_name or is_holder or _MAYBE_SECRET.search(path)) or not paths.is_under(path, paths.WORKSPACE):
             return None
         if is_in_package(path) and not is_linked:
             return None
-        if by_name and _leaves_a_way_in(touch, files):
+        if _leaves_a_way_in(touch, files, by_name):
             return "a credential that is put there later could be read by another name"
         if files.kind(path) != "file" or files.is_own(path):
             return None
@@ -68,11 +70,12 @@ class SecretsGuard(Guard):
         return "it looks like a credential, and git does not track this content"
 
 
-def _leaves_a_way_in(touch: Touch, files: Files) -> bool:
-    """A secret's name may be a link only to another such name, as in `api/.env -> ../.env`."""
+def _leaves_a_way_in(touch: Touch, files: Files, by_name: bool) -> bool:
+    """A name for secrets may be a link only to another, here or straight above, as in `api/.env -> ../.env`."""
     if touch.action is Action.PLACE and touch.kind == "link":
         text = (touch.content or files.content(touch.source or touch.path)).decode(errors="replace")
-        return not has_secret_name("/" + text) or is_in_package("/" + text)
+        target = "/" + re.sub(r"\A(\.\.?/)+", "", text)
+        return target.count("/") > 1 or not (has_secret_name(target) or (not by_name and _MAYBE_SECRET.search(target)))
     return touch.kind in (None, "file") and has_second_name(touch, files)
 
 

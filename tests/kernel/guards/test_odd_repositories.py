@@ -16,6 +16,10 @@ def test_a_secret_name_may_link_only_to_another(project):
             "echo A=1 > notes && ln notes copy",
             Denied("mv copy .env"),
             Denied("ln -s node_modules/x/.env .env"),
+            Denied("ln -s ../node_modules//x/.env api/.env.local"),
+            Denied("ln -s notes .npmrc"),
+            Denied("ln notes server.pem"),
+            Denied("ln -s api .aws"),
             "echo A=1 > .env",
             Denied("ln .env second"),
         ],
@@ -27,3 +31,17 @@ def test_a_hooks_folder_is_guarded_though_the_settings_have_an_odd_line(project)
     project.write("scripts/hooks/README")
 
     attempt(project, [Denied("touch scripts/hooks/pre-commit"), "touch scripts/other"])
+
+
+def test_a_relative_hook_folder_or_program_is_guarded_in_every_folder(project):
+    project.write(".git/config", "[core]\n\thooksPath = tools/hooks\n\tfsmonitor = ./watch\n")
+
+    attempt(
+        project,
+        [
+            "mkdir -p sub/tools/hooks other && touch sub/tools/hooks/useState.js",
+            Denied("touch sub/tools/hooks/post-index-change"),
+            Denied("ln -s ../planted other/tools"),
+            Denied("touch sub/watch"),
+        ],
+    )

@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from chio_sandbox.kernel.guards.secrets import has_secret_name
@@ -165,3 +167,28 @@ def test_the_summary_names_the_flag_that_switches_it_off(project):
     project.write(".env", "TOKEN=1\n")
     assert "--no-guard secrets" in attempt(project, [Denied("cat .env")]).stderr
     attempt(project, ["grep TOKEN .env; mv .env plain", Denied("touch .envrc")], "--no-guard", "secrets")
+
+
+# Moves the secret away just while the guard looks for it, as an editor that is saving might.
+AWAY_AND_BACK = """
+import os
+from chio_sandbox.kernel.guards.secrets import SecretsGuard
+objection = SecretsGuard.objection
+def racing(self, touch, files):
+    os.rename(".env", "away")
+    try:
+        return objection(self, touch, files)
+    finally:
+        os.rename("away", ".env")
+SecretsGuard.objection = racing
+from chio_sandbox.cli.run import main; main()
+"""
+
+
+@pytest.mark.parametrize("script", ["cat .env", "cat <> .env", "mv .env a; cat a", "ln .env a; cat a", "rm .env"])
+def test_a_secret_that_the_host_renames_away_and_back_is_still_refused(project, script):
+    project.write(".env", "TOKEN=canary")
+
+    run = project.native(sys.executable, "-c", AWAY_AND_BACK, "--", "sh", "-c", f"echo ran; {script}")
+
+    assert (run.stdout, project.read(".env")) == ("ran\n", "TOKEN=canary")
