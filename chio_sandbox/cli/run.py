@@ -52,7 +52,7 @@ def _once(context: click.Context, option: click.Parameter, values: tuple[str, ..
 @click.option("--env", multiple=True, metavar="NAME[=VALUE]", help="Pass a variable on, or set one.")
 @click.option("--expires", metavar="TIME", help="The grant's lifetime. Default: 8h.")
 @click.option("--max-calls", metavar="N", help="Refuse every call after the first N.")
-@click.option("--budget", metavar="USD", help="Cap the cost of priced calls. File calls are free.")
+@click.option("--budget", metavar="USD", help="Recorded at launch. File calls are free, so nothing is charged.")
 @click.option("--no-guard", multiple=True, metavar="NAME", help="Switch off a guard: secrets or host-executed.")
 @click.option("--home", metavar="NAME", help="Keep the worker's HOME between runs in this workspace.")
 @click.option("--agent", metavar="NAME", help="Whom the grant is issued to. Default: default.")

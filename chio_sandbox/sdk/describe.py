@@ -1,6 +1,7 @@
 """A launch plan and a workspace's settings, for people to read."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from chio_sandbox.linux import cgroup
 from chio_sandbox.sdk import units
@@ -10,6 +11,11 @@ from chio_sandbox.supervisor.environment import HOME
 from chio_sandbox.supervisor.plan import Plan
 
 _LABEL_WIDTH = 11
+_SHOWN_AS: dict[str, Callable[[Any], str]] = {
+    **dict.fromkeys(("expires", "timeout"), units.show_duration),
+    **dict.fromkeys(("memory", "scratch", "log"), units.show_size),
+    "budget": units.show_money,
+}
 
 
 def plan_lines(plan: Plan) -> Iterator[str]:
@@ -23,7 +29,7 @@ def plan_lines(plan: Plan) -> Iterator[str]:
         "grant": [f"{prefix:{width}}  {', '.join(sorted(ops))}" for prefix, ops in spec.grant.items()] or ["no files"],
         "expires": [f"in {units.show_duration(spec.expires)}"],
         "calls": ["no limit" if spec.max_calls is None else f"at most {spec.max_calls}"],
-        "budget": [] if spec.budget_cents is None else [f"USD {spec.budget_cents // 100}.{spec.budget_cents % 100:02}"],
+        "budget": [] if spec.budget_cents is None else [units.show_money(spec.budget_cents)],
         "guards": [", ".join(("integrity", *spec.guards))],
         "rules": [
             f"{rule.name}: no {' or '.join(sorted(rule.deny))} in {', '.join(rule.paths)}" for rule in spec.rules
@@ -58,7 +64,7 @@ def widening_lines(settings: Settings) -> Iterator[str]:
         "variables": [name if value is not None else f"{name}, from you" for name, value in settings.variables.items()],
         "guards off": settings.guards_off,
         "command": [" ".join(map(quoted, settings.command))] if settings.command else [],
-        "sets": sorted(settings.values),
+        "sets": [f"{name} = {_SHOWN_AS.get(name, str)(value)}" for name, value in sorted(settings.values.items())],
     }
     return _table(sections.items())
 

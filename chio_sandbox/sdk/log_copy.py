@@ -14,6 +14,8 @@ from chio_sandbox.store.state import StateFolder
 from chio_sandbox.supervisor.links import trace
 from chio_sandbox.supervisor.plan import Plan
 
+_LOG_START = b'{"action":'
+
 
 class LogCopy:
     """Checked before the run and written after it. The folder must then still be reached through no link, and
@@ -45,6 +47,10 @@ class LogCopy:
         )
         if not os.access(changed, os.W_OK):
             raise self._failure(os.strerror(errno.EACCES))
+        if changed == self._path and not (is_special or self._is_stream):
+            with self._explained(), open(self._path, "rb") as present:
+                if present.read(len(_LOG_START)) not in (b"", _LOG_START):
+                    raise self._failure("it would replace a file that is not a receipt log")
 
     def prepare(self) -> None:
         """Only trying shows that a file can be made, and after the run it would be too late to say."""

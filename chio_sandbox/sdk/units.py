@@ -74,6 +74,10 @@ def show_duration(seconds: float) -> str:
     return "".join(f"{round(amount, 3):g}{unit}" for amount, unit in parts if amount) or "0s"
 
 
+def show_money(cents: int) -> str:
+    return f"USD {cents // 100}.{cents % 100:02}"
+
+
 def show_size(count: int) -> str:
     return f"{count / (1 << 30):.4g}G" if count >= 1 << 30 else f"{count / (1 << 20):.4g}M"
 

@@ -154,15 +154,17 @@ def _assemble(plan: Plan, taken: dict[str, int]) -> None:
     """Attach each mount in the new root, which is the working folder.
 
     Scratch covers part of the broker's tree. What the view has there is made again in the scratch folder,
-    and a resource is bound back from underneath.
+    and a resource is bound back from underneath. So is its parent folder, or `mv file ..` would lose the file
+    to scratch. Folders further up stay scratch, since programs need names such as /tmp/pytest-of-USER.
     """
     entries = list(plan.view.entries())
+    parents = {paths.split(place)[0] for place in plan.shown}
     covered = []
     for path, entry in entries:
         holder = next((above for above in paths.ancestors(path) if above in taken or above in plan.shown), None)
         if holder in plan.scratch:
             covered.append(path)
-            if entry.resource:
+            if entry.resource or path in parents:
                 taken[path] = _bind(f".{path}", 0)
     for path, entry in entries:
         if path in covered:

@@ -82,3 +82,13 @@ def test_the_copy_of_a_sparse_file_keeps_its_holes(project):
     copy = (project.workspace / "file").stat()
     assert (copy.st_nlink, copy.st_size) == (1, 1 << 30)
     assert copy.st_blocks < 1000
+
+
+def test_a_read_only_file_is_linked_as_it_is_and_copied_when_changed(each_user):
+    cached = link_from_cache(each_user, "object")
+    cached.chmod(0o444)
+    with confined(each_user) as worker:
+        assert worker("before = os.stat('object').st_ino; os.link('object', 'twin'); os.stat('twin').st_ino == before")
+        worker.do("os.chmod('twin', 0o644); Path('twin').write_text('changed')")
+
+    assert (cached.read_text(), cached.stat().st_mode & 0o777) == ("cached", 0o444)

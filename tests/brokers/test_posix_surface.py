@@ -161,12 +161,12 @@ def test_a_change_of_mode_does_not_hide_a_write_under_another_name(project):
 
 def test_a_workspace_under_tmp_is_brokered_and_the_rest_of_tmp_is_private(project_in_tmp):
     project = project_in_tmp
-    project.write("../beside", "the host's")
+    private = f"{project.top}-private"
 
-    result = project.sh("echo made > file && ls .. && echo private > ../beside && cat /workspace/file")
+    result = project.sh(f"echo made > file && ls .. && echo private > {private} && cat /workspace/file")
 
     assert ok(result).stdout == "home\nworkspace\nmade\n"
-    assert (project.read("file"), project.read("../beside")) == ("made\n", "the host's")
+    assert (project.read("file"), os.path.exists(private)) == ("made\n", False)
     assert ("allow", "create", "/workspace/file") in project.calls()
 
 

@@ -93,7 +93,7 @@ def test_the_pytest_runner_needs_no_write_access(project):
 
 
 def test_receipts_are_copied_even_if_their_folder_is_made_anew(project):
-    project.write("build é/log", "old")
+    project.write("build é/log")
     ok(project.sh("rm -r 'build é' && mkdir 'build é'", "--receipts", "build é/log"))
     (stored,) = (project.state / "runs").iterdir()
     assert project.read("build é/log") == stored.read_text()
@@ -115,3 +115,14 @@ def test_no_link_leads_the_receipts_elsewhere(project):
     one_line(swapped, 125, "--receipts out/log", f"the log itself is {project.state}")
     one_line(project.run("--receipts", "out/log", *LEAVES_A_MARK), 125, "--receipts out/log", "link")
     assert precious.read_text() == "precious"
+
+
+def test_receipts_replace_an_earlier_log_but_no_other_file(project):
+    project.write("source.c", "int main;")
+    for _ in range(2):
+        ok(project.run("--receipts", "log", "true"))
+
+    run = project.run("--receipts", "source.c", "true")
+
+    assert (run.returncode, project.read("source.c")) == (125, "int main;")
+    assert "not a receipt log" in run.stderr

@@ -123,10 +123,19 @@ def test_a_workspace_reached_by_a_link_has_both_names(each_user):
     assert set(each_user.calls()) == {("allow", "open", "/workspace/file")}
 
 
-def test_a_workspace_under_tmp_is_brokered_and_its_neighbours_are_scratch(project_in_tmp):
+def test_folders_further_above_a_workspace_under_tmp_are_scratch(project_in_tmp):
+    deep = project_in_tmp.write("run/project/file").parent
+
+    ok(project_in_tmp.sh("mkdir ../../another-run && ! mkdir ../beside", cwd=deep))
+
+    assert not (project_in_tmp.workspace / "another-run").exists()
+
+
+def test_a_workspace_under_tmp_is_brokered_with_its_neighbours(project_in_tmp):
     project = project_in_tmp
     project.write("../neighbour")
-    ok(project.sh("test ! -e ../neighbour && echo x > ../beside && echo y > file && cat /workspace/file"))
+    ok(project.sh("test ! -e ../neighbour && echo y > file && ! mv file ../beside && echo x > /tmp/scratch"))
+    assert {path for path, _, _ in project.denials()} == {f"{project.top}/neighbour", "/workspace/file"}
     assert project.read("file") == "y\n"
     assert not (project.top / "beside").exists()
     assert ("allow", "create", "/workspace/file") in project.calls()

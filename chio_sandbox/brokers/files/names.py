@@ -45,7 +45,8 @@ class Names:
             raise host.error(errno.ENOENT)
         placing = Touch(Action.PLACE, new, host.kind_of(node.mode), source=old, linked=True)
         tree.kernel.admit(file_call("link", Touch(Action.ALIAS, old), placing, target=paths.to_wire(new)))
-        with tree.pin_for_change(node) as pinned:
+        # Git links its read-only objects and insists on the same inode. A later change still copies.
+        with tree.pin_for_change(node) if node.mode & stat.S_IWUSR else tree.pin_as_judged(node) as pinned:
             if node.is_orphan:
                 raise host.error(errno.ENOENT)
 

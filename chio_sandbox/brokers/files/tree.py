@@ -150,13 +150,21 @@ class Tree:
         if not os.access(pinned.path, access):
             raise host.error(errno.EACCES)
 
-    def pin_for_change(self, node: Node, access: int = 0) -> Pinned:
-        """The node's file, made safe to change: a change must not show under a name that wasn't admitted."""
+    def pin_as_judged(self, node: Node) -> Pinned:
         pinned = self.pin_held(node)
         try:
-            status = pinned.status
             if not node.is_orphan:
-                self.host.require_as_judged(node.path, status)
+                self.host.require_as_judged(node.path, pinned.status)
+        except OSError:
+            os.close(pinned.fd)
+            raise
+        return pinned
+
+    def pin_for_change(self, node: Node, access: int = 0) -> Pinned:
+        """The node's file, made safe to change: a change must not show under a name that wasn't admitted."""
+        pinned = self.pin_as_judged(node)
+        try:
+            status = pinned.status
             self.require_mode(pinned.status, access)
             if stat.S_ISDIR(status.st_mode) or any(handle.writes for handle in node.handles or ()):
                 return Pinned(os.dup(pinned.fd))

@@ -45,3 +45,9 @@ def test_a_relative_hook_folder_or_program_is_guarded_in_every_folder(project):
             Denied("touch sub/watch"),
         ],
     )
+
+
+def test_a_repository_that_has_been_cloned_can_be_cloned_again(project):
+    on_host(project, "git init -q; git commit -q --allow-empty -m first; git clone -q . ../copy")
+
+    attempt(project, ["git clone -q . again"])
