@@ -79,7 +79,7 @@ def compare(label: str, project: Path, variables: dict[str, str], pairs: int) ->
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pairs", type=int, default=15, help="how many times to run each side")
+    parser.add_argument("--pairs", type=int, default=25, help="how many times to run each side")
     pairs = parser.parse_args().pairs
     with tempfile.TemporaryDirectory(prefix="chio-bench-") as scratch:
         top = Path(scratch)
