@@ -36,6 +36,10 @@ def is_under_any(path: str, prefixes: Container[str]) -> bool:
     return path in prefixes or any(folder in prefixes for folder in ancestors(path))
 
 
+def overlap(one: str, other: str) -> bool:
+    return is_under(one, other) or is_under(other, one)
+
+
 def rebase(path: str, old: str, new: str) -> str:
     """`path`, which is under `old`, as it would be called under `new`."""
     rest = path[len(old) :].removeprefix("/")

@@ -85,7 +85,7 @@ class Cures:
             else:
                 path = folder
         route = trace(path)
-        is_barred = any(paths.is_under(route.real, folder) for folder in (*SPECIAL_FOLDERS, *plan.hidden))
+        is_barred = paths.is_under_any(route.real, (*SPECIAL_FOLDERS, *plan.hidden))
         if is_barred or any(map(plan.view.name_of, route.hops)) or (not first and obstacle(route.real)):
             return _NO_FLAG
         flag = f"-w {quoted(path)}" if writes else f"-r {quoted(path)} (-w to change it too)"

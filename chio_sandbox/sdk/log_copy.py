@@ -33,7 +33,7 @@ class LogCopy:
         if os.path.isdir(self._path) or asked.endswith("/"):
             raise InputError(f"--receipts {asked}: that is a folder; name a file")
         ours = (state.path, f"{plan.spec.workspace}/{FILE_NAME}", *map(os.path.realpath, plan.spec.settings_files))
-        if any(paths.is_under(route.real, path) for path in ours):
+        if paths.is_under_any(route.real, ours):
             raise self._failure("chio-run keeps its state or its settings there")
         with self._explained():
             try:

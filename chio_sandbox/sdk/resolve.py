@@ -158,7 +158,7 @@ def _intersect(first: Grant, second: Grant) -> Grant:
     both: Grant = {}
     for one, operations in first.items():
         for other, other_operations in second.items():
-            if paths.is_under(one, other) or paths.is_under(other, one):
+            if paths.overlap(one, other):
                 _add(both, max(one, other, key=len), operations & other_operations)
     return both
 
@@ -179,7 +179,7 @@ def _idle_allowances(typed: Settings, grant: Grant, resources: Resources) -> Ite
     """A path that the worker may write needn't exist yet. One that it may only read is most likely misspelt."""
     writable = [prefix for prefix, operations in grant.items() if "write" in operations]
     for prefix, _, origin in typed.allowances:
-        if not any(paths.is_under(prefix, other) or paths.is_under(other, prefix) for other in writable):
+        if not any(paths.overlap(prefix, other) for other in writable):
             host_path = resources.view.host_path_of(prefix)
             if not os.path.lexists(host_path):
                 yield f"{origin}: {host_path} does not exist, so there is nothing to read yet; check the path"

@@ -32,7 +32,7 @@ class Resources:
     def add_trusted(self, sources: list[Settings]) -> None:
         for name, folder in {name: folder for source in sources for name, folder in source.resources.items()}.items():
             real = self._real(folder)
-            if other := next((r for r in self.view.resources if r.host == real or _overlap(name, r.name)), None):
+            if other := next((r for r in self.view.resources if r.host == real or paths.overlap(name, r.name)), None):
                 raise InputError(f"{folder.origin}: {name} overlaps {other.name}; declare each folder once")
             self._add(name, real)
         # A host path that lies in no resource becomes one, named by its own path.
@@ -51,7 +51,7 @@ class Resources:
                 continue
             real = self._real(folder)
             if any(paths.is_under(host, real) for host in asked_for) or any(
-                other.host == real or _overlap(name, other.name) or _overlap(name, other.host)
+                other.host == real or paths.overlap(name, other.name) or paths.overlap(name, other.host)
                 for other in self.view.resources
             ):
                 ignored.append(name)
@@ -108,7 +108,7 @@ class Resources:
         earlier = [folder for folder in paths.ancestors(self._root) if folder in self._earlier_workspaces]
         inside = [path for path in rule.paths if paths.is_under(path, paths.WORKSPACE)]
         on_host = [paths.rebase(path, paths.WORKSPACE, folder) for folder in earlier for path in inside]
-        return [path for path in on_host if _overlap(path, self._root)]
+        return [path for path in on_host if paths.overlap(path, self._root)]
 
     def followed(self, asked: HostPath) -> str:
         """Where a path leads, provided that no link in the workspace, or where earlier workers wrote, has a say."""
@@ -120,7 +120,7 @@ class Resources:
 
         def is_writable(link: str) -> bool:
             name = self.view.name_of(link)
-            return name is not None and any(paths.is_under(name, prefix) for prefix in writable)
+            return name is not None and paths.is_under_any(name, writable)
 
         for asked in self._followed:
             workspace.unredirected(asked, is_writable)
@@ -155,7 +155,3 @@ def obstacle(real: str) -> str | None:
 def is_on_host(path: str) -> bool:
     """Whether the host has the path's first segment. The rest may be a pattern, or not exist yet."""
     return os.path.lexists("/" + path.split("/")[1])
-
-
-def _overlap(one: str, other: str) -> bool:
-    return paths.is_under(one, other) or paths.is_under(other, one)

@@ -48,7 +48,7 @@ def choose(asked: str | None, typed: Settings, environ: Mapping[str, str], taint
     logical = logical if os.path.isabs(logical) and os.path.realpath(logical) == cwd else cwd
     for link in trace(logical).hops if asked is None or not os.path.isabs(asked) else ():
         holders = [folder for folder in paths.ancestors(link) if folder in tainted]
-        if paths.is_under_any(link, tainted) and not any(paths.is_under(cwd, folder) for folder in holders):
+        if paths.is_under_any(link, tainted) and not paths.is_under_any(cwd, holders):
             raise InputError(
                 f"the link {link} led your shell to {cwd}, and a worker could have made that link; "
                 "run 'cd -P .' first if you mean to be there"

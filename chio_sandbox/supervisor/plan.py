@@ -74,7 +74,7 @@ def make_plan(spec: RunSpec, state: StateFolder, environ: Mapping[str, str]) -> 
         *(mount.path for mount in mounts if mount.kind in _CONTROL_FILE_SYSTEMS),
     )
     for resource in spec.resources:
-        if any(paths.is_under(resource.host, path) for path in hidden):
+        if paths.is_under_any(resource.host, hidden):
             raise InputError(f"{resource.host}: no worker may see the state folder or Linux's controls; leave it out")
 
     view = View(list(spec.resources))
@@ -90,7 +90,7 @@ def make_plan(spec: RunSpec, state: StateFolder, environ: Mapping[str, str]) -> 
     )
 
     def is_served(path: str) -> bool:
-        return any(paths.is_under(path, place) for place in shown)
+        return paths.is_under_any(path, shown)
 
     def is_visible(path: str) -> bool:
         real = os.path.realpath(path)
@@ -169,9 +169,7 @@ def _placements(spec: RunSpec, view: View) -> dict[str, Resource]:
 def _place(view: View, path: str, resource: Resource, mounted: Runtime) -> None:
     is_at_home = path == resource.host
     taken = (*mounted.folders, *mounted.files, *mounted.links, *_CURATED, *SCRATCH, *_LINKS)
-    if paths.is_under(path, HOME) or (
-        not is_at_home and any(paths.is_under(path, other) or paths.is_under(other, path) for other in taken)
-    ):
+    if paths.is_under(path, HOME) or (not is_at_home and any(paths.overlap(path, other) for other in taken)):
         raise InputError(f"{resource.name}: the sandbox needs {path} for itself; give the resource another name")
     entry = view.add(path, Entry("folder" if resource.is_folder else "file"))
     assert entry, "resources are placed first, so nothing is in the way"
@@ -181,7 +179,7 @@ def _place(view: View, path: str, resource: Resource, mounted: Runtime) -> None:
 def _is_mountable(path: str) -> bool:
     """Whether a detected toolchain can be shown. Root's launcher can't enter another user's private folder."""
     real = os.path.realpath(path)
-    if real in SCRATCH or real in _CURATED or any(paths.is_under(real, folder) for folder in SPECIAL_FOLDERS):
+    if real in SCRATCH or real in _CURATED or paths.is_under_any(real, SPECIAL_FOLDERS):
         return False
     return os.geteuid() != 0 or all(
         status.st_uid == 0 or status.st_mode & os.X_OK for status in map(os.stat, paths.ancestors(real))
