@@ -9,6 +9,7 @@
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Protocol
 
 from msgspec import Struct
@@ -120,6 +121,15 @@ class Kernel:
             if status == "expired":
                 self._ended = EXPIRED  # a clock that is set back must not revive it
         return self._ended
+
+    def keeps_open(self, path: str) -> bool:
+        """Whether a handle that was admitted on this path may still be used."""
+        return self.why_ended() is None
+
+    def abandon(self, call: Call) -> None:
+        """Record that an undecided call was given up."""
+        with suppress(Refused):
+            self._conclude(call, Refusal(KERNEL, "the caller stopped waiting"))
 
     def end(self, reason: str) -> None:
         self._ended = self._ended or reason

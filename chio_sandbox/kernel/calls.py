@@ -1,6 +1,6 @@
 """What a broker asks, what a guard is shown, and what a refusal says."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import Literal, NamedTuple, Protocol
 
@@ -41,11 +41,34 @@ class Touch(Struct):
         return "read" if self.action in (Action.SEE, Action.READ) else "write"
 
 
+class Cost(NamedTuple):
+    """What a priced call asks the kernel to hold, in nano-dollars.
+
+    The kernel holds `most`, or all that is left if that is less. Below `enough` the call first waits for other
+    holds to settle, and below `least` it is refused.
+    """
+
+    least: int
+    enough: int
+    most: int
+
+
 class Call(Struct):
     server: str
     tool: str
     parameters: Json
     touches: tuple[Touch, ...] = ()
+    cost: Cost | None = None
+    defect: str | None = None  # why the broker can't carry it out safely; the kernel refuses with these words
+    proof: Json | None = None  # of possession of the subject's key
+
+
+class Hold(NamedTuple):
+    """Money that counts as spent until it is settled."""
+
+    id: str
+    amount: int  # nano-dollars
+    call: Call
 
 
 def file_call(op: str, *touches: Touch, **details: object) -> Call:
@@ -66,6 +89,17 @@ class Refused(ChioError):
     def __init__(self, refusal: Refusal) -> None:
         super().__init__(refusal.reason)
         self.refusal = refusal
+
+
+class Undecided(Exception):
+    """The call waits for a person, or for money that others hold. Nothing is recorded yet.
+
+    Bring the same call again once `is_ready()`, or give it up with `Kernel.abandon`.
+    """
+
+    def __init__(self, call: Call, is_ready: Callable[[], bool]) -> None:
+        super().__init__("the call is waiting")
+        self.call, self.is_ready = call, is_ready
 
 
 class Files(Protocol):

@@ -88,6 +88,7 @@ class Watch:
                 if self._give_up_at and now > self._give_up_at:
                     break
                 self._check_limits()
+                self._guarded(broker.retry_undecided)
                 if self.relay:  # no signal tells a running job that it has come to the foreground
                     self.relay.claim_terminal()
                 next_tick = now + _TICK_SECONDS
@@ -129,10 +130,16 @@ class Watch:
 
     def _serve(self, broker: FileBroker, device: int) -> None:
         try:
-            broker.serve_one()
-            self._check_log()
+            self._guarded(broker.serve_one)
         except EOFError:
             self._poller.unregister(device)
+
+    def _guarded(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+            self._check_log()
+        except EOFError:
+            raise
         except ChioError as error:
             self._end("failure", str(error))
         except Exception as error:

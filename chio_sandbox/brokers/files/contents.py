@@ -218,10 +218,11 @@ class Contents:
         return len(content) == status.st_size
 
     def _use(self, handle: int) -> Handle:
-        self._tree.require_live()
-        if handle not in self._handles:
+        if (found := self._handles.get(handle)) is None:
             raise host.error(errno.EBADF)
-        return self._handles[handle]
+        if not self._tree.kernel.keeps_open(found.node.path):
+            raise host.error(errno.EACCES)
+        return found
 
     def _judge_write(self, handle: Handle, offset: int | None, data: bytes) -> None:
         content = b"" if handle.owes_truncation else judged_content(handle.fd)

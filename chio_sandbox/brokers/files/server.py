@@ -11,7 +11,7 @@ from chio_sandbox.brokers.files.lookups import Lookups
 from chio_sandbox.brokers.files.names import Names
 from chio_sandbox.brokers.files.nodes import Handle
 from chio_sandbox.brokers.files.tree import Tree
-from chio_sandbox.kernel.calls import Refused
+from chio_sandbox.kernel.calls import Refused, Undecided
 from chio_sandbox.linux import fuse
 from chio_sandbox.linux.fuse import Op, Request
 
@@ -29,6 +29,7 @@ _NAMES_IN: dict[int, slice] = {
 class FileBroker:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
+        self._undecided: dict[int, tuple[Request, Undecided]] = {}
         handles: dict[int, Handle] = {}
         self.locks = locks = Locks(tree, handles)
         contents = Contents(tree, locks, handles)
@@ -76,7 +77,7 @@ class FileBroker:
             Op.INIT: lambda request, *_: fuse.init_reply(request),
             Op.FORGET: lambda request, *_: lookups.forget(request),
             Op.BATCH_FORGET: lambda request, *_: lookups.forget(request),
-            Op.INTERRUPT: locks.interrupt,
+            Op.INTERRUPT: self._interrupt,
             Op.FLUSH: locks.flush,
             Op.RELEASE: contents.release,
             Op.RELEASEDIR: listings.releasedir,
@@ -84,13 +85,30 @@ class FileBroker:
 
     def serve_one(self) -> None:
         """Raises EOFError once unmounted. Any other error has failed its request, and must end the run."""
+        if request := self._tree.connection.receive():
+            self._answer(request)
+
+    def retry_undecided(self) -> None:
+        """A parked request starts over, so it is judged on the files as they are by then."""
+        for unique, (request, waiting) in list(self._undecided.items()):
+            if waiting.is_ready():
+                del self._undecided[unique]
+                self._answer(request)
+
+    def _interrupt(self, request: Request, unique: int) -> None:
+        if parked := self._undecided.pop(unique, None):
+            self._tree.connection.fail(unique, errno.EINTR)
+            self._tree.kernel.abandon(parked[1].call)
+        else:
+            self.locks.interrupt(request, unique)
+
+    def _answer(self, request: Request) -> None:
         connection = self._tree.connection
-        request = connection.receive()
-        if request is None:
-            return
         self._tree.host.judged.clear()
         try:
             reply = self._dispatch(request)
+        except Undecided as waiting:
+            self._undecided[request.unique] = request, waiting
         except Refused:
             connection.fail(request.unique, errno.EACCES)
         except OSError as failure:
