@@ -7,12 +7,11 @@ from collections.abc import Collection
 from typing import Any
 
 from chio_sandbox.kernel.errors import InputError
-from chio_sandbox.sdk import text
 from chio_sandbox.sdk.settings import Settings, blaming, checked_operations, missing_broker, resource_path
+from chio_sandbox.sdk.toml_values import MAX_ENTRIES, string, strings, table
 from chio_sandbox.supervisor.spec import GUARD_NAMES, Rule
 
 MAX_BYTES = 256 << 10
-MAX_ENTRIES = 1000
 
 _VALUES = {
     "grant": ("expires", "max_calls", "budget"),
@@ -58,15 +57,15 @@ def parse(content: bytes, path: str, home: str) -> Settings:
             f"{path}: this version confines files only, and can't enforce {', '.join(parts)}; "
             f"remove {'them' if parts[1:] else 'it'} to run with no model, tool or network"
         )
-    _table(document, path, known=("resources", "rules", *_VALUES))
-    for name, folder in _table(document.get("resources", {}), f"{path}: resources").items():
+    _section(document, path, known=("resources", "rules", *_VALUES))
+    for name, folder in _section(document.get("resources", {}), f"{path}: resources").items():
         origin = f"{path}: resources.{name!r}"
-        settings.declare(name, _string(folder, origin), origin)
+        settings.declare(name, string(folder, origin), origin)
     for section, names in _VALUES.items():
-        table = _table(document.get(section, {}), f"{path}: {section}", known=_KEYS[section])
-        for name in filter(table.__contains__, names):
+        values = _section(document.get(section, {}), f"{path}: {section}", known=_KEYS[section])
+        for name in filter(values.__contains__, names):
             origin = f"{path}: {section}.{name}"
-            settings.set_value(name, _string(table[name], origin) if section == "run" else table[name], origin)
+            settings.set_value(name, string(values[name], origin) if section == "run" else values[name], origin)
     _read_grant(settings, document.get("grant", {}))
     _read_run(settings, document.get("run", {}))
     rules = document.get("rules", [])
@@ -101,14 +100,14 @@ def _unenforceable(document: dict[str, Any]) -> list[str]:
 
 def _read_grant(settings: Settings, grant: dict[str, Any]) -> None:
     where = f"{settings.source}: grant.resources"
-    for prefix, operations in _table(grant.get("resources", {}), where).items():
-        settings.allow(prefix, _strings(operations, f"{where}.{prefix!r}"), f"{where}.{prefix!r}")
+    for prefix, operations in _section(grant.get("resources", {}), where).items():
+        settings.allow(prefix, strings(operations, f"{where}.{prefix!r}"), f"{where}.{prefix!r}")
     settings.limits_workspace |= grant.get("resources") == {}
 
 
 def _read_run(settings: Settings, run: dict[str, Any]) -> None:
     origin = {name: f"{settings.source}: run.{name}" for name in _LISTS}
-    items = {name: _strings(run.get(name, []), origin[name]) for name in _LISTS}
+    items = {name: strings(run.get(name, []), origin[name]) for name in _LISTS}
     settings.command = tuple(items["command"])
     for assignment in items["env"]:
         settings.set_variable(assignment, origin["env"])
@@ -121,38 +120,19 @@ def _read_run(settings: Settings, run: dict[str, Any]) -> None:
 
 def _read_rule(value: object, path: str, origin: str) -> Rule:
     keys = ("name", "deny", "paths")
-    rule = _table(value, origin, known=keys)
+    rule = _section(value, origin, known=keys)
     for key in keys:
         if not rule.get(key):
             raise InputError(f"{origin}: {key} is missing or empty; a rule needs name, deny and paths")
-    name = _string(rule["name"], f"{origin}: name")
+    name = string(rule["name"], f"{origin}: name")
     if name in (*GUARD_NAMES, "integrity", "kernel") or not name.isprintable() or len(name) > 100:
         raise InputError(
             f"{origin}: {name[:100]!r} can't be a rule's name; choose a short, printable one that no guard has"
         )
     with blaming(origin):
-        denied = checked_operations(_strings(rule["deny"], f"{origin}: deny"))
-        return Rule(name, denied, tuple(map(resource_path, _strings(rule["paths"], f"{origin}: paths"))), path)
+        denied = checked_operations(strings(rule["deny"], f"{origin}: deny"))
+        return Rule(name, denied, tuple(map(resource_path, strings(rule["paths"], f"{origin}: paths"))), path)
 
 
-def _table(value: object, origin: str, known: Collection[str] | None = None) -> dict[str, Any]:
-    if not isinstance(value, dict) or len(value) > MAX_ENTRIES:
-        raise InputError(f"{origin}: expected a table of at most {MAX_ENTRIES} keys and values")
-    for key in value:
-        if known is not None and key not in known:
-            section = next((section for section, keys in _KEYS.items() if key in keys), None)
-            cure = f"move it under [{section}]" if section else text.choices(key, list(known))
-            raise InputError(f"{origin}: unknown key {key[:80]!r}; {cure}")
-    return value
-
-
-def _string(value: object, origin: str) -> str:
-    if not isinstance(value, str) or "\0" in value:
-        raise InputError(f"{origin}: expected text in quotes")
-    return value
-
-
-def _strings(value: object, origin: str) -> list[str]:
-    if not isinstance(value, list) or len(value) > MAX_ENTRIES:
-        raise InputError(f'{origin}: expected a list in square brackets, such as ["a", "b"], of at most {MAX_ENTRIES}')
-    return [_string(item, origin) for item in value]
+def _section(value: object, origin: str, known: Collection[str] | None = None) -> dict[str, Any]:
+    return table(value, origin, known, belongs={key: section for section, keys in _KEYS.items() for key in keys})
