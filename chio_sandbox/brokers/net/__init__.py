@@ -1,0 +1,1 @@
+"""The network broker: an HTTP proxy, and forwards of single host ports."""

@@ -1,0 +1,1 @@
+// Preloaded into every Node process of a worker that has network access.

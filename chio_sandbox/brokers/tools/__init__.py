@@ -1,0 +1,1 @@
+"""The tool broker: MCP servers that run outside the worker."""

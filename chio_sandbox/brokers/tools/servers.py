@@ -1,0 +1,134 @@
+"""A tool server's settings, the host's files that it runs, and what tells the worker where to find it."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+
+from msgspec import Struct, json, structs
+
+from chio_sandbox.kernel.errors import InputError
+
+SCRIPT_SUFFIXES = (".py", ".pyz", ".js", ".mjs", ".cjs", ".ts", ".mts", ".sh", ".rb", ".pl", ".php", ".jar", ".dll")
+DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
+_MAX_LINKS = 40
+
+
+class ToolServer(Struct, frozen=True):
+    """It has a command or a URL, and never holds a credential: only the names of the host's variables."""
+
+    name: str
+    tiers: dict[str, str] = {}
+    command: tuple[str, ...] = ()
+    env: tuple[str, ...] = ()  # NAME, which is read on the host, or NAME=VALUE
+    cwd: str = "/"
+    url: str | None = None
+    token_env: str | None = None
+    timeout: float = 600  # seconds for one call
+    start_timeout: float = 60
+    path: str = DEFAULT_PATH  # the command's PATH
+
+
+def variables(servers: Mapping[str, ToolServer], origin: str) -> dict[str, str]:
+    urls = {name: f"{origin}/{name}" for name in servers}
+    config = {"mcpServers": {name: {"type": "http", "url": url} for name, url in urls.items()}}
+    return {
+        **{f"CHIO_TOOL_{name.upper().replace('-', '_')}_URL": url for name, url in urls.items()},
+        "CHIO_MCP_CONFIG": json.encode(config).decode(),
+    }
+
+
+def unusable(server: ToolServer, environ: Mapping[str, str]) -> str | None:
+    """The cause and the cure, if a variable that the server needs is missing."""
+    for name in (*server.env, server.token_env):
+        if name and "=" not in name and name not in environ:
+            return f"the tool server {server.name} needs the variable {name}, which is not set; export it"
+    if server.token_env and not re.fullmatch("[!-~]+", environ[server.token_env].strip()):
+        return f"{server.token_env} is empty or has characters that no token has; set it to the token alone"
+    return None
+
+
+def located(server: ToolServer, environ: Mapping[str, str], is_writable: Callable[[str], bool]) -> ToolServer:
+    """The server with its program found, such that it runs nothing that a worker can write.
+
+    `is_writable` says whether this run's worker, or an earlier one, could write at a host path.
+    """
+
+    def is_exposed(path: str) -> bool:
+        return any(map(is_writable, _names(path)))
+
+    if reason := unusable(server, environ):
+        raise InputError(reason)
+    if not server.command:
+        return server
+    given = dict(entry.split("=", 1) for entry in server.env if "=" in entry)
+    entries = given.get("PATH", environ.get("PATH", DEFAULT_PATH)).split(":")
+    path = ":".join(entry for entry in entries if os.path.isabs(entry) and not is_exposed(entry)) or DEFAULT_PATH
+    wanted = server.command[0]
+    program = _which(wanted, path) or _which(wanted, ":".join(entries))
+    if program is None:
+        raise InputError(
+            f"the tool server {server.name} runs {wanted!r}, which was not found or is not executable; "
+            f"install it, or correct tools.{server.name}.command"
+        )
+    if not os.path.isdir(server.cwd):
+        raise InputError(f"the tool server {server.name} starts in {server.cwd!r}, which is not a folder; correct cwd")
+    server = structs.replace(server, command=(program, *server.command[1:]), path=path)
+    for used in (*host_paths(server), server.cwd, *_search_folders(server, environ)):
+        if is_exposed(used):
+            raise InputError(
+                f"the tool server {server.name} runs unconfined and uses {used!r}, where a worker can write; "
+                "install it outside the workspace and every -w path"
+            )
+    return server
+
+
+def host_paths(server: ToolServer) -> list[str]:
+    """The program, the scripts among its arguments, and their interpreters."""
+    if not server.command:
+        return []
+    scripts = [word for word in server.command[1:] if word.endswith(SCRIPT_SUFFIXES) and os.path.isabs(word)]
+    found = []
+    for file in filter(None, (_which(server.command[0], server.path), *scripts)):
+        found += [file, *_interpreter(file, server.path)]
+    return list(dict.fromkeys(found))
+
+
+def _search_folders(server: ToolServer, environ: Mapping[str, str]) -> list[str]:
+    """Where variables such as PYTHONPATH and NODE_PATH make the server look for code."""
+    folders = []
+    for name, is_given, value in (entry.partition("=") for entry in server.env):
+        if re.fullmatch("(PYTHON|NODE_|CLASS|GEM_|LD_LIBRARY_)PATH|RUBYLIB|PERL5LIB|PYTHONHOME", name):
+            folders += [os.path.join(server.cwd, part) for part in (value if is_given else environ[name]).split(":")]
+    return folders
+
+
+def _which(program: str, path: str) -> str | None:
+    for candidate in (os.path.join(folder, program) for folder in path.split(":")):
+        if os.path.isabs(candidate) and os.path.isfile(candidate) and os.access(candidate, os.X_OK):
+            return candidate
+    return None
+
+
+def _interpreter(file: str, path: str) -> list[str]:
+    try:
+        with open(os.open(file, os.O_RDONLY | os.O_NONBLOCK), "rb") as source:
+            line = source.readline(256)
+    except OSError:
+        return []
+    words = os.fsdecode(line[2:]).split() if line.startswith(b"#!") else []
+    return [program for word in words if (program := _which(word, path))]
+
+
+def _names(path: str) -> list[str]:
+    """Every real place that resolving `path` passes through, so that no link on the way is missed."""
+    names, here, links = [], "/", 0
+    rest = path.split("/")
+    while rest and links < _MAX_LINKS:
+        step = os.path.normpath(os.path.join(here, rest.pop(0)))
+        if os.path.islink(step):
+            target, links = os.readlink(step), links + 1
+            names.append(step)
+            here, rest = "/" if os.path.isabs(target) else here, target.split("/") + rest
+        else:
+            here = step
+    return [*names, here]
