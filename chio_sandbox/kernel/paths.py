@@ -8,7 +8,6 @@ WORKSPACE = "/workspace"
 # A byte that isn't UTF-8 becomes %80..%FF. A real "%" is escaped only where it would read as an escape.
 _NEEDS_ESCAPE = re.compile("[\udc80-\udcff]|%(?=25|[89A-F][0-9A-F])")
 _ESCAPE = re.compile("%(25|[89A-F][0-9A-F])")
-_ODD_SEGMENT = re.compile(r"/\.{0,2}(?:/|\Z)")
 
 
 def is_under(path: str, prefix: str) -> bool:
@@ -48,7 +47,10 @@ def rebase(path: str, old: str, new: str) -> str:
 
 def is_normal(path: str) -> bool:
     """Whether `normalise` would leave the path as it is. Only then does a prefix say where it lies."""
-    return path == "/" or (path.startswith("/") and "\0" not in path and not _ODD_SEGMENT.search(path))
+    if path[:1] != "/" or "\0" in path:
+        return False
+    ended = path + "/"
+    return path == "/" or not ("//" in ended or "/./" in ended or "/../" in ended)
 
 
 def normalise(path: str) -> str | None:
@@ -68,6 +70,8 @@ def normalise(path: str) -> str | None:
 
 def to_wire(name: str) -> str:
     """Make a name (with surrogate escapes for bytes that aren't UTF-8) fit for JSON, reversibly."""
+    if name.isascii() and "%" not in name:
+        return name
     return _NEEDS_ESCAPE.sub(lambda match: f"%{ord(match[0]) & 0xFF:02X}", name)
 
 

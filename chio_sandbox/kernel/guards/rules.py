@@ -27,16 +27,17 @@ class PathRule(Guard):
         self.hides = "see" in deny
         self._reason = reason
         self._deny = deny
-        self._literals = list(literals)
         self._patterns = []
-        fixed = list(self._literals)
+        literals = list(literals)
+        fixed = list(literals)
         for pattern in patterns:
             if is_pattern(pattern):
                 self._patterns.append([None if part == "**" else _compile(part) for part in _segments(pattern)])
                 fixed.append(re.split(r"[*?]", pattern)[0] + "*")
             else:
-                self._literals.append(pattern)
+                literals.append(pattern)
                 fixed.append(pattern)
+        self._starts = tuple(paths.join(literal, "") for literal in literals)
         self._above = {folder for path in fixed for folder in paths.ancestors(path)}
 
     def objection(self, touch: Touch, files: Files) -> str | None:
@@ -48,9 +49,9 @@ class PathRule(Guard):
         return None
 
     def _covers(self, path: str) -> bool:
-        return any(paths.is_under(path, literal) for literal in self._literals) or any(
-            _matches_start(pattern, _segments(path)) for pattern in self._patterns
-        )
+        if f"{path}/".startswith(self._starts):
+            return True
+        return bool(self._patterns) and any(_matches_start(pattern, _segments(path)) for pattern in self._patterns)
 
 
 class RelativeNameRule(Guard):

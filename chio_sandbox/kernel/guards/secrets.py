@@ -55,7 +55,8 @@ class SecretsGuard(Guard):
         is_linked = path in self._linked
         by_name = is_linked or has_secret_name(path)
         is_holder = touch.kind == "link" and path.lower().endswith(_HOLDERS)
-        if not (by_name or is_holder or _MAYBE_SECRET.search(path)) or not paths.is_under(path, paths.WORKSPACE):
+        is_suspect = by_name or is_holder or _MAYBE_SECRET.search(path, path.rfind("/"))
+        if not is_suspect or not paths.is_under(path, paths.WORKSPACE):
             return None
         if is_in_package(path) and not is_linked:
             return None
@@ -80,4 +81,5 @@ def _leaves_a_way_in(touch: Touch, files: Files, by_name: bool) -> bool:
 
 
 def has_secret_name(path: str) -> bool:
-    return _SECRET.search(path) is not None and _HARMLESS.search(path) is None
+    # Every open is judged, so the search covers only what can match: the last two segments.
+    return _SECRET.search(path, path.rfind("/", 0, path.rfind("/"))) is not None and _HARMLESS.search(path) is None
