@@ -66,6 +66,19 @@ def overlay(source: int, empty_folder: int) -> int:
     return new("overlay", READ_ONLY | NO_SUID | NO_DEVICES, lowerdir=layers, userxattr=None)
 
 
+def writable_overlay(lower: int, upper: int, work: int) -> int:
+    """Changes go to `upper`, as whole files under their own names: `userxattr` rules out redirects.
+
+    With xino, a file keeps its inode number when it is copied up, even to another file system.
+    """
+    layers = {"lowerdir": by_descriptor(lower), "upperdir": by_descriptor(upper), "workdir": by_descriptor(work)}
+    return new("overlay", NO_SUID | NO_DEVICES, **layers, userxattr=None, index="off", xino="on")
+
+
+def sync_file_system(fd: int) -> None:
+    checked(libc.syncfs(fd))
+
+
 def attach(mount: int, target: str) -> None:
     syscall(_MOVE_MOUNT, mount, b"", _AT_FDCWD, os.fsencode(target), _FROM_EMPTY_PATH, subject=target)
 

@@ -59,7 +59,7 @@ class HostFacts:
         # Git may have stored it with its line ends changed.
         blobs = {b"blob %d\0%b" % (len(form), form) for form in (content, content.replace(b"\r\n", b"\n"))}
         object_ids = [digest(blob).digest() for blob in blobs for digest in (hashlib.sha1, hashlib.sha256)]
-        for index in _indexes(self._view.host_path_of(path)):
+        for index in _indexes(self._view.host_path_of(path), self._host.fork.locate if self._host.fork else str):
             if any(object_id in index for object_id in object_ids):
                 self._tracked[inode] = changed
                 return True
@@ -81,7 +81,9 @@ class HostFacts:
         status = self._status(path)
         if status is None or not stat.S_ISREG(status.st_mode) or host.inode_of(status) in self._provenance.claimed:
             return False
-        with self._pin(path) as pinned, open_file(pinned) as opened:
+        # A lock in the project doesn't show in a fork, which would copy the database in mid-write.
+        original = self._host.fork.pin_if_unchanged(path) if self._host.fork else None
+        with original or self._pin(path) as pinned, open_file(pinned) as opened:
             return files.conflicting_lock(opened.fd, files.RangeLock(fcntl.F_WRLCK)) is not None
 
     def _status(self, path: str) -> os.stat_result | None:
@@ -108,23 +110,26 @@ def read_small_file(pinned: host.Pinned, limit: int) -> bytes:
         return file.read(pinned.status.st_size + 1)
 
 
-def _indexes(host_path: str) -> Iterator[bytes]:
-    """The index files of the nearest repository. Git itself is never run: the worker can shape its settings."""
+def _indexes(host_path: str, locate: Callable[[str], str]) -> Iterator[bytes]:
+    """The index files of the nearest repository. Git itself is never run: the worker can shape its settings.
+
+    `locate` says where a host path is to be read, which for a fork is not in the project.
+    """
 
     def read(path: str, limit: int) -> bytes:
-        with host.Pinned(os.open(path, os.O_PATH)) as pinned:
+        with host.Pinned(os.open(locate(path), os.O_PATH)) as pinned:
             return read_small_file(pinned, limit)
 
     markers = (paths.join(folder, ".git") for folder in paths.ancestors(host_path))
-    git_folder = next(filter(os.path.lexists, markers), None)
+    git_folder = next((marker for marker in markers if os.path.lexists(locate(marker))), None)
     if git_folder is None:
         return
     with suppress(OSError, ValueError):
-        if os.path.isfile(git_folder):
+        if os.path.isfile(locate(git_folder)):
             pointer = os.fsdecode(read(git_folder, 4096)).removeprefix("gitdir:").strip()
             git_folder = os.path.join(os.path.dirname(git_folder), pointer)
         room = _MAX_INDEX_BYTES
-        for name in sorted(os.listdir(git_folder)):
+        for name in sorted(os.listdir(locate(git_folder))):
             if name == "index" or name.startswith("sharedindex."):
                 index = read(f"{git_folder}/{name}", room)
                 room -= len(index)

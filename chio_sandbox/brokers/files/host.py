@@ -6,11 +6,16 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from types import TracebackType
+from typing import TYPE_CHECKING
 
+from chio_sandbox.brokers.files.layers import Layers
 from chio_sandbox.brokers.files.view import Resource, View
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Kind
 from chio_sandbox.linux import files
+
+if TYPE_CHECKING:
+    from chio_sandbox.brokers.files.fork import Fork
 
 Inode = tuple[int, int]  # device and number
 
@@ -50,11 +55,18 @@ class Pinned:
 
 
 class Host:
-    def __init__(self, view: View) -> None:
+    def __init__(self, view: View, workspace: Layers | None = None) -> None:
+        """With `workspace`, a fork stands in for the project, and for every resource that lies in the project."""
         self._view = view
+        self.fork: Fork | None = None
+        if workspace:
+            from chio_sandbox.brokers.files import fork
+
+            self.fork = fork.Fork(view, workspace)
+        pin_folder = self.fork.pin_folder if self.fork else files.pin_exact
         self.judged: dict[str, set[Inode | None]] = {}  # what guards have found at each path, in this request
         self._anchors = {
-            resource.name: files.pin_exact(resource.host if resource.is_folder else paths.split(resource.host)[0])
+            resource.name: pin_folder(resource.host if resource.is_folder else paths.split(resource.host)[0])
             for resource in view.resources
         }
 
@@ -84,6 +96,10 @@ class Host:
         """The host may have renamed a file away and back while a guard looked. ESTALE has Linux start again."""
         if path in self.judged and self.judged[path] != {status and inode_of(status)}:
             raise error(errno.ESTALE)
+
+    def prepare_change(self, path: str) -> bool:
+        """Comes before any change to what is at `path`, or to the names in it. True if it must be copied first."""
+        return self.fork is not None and self.fork.prepare_change(path)
 
     def statvfs(self, resource: Resource) -> os.statvfs_result:
         return os.statvfs(self._anchors[resource.name])
@@ -121,6 +137,27 @@ def replace_with_copy(original: Pinned, folder: Pinned, name: str, require_live:
         raise
 
 
+def copy_data(source: int, copy: int, require_live: Callable[[], None] = lambda: None) -> None:
+    for offset, size in _pieces_of_data(source):
+        require_live()  # a large file must not hold up the end of the run
+        os.lseek(copy, offset, os.SEEK_SET)
+        while size and (sent := os.sendfile(copy, source, offset, size)):
+            offset, size = offset + sent, size - sent
+    os.ftruncate(copy, os.fstat(source).st_size)
+
+
+def copy_attributes(source: int | str, copy: int | str) -> None:
+    with suppress(OSError):  # not every file system has extended attributes
+        for name in os.listxattr(source):
+            if is_plain_attribute(name) or name.startswith("system.posix_acl_"):
+                os.setxattr(copy, name, os.getxattr(source, name))
+
+
+def is_plain_attribute(name: str) -> bool:
+    """The other namespaces grant things on the host, and overlayfs takes orders from `user.overlay`."""
+    return name.startswith("user.") and not name.startswith("user.overlay.")
+
+
 def inode_of(status: os.stat_result) -> Inode:
     return status.st_dev, status.st_ino
 
@@ -153,14 +190,6 @@ def _copy_file(original: Pinned, folder: Pinned, name: str, require_live: Callab
         return os.open(path, flags, 0o600, dir_fd=folder.fd)
 
     with open(original.path, "rb") as source, open(name, "xb", opener=opener) as copy:
-        for offset, size in _pieces_of_data(source.fileno()):
-            require_live()  # a large file must not hold up the end of the run
-            os.lseek(copy.fileno(), offset, os.SEEK_SET)
-            while size and (sent := os.sendfile(copy.fileno(), source.fileno(), offset, size)):
-                offset, size = offset + sent, size - sent
-        os.ftruncate(copy.fileno(), os.fstat(source.fileno()).st_size)
-        with suppress(OSError):  # not every file system has extended attributes
-            for attribute in os.listxattr(source.fileno()):
-                if attribute.startswith("user.") or attribute == "system.posix_acl_access":
-                    os.setxattr(copy.fileno(), attribute, os.getxattr(source.fileno(), attribute))
+        copy_data(source.fileno(), copy.fileno(), require_live)
+        copy_attributes(source.fileno(), copy.fileno())
         os.fchmod(copy.fileno(), stat.S_IMODE(original.status.st_mode) & ~SET_ID_BITS)

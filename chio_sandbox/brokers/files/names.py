@@ -46,7 +46,8 @@ class Names:
         placing = Touch(Action.PLACE, new, host.kind_of(node.mode), source=old, linked=True)
         tree.kernel.admit(file_call("link", Touch(Action.ALIAS, old), placing, target=paths.to_wire(new)))
         # Git links its read-only objects and insists on the same inode. A later change still copies.
-        with tree.pin_for_change(node) if node.mode & stat.S_IWUSR else tree.pin_as_judged(node) as pinned:
+        may_copy = tree.host.prepare_change(old) or node.mode & stat.S_IWUSR
+        with tree.pin_for_change(node) if may_copy else tree.pin_as_judged(node) as pinned:
             if node.is_orphan:
                 raise host.error(errno.ENOENT)
 
@@ -105,7 +106,10 @@ class Names:
                     if status and stat.S_ISDIR(status.st_mode):
                         tree.require_mode(status, os.W_OK)
             was_own = replaced is not None and tree.provenance.is_own(replaced)
-            files.rename(source.fd, name, target.fd, new_name, flags)
+            if fork := tree.host.fork:
+                fork.rename((old, source, name), (new, target, new_name), flags, tree.provenance, tree.require_live)
+            else:
+                files.rename(source.fd, name, target.fd, new_name, flags)
             tree.provenance.note_written(os.fstat(moved.fd))
             if other and exchanges:
                 tree.provenance.note_written(os.fstat(other.fd))
@@ -130,6 +134,7 @@ class Names:
 
     def _make(self, folder: Node, name: str, make: Callable[[int], None]) -> bytes:
         with self._tree.pin_folder(folder, _CHANGE_FOLDER) as pinned:
+            self._tree.host.prepare_change(folder.path)
             make(pinned.fd)
             status = os.stat(name, dir_fd=pinned.fd, follow_symlinks=False)
         if stat.S_ISREG(status.st_mode):
@@ -148,6 +153,7 @@ class Names:
         ):
             tree.host.require_as_judged(tree.name_of(folder, name), doomed.status)
             was_own = tree.provenance.is_own(doomed.status)
+            tree.host.prepare_change(tree.name_of(folder, name))
             remove(name, dir_fd=pinned.fd)
             self._note_removed(folder, name, doomed, was_own)
         return b""

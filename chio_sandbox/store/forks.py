@@ -1,0 +1,176 @@
+"""Forks in the state folder: what lies where, and who is using one."""
+
+import fcntl
+import json
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import NamedTuple
+
+from chio_sandbox.kernel.errors import InputError, StateError
+from chio_sandbox.store.state import StateFolder
+
+_VERSION = 1
+_ID = re.compile(r"[0-9a-f]{7}")
+_CLOCK_OF_FILES = 5  # CLOCK_REALTIME_COARSE
+
+
+class ForkRecord(NamedTuple):
+    id: str
+    workspace: str  # its real path
+    created_at: float  # a file whose ctime is later was changed after the fork was made
+
+
+class ForkFolder:
+    def __init__(self, state: StateFolder, fork_id: str) -> None:
+        self.id = fork_id
+        self.path = f"{top(state)}/{fork_id}"
+        self.record = f"{self.path}/fork.json"
+        self.upper = f"{self.path}/upper"  # all that the fork has changed, as overlayfs keeps it
+        self.work = f"{self.path}/work"  # overlayfs's own
+        self.originals = f"{self.path}/originals.jsonl"  # what each changed path held before
+        self.contents = f"{self.path}/originals.bin"
+        self.journal = f"{self.path}/applying.json"  # an apply that has yet to finish
+        self.applied = f"{self.path}/applied.json"  # one that has only to tidy up
+        self._users = f"{self.path}/users"
+
+    @contextmanager
+    def locked(self, wait: bool = True) -> Iterator[None]:
+        """Held to join a fork, and throughout an apply or a discard. Without `wait`, raises BlockingIOError."""
+        gone = InputError(f"fork {self.id} has been applied or discarded; 'chioctl forks' lists the others")
+        try:
+            fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
+        except FileNotFoundError:
+            raise gone from None
+        try:
+            fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            if not os.path.exists(self.record):
+                raise gone
+            yield
+        finally:
+            fcntl.flock(fd, fcntl.LOCK_UN)  # a child process may have a copy of the descriptor
+            os.close(fd)
+
+    def has_unfinished_apply(self) -> bool:
+        return os.path.exists(self.journal) or os.path.exists(self.applied)
+
+    @contextmanager
+    def using(self, name: str) -> Iterator[None]:
+        """Enter it under `locked`. The mark is a lock, so it ends with the process, however that ends."""
+        live = self.users()
+        for stale in set(os.listdir(self._users)).difference(live):
+            with suppress(FileNotFoundError):
+                os.unlink(f"{self._users}/{stale}")
+        with open(f"{self._users}/{name}", "wb") as mark:
+            fcntl.flock(mark, fcntl.LOCK_EX)
+            try:
+                yield
+            finally:
+                with suppress(OSError):
+                    os.unlink(mark.name)
+
+    def users(self) -> list[str]:
+        live = []
+        with suppress(FileNotFoundError):
+            for name in os.listdir(self._users):
+                with suppress(FileNotFoundError), open(f"{self._users}/{name}", "rb") as mark:
+                    try:
+                        fcntl.flock(mark, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                    except BlockingIOError:
+                        live.append(name)
+        return live
+
+
+def top(state: StateFolder) -> str:
+    return f"{state.path}/forks"
+
+
+def create(state: StateFolder, workspace: str) -> ForkRecord:
+    workspace = os.path.realpath(workspace)
+    if not os.path.isdir(workspace):
+        raise InputError(f"{workspace}: no such folder; check the path")
+    if os.path.commonpath((workspace, state.path)) in (workspace, state.path):
+        raise InputError(
+            f"can't fork {workspace}, since the state folder {state.path} overlaps it; "
+            "set CHIO_HOME to a folder outside the project"
+        )
+    state.create()
+    try:
+        folder = _new_folder(state)
+        for part in ("upper", "work", "users"):
+            os.mkdir(f"{folder.path}/{part}", 0o700)
+        status = os.stat(workspace)
+        if os.geteuid() == 0:
+            os.chown(folder.upper, status.st_uid, status.st_gid)
+        os.chmod(folder.upper, status.st_mode & 0o7777)
+        record = ForkRecord(folder.id, workspace, time.time())
+        with open(f"{folder.record}.new", "w") as file:
+            json.dump({"version": _VERSION, "workspace": workspace, "created_at": record.created_at}, file)
+            file.flush()
+            os.fsync(file.fileno())
+        os.rename(file.name, folder.record)
+    except OSError as error:
+        raise StateError(f"{top(state)}: can't make a fork ({error.strerror}); check its space and mode") from None
+    # Files are stamped by a clock that lags. Once it has caught up, every later change has a later ctime.
+    while 0 <= record.created_at - time.clock_gettime(_CLOCK_OF_FILES) < 1:
+        time.sleep(0.001)
+    return record
+
+
+def find(state: StateFolder, asked: str) -> ForkRecord:
+    """`asked` is an id, the start of one, or "last"."""
+    if asked == "last":
+        if forks := listing(state):
+            return forks[-1]
+        raise InputError("there are no forks; make one with 'chio-run --fork -- COMMAND'")
+    ids = [fork_id for fork_id in _ids(state) if asked and fork_id.startswith(asked.lower())]
+    if len(ids) > 1:
+        raise InputError(f"{asked!r} could be the fork {' or '.join(ids)}; give more of the id")
+    if not ids or (record := _read(ForkFolder(state, ids[0]))) is None:
+        raise InputError(f"there is no fork {asked!r}; 'chioctl forks' lists them")
+    return record
+
+
+def listing(state: StateFolder) -> list[ForkRecord]:
+    """Oldest first. One that can't be read is left out, and `find` says why."""
+    forks = []
+    for fork_id in _ids(state):
+        with suppress(StateError):
+            if record := _read(ForkFolder(state, fork_id)):
+                forks.append(record)
+    return sorted(forks, key=lambda fork: fork.created_at)
+
+
+def _new_folder(state: StateFolder) -> ForkFolder:
+    os.makedirs(top(state), mode=0o700, exist_ok=True)
+    while True:
+        folder = ForkFolder(state, os.urandom(4).hex()[:7])
+        with suppress(FileExistsError):
+            os.mkdir(folder.path, 0o700)
+            return folder
+
+
+def _ids(state: StateFolder) -> list[str]:
+    try:
+        return sorted(filter(_ID.fullmatch, os.listdir(top(state))))
+    except FileNotFoundError:
+        return []
+    except OSError as error:
+        raise StateError(f"{top(state)}: can't list the forks ({error.strerror}); check its permissions") from None
+
+
+def _read(folder: ForkFolder) -> ForkRecord | None:
+    try:
+        with open(folder.record) as file:
+            stored = json.load(file)
+        if stored["version"] > _VERSION:
+            raise StateError(f"fork {folder.id} was made by a later chio-sandbox; upgrade this one")
+        return ForkRecord(folder.id, os.fspath(stored["workspace"]), float(stored["created_at"]))
+    except FileNotFoundError:
+        return None
+    except (OSError, ValueError, KeyError, TypeError):
+        raise StateError(
+            f"{folder.record} is damaged; copy what you need from {folder.upper}, then remove {folder.path}"
+        ) from None
