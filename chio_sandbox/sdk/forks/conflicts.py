@@ -1,0 +1,102 @@
+"""Holding a fork's changes against the project as it is now."""
+
+from collections.abc import Mapping
+
+from chio_sandbox.kernel.errors import ChioError
+from chio_sandbox.sdk.forks import git_files
+from chio_sandbox.sdk.forks.comparison import Difference, are_equivalent, is_cache
+from chio_sandbox.sdk.forks.trees import Trees, Version, folders_above, in_tree_order
+from chio_sandbox.sdk.text import plural, shown
+
+_MOST_NAMED = 5
+
+
+class ForkConflict(ChioError):
+    """The project has changed where the fork did. `reasons` says how, for each path."""
+
+    def __init__(self, fork_id: str, reasons: Mapping[str, str]) -> None:
+        self.fork_id = fork_id
+        self.reasons = dict(sorted(reasons.items(), key=lambda item: (git_files.is_in_git(item[0]), item[0])))
+        self.paths = list(self.reasons)
+        named = ", ".join(f"{shown(path)} ({reasons[path]})" for path in self.paths[:_MOST_NAMED])
+        if len(reasons) > _MOST_NAMED:
+            named += f" and {plural(len(reasons) - _MOST_NAMED, 'other')}"
+        if all(map(git_files.is_in_git, reasons)):
+            cure = "pass --no-git to apply the files without the fork's commits"
+        else:
+            cure = f"undo or move those, or merge by hand from 'chioctl diff {fork_id}'"
+        super().__init__(
+            f"nothing was applied: since fork {fork_id} was made, the project has changed at {named}; {cure}"
+        )
+
+    def __reduce__(self) -> tuple[type, tuple[str, dict[str, str]]]:
+        return type(self), (self.fork_id, self.reasons)
+
+
+def edits(trees: Trees, found: list[Difference], force: bool) -> list[Difference]:
+    """From what the project holds now to what it is to hold, parents first. Raises ForkConflict.
+
+    `force` overwrites the user's files, but never a folder of theirs, nor anything under `.git`.
+    """
+    planned: dict[str, Difference] = {}
+    reasons: dict[str, str] = {}
+    for path, before, after in found:
+        now = trees.now(path)
+        if are_equivalent(path, now, after) or (_is_folder(now) and _is_folder(after) and not _is_folder(before)):
+            continue
+        reason = _reason(path, before, now, trees.fork.created_at)
+        if reason and git_files.is_note(path):
+            continue
+        takes_folder = _is_folder(now) and not (_is_folder(before) or _is_folder(after))
+        if reason and (not force or takes_folder or git_files.is_in_git(path)):
+            reasons[path] = reason
+        planned[path] = Difference(path, now, after)
+
+    checked = set(planned)
+    for path, now, after in list(planned.values()):
+        if _is_folder(now) and not _is_folder(after) and path not in reasons:
+            _empty(trees, path, planned, reasons)
+        for folder in folders_above(path) if after else ():
+            if folder in checked:
+                break
+            checked.add(folder)
+            if _is_folder(present := trees.now(folder)):
+                break
+            if present is None and (force or git_files.is_in_git(folder)):  # git removes its own when they are empty
+                planned[folder] = Difference(folder, None, trees.after(folder))
+            else:
+                reasons[folder] = "replaced" if present else "deleted"
+    if reasons:
+        outermost = (path for path in reasons if reasons.keys().isdisjoint(folders_above(path)))
+        raise ForkConflict(trees.fork.id, {path: reasons[path] for path in outermost})
+    return [planned[path] for path in sorted(planned, key=in_tree_order)]
+
+
+def _reason(path: str, before: Version | None, now: Version | None, forked_at: float) -> str | None:
+    if before is None or now is None:
+        return "created" if now else "deleted" if before else None
+    if not are_equivalent(path, before, now):
+        return "changed" if before.kind == now.kind else "replaced"
+    # The worker may have read the file earlier, and have written over this change unawares. Git takes locks.
+    if before.changed_at > forked_at and before.kind != "folder" and not git_files.is_in_git(path):
+        return "changed before the fork wrote to it"
+    return None
+
+
+def _empty(trees: Trees, top: str, planned: dict[str, Difference], reasons: dict[str, str]) -> None:
+    """A folder that is to go takes its caches along, and nothing else that the fork didn't delete."""
+    pending = [top]
+    while pending:
+        folder = pending.pop()
+        for path in (f"{folder}/{name}" for name in trees.names_now(folder)):
+            if path in planned or (now := trees.now(path)) is None:
+                continue
+            if is_cache(path):
+                planned[path] = Difference(path, now, None)
+                pending += [path] if now.kind == "folder" else []
+            else:
+                reasons[path] = "created in a folder that the fork removed"
+
+
+def _is_folder(version: Version | None) -> bool:
+    return version is not None and version.kind == "folder"

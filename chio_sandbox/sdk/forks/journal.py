@@ -1,0 +1,217 @@
+"""Changing the project all or not at all.
+
+New files are first written to a staging folder, and the list of steps to the journal. Renaming the journal
+commits. After a crash, a journal under its first name is undone, and one under its second is tidied up.
+"""
+
+import errno
+import os
+import stat
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+import msgspec
+
+from chio_sandbox.brokers.files import facts, host
+from chio_sandbox.brokers.files.host import Pinned
+from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.errors import StateError
+from chio_sandbox.linux import files, mounts
+from chio_sandbox.sdk.forks import steps
+from chio_sandbox.sdk.forks.comparison import Difference
+from chio_sandbox.sdk.forks.conflicts import ForkConflict
+from chio_sandbox.sdk.forks.steps import Step
+from chio_sandbox.sdk.forks.trees import Stamp, Trees, Version, stamp_of
+from chio_sandbox.store.forks import ForkFolder
+
+Progress = Callable[[int, int], None]  # how much is done, of how much
+
+_MOST_SYNCED_SINGLY = 200  # beyond this, syncing the whole file system is quicker
+_ENTER_AND_CHANGE = stat.S_IWUSR | stat.S_IXUSR
+
+
+class Journal(msgspec.Struct, frozen=True):
+    staging: str
+    keeps_fork: bool
+    steps: list[Step] = []
+    version: int = 1
+
+
+def carry_out(trees: Trees, folder: ForkFolder, edits: list[Difference], keeps_fork: bool, progress: Progress) -> None:
+    """Up to the commit. If it raises, the caller must `settle`."""
+    journal = Journal(_staging_path(trees, folder), keeps_fork)
+    _write(folder, journal)
+    os.mkdir(journal.staging, 0o700)
+    with Pinned(files.pin_exact(journal.staging)) as staging:
+        syncs_singly = len(edits) <= _MOST_SYNCED_SINGLY
+        staged: dict[str, tuple[str, Stamp]] = {}
+        for number, (path, _, after) in enumerate(edits):
+            progress(number, 2 * len(edits))
+            if after and after.kind != "folder":
+                staged[path] = f"new-{number}", _stage(trees, path, after, staging.fd, f"new-{number}", syncs_singly)
+        _sync(staging.fd, ["."] if syncs_singly else None)
+        planned = _steps(trees, edits, staged, _can_exchange(staging.fd))
+        _write(folder, Journal(journal.staging, keeps_fork, planned))
+        for number, step in enumerate(planned):
+            progress(len(edits) + number * len(edits) // len(planned), 2 * len(edits))
+            try:
+                steps.make(step, trees.project, staging.fd)
+            except steps.Overtaken:
+                raise ForkConflict(folder.id, {paths.from_wire(step.path): "changed just now"}) from None
+        _sync(trees.project, _folders_of(planned))
+    os.rename(folder.journal, folder.applied)
+    _sync_path(folder.path)
+
+
+def settle(folder: ForkFolder, project: int) -> bool:
+    """Undo an apply that didn't commit, or tidy up after one that did. True if the fork is now to be removed."""
+    is_committed = os.path.exists(folder.applied)
+    path = folder.applied if is_committed else folder.journal
+    if (journal := _read(path)) is None:
+        return False
+    with suppress(FileNotFoundError), Pinned(files.pin_exact(journal.staging)) as staging:
+        if journal.steps and not is_committed:
+            for step in reversed(journal.steps):
+                steps.undo(step, project, staging.fd)
+            _sync(project, _folders_of(journal.steps))
+            _write(folder, Journal(journal.staging, journal.keeps_fork))
+        for name, _, _ in list(host.list_folder(staging)):
+            os.unlink(name, dir_fd=staging.fd)
+        os.rmdir(journal.staging)
+    if is_committed and not journal.keeps_fork:
+        return True
+    os.unlink(path)
+    return False
+
+
+def _steps(trees: Trees, edits: list[Difference], staged: dict[str, tuple[str, Stamp]], swaps: bool) -> list[Step]:
+    """Open up read-only folders, remove from the leaves up, add from the top down, then set the folders' modes."""
+    opening, removing, adding = [], [], []
+    modes: dict[str, tuple[int, int]] = {}  # of each folder that stays: while we work in it, and afterwards
+    for path in sorted({os.path.dirname(edit.path) or "." for edit in edits}):
+        now = trees.now(path)
+        if now and now.kind == "folder" and now.mode & _ENTER_AND_CHANGE != _ENTER_AND_CHANGE:
+            modes[path] = now.mode | _ENTER_AND_CHANGE, now.mode
+            opening.append(Step("chmod", paths.to_wire(path), old_mode=now.mode, new_mode=modes[path][0]))
+    for number, (path, now, after) in enumerate(edits):
+        name = paths.to_wire(path)
+        slot, new = staged.get(path, ("", None))
+        if now and now.kind == "folder":
+            working_mode = modes.pop(path, (now.mode,))[0]
+            if after and after.kind == "folder":
+                modes[path] = working_mode, after.mode
+                continue
+            with Pinned(files.pin_beneath(trees.project, path)) as pinned:
+                removing.append(Step("rmdir", name, old_mode=working_mode, owner=_owner(pinned)))
+        elif now and new and swaps:
+            adding.append(Step("swap", name, slot, now.stamp, new))
+            continue
+        elif now:
+            removing.append(Step("take", name, f"old-{number}", now.stamp))
+        if new:
+            adding.append(Step("put", name, slot, new=new))
+        elif after:
+            modes[path] = after.mode | stat.S_IRWXU, after.mode
+            with trees.pin_in_fork(path) as pinned:
+                adding.append(Step("mkdir", name, new_mode=modes[path][0], owner=_owner(pinned)))
+    closing = [
+        Step("chmod", paths.to_wire(path), old_mode=old, new_mode=new)
+        for path, (old, new) in sorted(modes.items(), key=lambda item: -len(item[0]) * (item[0] != "."))
+        if old != new
+    ]
+    return [*opening, *reversed(removing), *adding, *closing]
+
+
+def _stage(trees: Trees, path: str, version: Version, staging: int, slot: str, syncs: bool) -> Stamp:
+    """The copy's mtime is the present, so that `make` sees the change."""
+    with trees.pin_in_fork(path) as source:
+        if version.kind == "link":
+            os.symlink(version.content(), slot, dir_fd=staging)
+            with suppress(PermissionError):
+                os.chown(slot, *_owner(source), dir_fd=staging, follow_symlinks=False)
+            return stamp_of(os.stat(slot, dir_fd=staging, follow_symlinks=False))
+        fd = os.open(slot, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=staging)
+        with Pinned(fd) as copy, facts.open_file(source) as opened:
+            host.copy_data(opened.fd, copy.fd)
+            host.copy_attributes(opened.fd, copy.fd)
+            with suppress(PermissionError):
+                os.fchown(copy.fd, *_owner(source))
+            os.fchmod(copy.fd, version.mode)
+            if syncs:
+                os.fsync(copy.fd)
+            return stamp_of(os.fstat(copy.fd))
+
+
+def _staging_path(trees: Trees, folder: ForkFolder) -> str:
+    """In the state folder, out of every worker's reach, if files can be renamed from there into the project."""
+    name = f".chio-apply-{os.urandom(8).hex()}"
+    try:
+        os.rename(f"{folder.path}/{name}", name, dst_dir_fd=trees.project)
+    except OSError as failure:  # Linux compares the mounts before it looks for the name
+        if failure.errno == errno.ENOENT and os.stat(folder.path).st_dev == os.fstat(trees.project).st_dev:
+            return f"{folder.path}/{name}"
+    return f"{trees.fork.workspace}/{name}"
+
+
+def _can_exchange(staging: int) -> bool:
+    for name in ("one", "other"):
+        os.close(os.open(name, os.O_CREAT | os.O_EXCL, 0o600, dir_fd=staging))
+    try:
+        files.rename(staging, "one", staging, "other", files.RENAME_EXCHANGE)
+    except OSError:
+        return False
+    return True
+
+
+def _owner(pinned: Pinned) -> tuple[int, int]:
+    return pinned.status.st_uid, pinned.status.st_gid
+
+
+def _folders_of(planned: list[Step]) -> list[str] | None:
+    folders = {os.path.dirname(paths.from_wire(step.path)) or "." for step in planned}
+    return sorted(folders) if len(folders) <= _MOST_SYNCED_SINGLY else None
+
+
+def _sync(top: int, folders: list[str] | None) -> None:
+    """None stands for the whole file system."""
+    for folder in folders or ["."]:
+        with (
+            _unless_gone_or_closed(),
+            Pinned(files.pin_beneath(top, folder)) as pinned,
+            Pinned(files.reopen(pinned.fd, os.O_RDONLY | os.O_DIRECTORY)) as opened,
+        ):
+            (mounts.sync_file_system if folders is None else os.fsync)(opened.fd)
+
+
+def _sync_path(path: str) -> None:
+    with Pinned(os.open(path, os.O_RDONLY)) as opened:
+        os.fsync(opened.fd)
+
+
+@contextmanager
+def _unless_gone_or_closed() -> Iterator[None]:
+    try:
+        yield
+    except OSError as failure:
+        if failure.errno not in (*steps.GONE, errno.EACCES, errno.EINVAL):
+            raise
+
+
+def _write(folder: ForkFolder, journal: Journal) -> None:
+    with open(f"{folder.journal}.new", "wb") as file:
+        file.write(msgspec.json.encode(msgspec.structs.replace(journal, staging=paths.to_wire(journal.staging))))
+        file.flush()
+        os.fsync(file.fileno())
+    os.rename(file.name, folder.journal)
+    _sync_path(folder.path)
+
+
+def _read(path: str) -> Journal | None:
+    try:
+        with open(path, "rb") as file:
+            journal = msgspec.json.decode(file.read(), type=Journal)
+    except FileNotFoundError:
+        return None
+    except msgspec.DecodeError:
+        raise StateError(f"{path} is damaged; check the project by hand, then remove that file") from None
+    return msgspec.structs.replace(journal, staging=paths.from_wire(journal.staging))
