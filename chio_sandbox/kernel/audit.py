@@ -8,10 +8,10 @@ A log is whole when:
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from chio_sandbox.kernel import receipts
-from chio_sandbox.kernel.canonical import Json, canonical, parse
+from chio_sandbox.kernel.canonical import Json, canonical, canonical_plain, parse, parse_plain
 from chio_sandbox.kernel.chain import LOG_VERSION, Chain
 from chio_sandbox.kernel.errors import FormatError
 from chio_sandbox.kernel.signing import is_public_key, signature_holds
@@ -28,48 +28,88 @@ class Audit(NamedTuple):
     unfinished: bool = False  # all that is there holds, and only the end is missing
 
 
+class Place(NamedTuple):
+    """Where a receipt says that it belongs."""
+
+    log_version: object
+    run: Any
+    seq: object
+    prev: object
+    is_exit: bool
+
+
 def audit(lines: Iterable[bytes], public_key: str) -> Audit:
     """`lines` keep their line ends: a last line without one may have been torn by a crash."""
-    auditor = _Auditor(public_key)
-    number = 0
-    for number, line in enumerate(lines, 1):
-        text = line.removesuffix(b"\n").removesuffix(b"\r")  # a copy may have been pasted, or come by way of Windows
-        if auditor.is_complete:
-            if text:
-                return auditor.result(f"line {number}: something was added after the closing checkpoint")
-            continue
-        try:
-            auditor.take(text)
-        except FormatError as error:
-            if line.endswith(b"\n"):
-                return auditor.result(f"line {number}: {error}")
-            if len(line) >= MAX_LINE_BYTES:
-                return auditor.result(f"line {number}: longer than any receipt")
-            return auditor.result(f"line {number}: the log stops in the middle of this line", unfinished=True)
-    if auditor.is_complete:
-        return auditor.result(None)
-    missing = "the closing checkpoint is" if auditor.has_exit else "the exit receipt and closing checkpoint are"
-    return auditor.result(
-        f"line {number + 1}: the log stops after receipt {auditor.chain.receipts}; {missing} missing",
-        unfinished=True,
-    )
+    return Auditor(public_key).check((line, place_if_sound(line, public_key)) for line in lines)
 
 
-class _Auditor:
+def place_if_sound(line: bytes, public_key: str) -> Place | None:
+    """The costly check (1), which needs no other line and so can run on any core.
+
+    None for all but a good receipt of the usual kind. The auditor then takes a closer look, and says what is wrong.
+    """
+    receipt = parse_plain(_without_end(line))
+    if not isinstance(receipt, dict) or "body" in receipt or "algorithm" in receipt:
+        return None
+    return _place_of(receipt) if receipts.inspect(receipt, [public_key], canonical_plain).ok else None
+
+
+def _without_end(line: bytes) -> bytes:
+    return line.removesuffix(b"\n").removesuffix(b"\r")  # a copy may have been pasted, or come by way of Windows
+
+
+def _place_of(receipt: Json) -> Place:
+    metadata = receipt.get("metadata")
+    get = metadata.get if isinstance(metadata, dict) else {}.get
+    is_exit = (receipt.get("tool_server"), receipt.get("tool_name")) == ("process", "exit")
+    return Place(get("log_version"), get("run"), get("seq"), get("prev"), is_exit)
+
+
+class Auditor:
     def __init__(self, public_key: str) -> None:
         self.chain = Chain()
-        self.has_exit = False
+        self.good_bytes = 0  # up to the end of the last line that holds, without its line end
+        self._has_exit = False
         self._key = public_key
         self._run: str | None = None
 
-    @property
-    def is_complete(self) -> bool:
-        return self.has_exit and not self.chain.unsealed  # (4)
+    def check(self, lines: Iterable[tuple[bytes, Place | None]]) -> Audit:
+        """Each line comes with what `place_if_sound` said of it, or with None."""
+        number = offset = 0
+        for number, (line, place) in enumerate(lines, 1):
+            text = _without_end(line)
+            if self._is_complete:
+                if text:
+                    return self._result(f"line {number}: something was added after the closing checkpoint")
+                continue
+            try:
+                self._take(text, place)
+                self.good_bytes, offset = offset + len(text), offset + len(line)
+            except FormatError as error:
+                if line.endswith(b"\n"):
+                    return self._result(f"line {number}: {error}")
+                if len(line) >= MAX_LINE_BYTES:
+                    return self._result(f"line {number}: longer than any receipt")
+                return self._result(f"line {number}: the log stops in the middle of this line", unfinished=True)
+        if self._is_complete:
+            return self._result(None)
+        missing = "the closing checkpoint is" if self._has_exit else "the exit receipt and closing checkpoint are"
+        return self._result(
+            f"line {number + 1}: the log stops after receipt {self.chain.receipts}; {missing} missing",
+            unfinished=True,
+        )
 
-    def result(self, problem: str | None, unfinished: bool = False) -> Audit:
+    @property
+    def _is_complete(self) -> bool:
+        return self._has_exit and not self.chain.unsealed  # (4)
+
+    def _result(self, problem: str | None, unfinished: bool = False) -> Audit:
         return Audit(self._run, self.chain.receipts, self.chain.head, problem, unfinished)
 
-    def take(self, line: bytes) -> None:
+    def _take(self, line: bytes, place: Place | None) -> None:
+        if place:
+            self._take_in_order(place, line)
+            return
         record = parse(line)
         if not isinstance(record, dict):
             raise FormatError("neither a receipt nor a checkpoint")
@@ -81,7 +121,7 @@ class _Auditor:
         if "body" in record:
             self._take_checkpoint(record)
         else:
-            self._take_in_order(record, line)
+            self._take_in_order(_place_of(record), line)
 
     def _check_signed(self, receipt: Json) -> None:  # (1)
         report = receipts.inspect(receipt, [self._key])
@@ -93,25 +133,23 @@ class _Auditor:
         if not report.ok:
             raise FormatError(f"{which} was edited: its signature does not hold")
 
-    def _take_in_order(self, receipt: Json, line: bytes) -> None:  # (2)
+    def _take_in_order(self, place: Place, line: bytes) -> None:  # (2)
         expected = self.chain.receipts + 1
-        metadata = receipt.get("metadata")
-        if not isinstance(metadata, dict) or metadata.get("log_version") != LOG_VERSION:
+        if place.log_version != LOG_VERSION:
             raise FormatError(f"not a receipt of log version {LOG_VERSION}; a newer chio-sandbox may read it")
-        self._run = self._run or metadata.get("run")
-        if metadata.get("run") != self._run:
+        self._run = self._run or place.run
+        if place.run != self._run:
             raise FormatError(f"expected receipt {expected} of run {self._run}, found one of another run")
-        if metadata.get("seq") != expected:
+        if place.seq != expected:
             raise FormatError(
-                f"expected receipt {expected}, found receipt {metadata.get('seq')}: "
-                "a receipt was removed, repeated or moved"
+                f"expected receipt {expected}, found receipt {place.seq}: a receipt was removed, repeated or moved"
             )
-        if metadata.get("prev") != self.chain.head or self.has_exit:
+        if place.prev != self.chain.head or self._has_exit:
             raise FormatError(f"receipt {expected} does not follow from the receipt before it")
         if self.chain.needs_checkpoint:
             raise FormatError(f"the checkpoint before receipt {expected} was removed or moved")
         self.chain.add_receipt(line)
-        self.has_exit = (receipt.get("tool_server"), receipt.get("tool_name")) == ("process", "exit")
+        self._has_exit = place.is_exit
 
     def _take_checkpoint(self, checkpoint: Json) -> None:  # (3)
         body = checkpoint["body"]

@@ -44,16 +44,31 @@ def parse(text: bytes | str) -> Any:
         raise FormatError(f"not valid JSON ({error})") from None
 
 
+def parse_plain(text: bytes) -> Any:
+    """A quick way for the usual case: the value, if `text` is its canonical form and it suits `canonical_plain`.
+
+    None says nothing about the text.
+    """
+    try:
+        value = msgspec.json.decode(text)
+        return value if _is_plain(value, 0) and canonical_plain(value) == text else None
+    except (ValueError, RecursionError, msgspec.MsgspecError, FormatError):
+        return None
+
+
 def _is_plain(value: Any, depth: int) -> bool:
     if depth > MAX_DEPTH:
         raise FormatError(f"nested more than {MAX_DEPTH} levels deep")
-    # Lists, not generators: the depth of every branch must be checked.
+    # No early way out: the depth of every branch must be checked.
     if isinstance(value, dict):
-        members = [isinstance(item, str) or _is_plain(item, depth + 1) for item in value.values()]
         try:
-            return "".join(value).isascii() and all(members)
+            is_plain = "".join(value).isascii()
         except TypeError:
             raise FormatError("a member's name is not a string") from None
+        for item in value.values():
+            if type(item) is not str and not _is_plain(item, depth + 1):
+                is_plain = False
+        return is_plain
     if isinstance(value, list | tuple):
         items = [_is_plain(item, depth + 1) for item in value]
         return all(items)

@@ -1,7 +1,7 @@
 """One receipt: how it is signed, and how it is checked."""
 
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from chio_sandbox.kernel.canonical import Json, canonical, sha256_hex
 from chio_sandbox.kernel.signing import Signer, signature_holds
@@ -49,8 +49,8 @@ def sign(body: Json, signer: Signer, encode: Callable[[Json], bytes] = canonical
     return encode({**body, "id": receipt_id, "signature": signature})
 
 
-def inspect(receipt: Json, trusted_keys: Collection[str]) -> ReceiptReport:
-    body = canonical({k: v for k, v in receipt.items() if k not in ("id", "signature", "algorithm")})
+def inspect(receipt: Json, trusted_keys: Collection[str], encode: Callable[[Any], bytes] = canonical) -> ReceiptReport:
+    body = encode({k: v for k, v in receipt.items() if k not in ("id", "signature", "algorithm")})
     receipt_id = sha256_hex(body)
     id_valid = receipt.get("id") == receipt_id
     key = receipt.get("kernel_key")
@@ -59,7 +59,7 @@ def inspect(receipt: Json, trusted_keys: Collection[str]) -> ReceiptReport:
     return ReceiptReport(
         receipt_id_valid=id_valid,
         parameter_hash_valid=isinstance(action, dict)
-        and action.get("parameter_hash") == sha256_hex(canonical(action.get("parameters"))),
+        and action.get("parameter_hash") == sha256_hex(encode(action.get("parameters"))),
         signature_valid=id_valid
         and _is_coherent(receipt, verdict)
         and signature_holds("receipt", _signed_bytes(receipt_id, body), key, receipt.get("signature")),

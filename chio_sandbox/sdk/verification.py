@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterator
 from typing import BinaryIO, Literal, NamedTuple
 
-from chio_sandbox.kernel.audit import Audit, audit
+from chio_sandbox.kernel.audit import Audit
 from chio_sandbox.kernel.errors import InputError, StateError
 from chio_sandbox.kernel.signing import is_public_key
+from chio_sandbox.sdk.auditing import audit_file
 from chio_sandbox.sdk.history import no_runs, open_history, select_run, stored_runs
 from chio_sandbox.store import logs
 from chio_sandbox.store.database import RunRecord
@@ -35,7 +36,7 @@ def verify_file(path: str, key: str | None) -> Verdict:
     key = _key_to_use(key)
     try:
         with open(path, "rb") as file:
-            result = audit(logs.read_lines(file), key)
+            result = audit_file(file, key)
     except OSError as error:
         raise InputError(f"{path}: can't read the log ({error.strerror}); check the path, or use --run") from None
     status: Status = "ok" if result.problem is None else "unfinished" if result.unfinished else "tampered"
@@ -64,7 +65,7 @@ def verify_stored(run: str | None, key: str | None) -> Iterator[Verdict]:
 def _judge(path: str, file: BinaryIO, record: RunRecord, key: str) -> Verdict:
     """The database knows which runs sealed their logs, and so tells a cut tail from an interruption."""
     is_live = logs.is_being_written(file)
-    result = audit(logs.read_lines(file), key)
+    result = audit_file(file, key)
     problem = result.problem if result.problem and not result.unfinished else _mismatch(result, record)
     if problem:
         return Verdict(path, record.id, "tampered", result.receipts, problem)
