@@ -1,8 +1,10 @@
 """A run's log: receipts that each name the one before, and checkpoints over batches of them."""
 
+import threading
 from collections.abc import Callable
 
 from chio_sandbox.kernel import receipts
+from chio_sandbox.kernel.backlog import Backlog, Entry, Journal
 from chio_sandbox.kernel.calls import Call
 from chio_sandbox.kernel.canonical import Json, canonical_plain, encoder_for, sha256_hex
 from chio_sandbox.kernel.merkle import MerkleTree
@@ -67,14 +69,28 @@ class Chain:
 
 
 class Recorder:
-    """Signs receipts into a log. `append` stores one whole line or raises; only then does the chain move."""
+    """Signs receipts into a log. `append` stores one whole line or raises; only then does the chain move.
+
+    With a journal, an allowed read of a file is stored there instead, and signed by `sign_next` or before the next
+    receipt of any other kind. So every change and every refusal is in the log itself before the call returns.
+    """
 
     def __init__(
-        self, signer: Signer, append: Callable[[bytes], None], *, run: str, agent: str, policy_hash: str
+        self,
+        signer: Signer,
+        append: Callable[[bytes], None],
+        *,
+        run: str,
+        agent: str,
+        policy_hash: str,
+        journal: Journal | None = None,
+        chain: Chain | None = None,
     ) -> None:
-        self.chain = Chain()
+        self.chain = chain or Chain()
         self._signer = signer
         self._append = append
+        self._backlog = Backlog(signer, run, journal) if journal else None
+        self._lock = threading.Lock()  # `sign_next` is called from outside the kernel
         self._run = run
         self._metadata = {"log_version": LOG_VERSION, "run": run, "agent": agent}
         self._members = {
@@ -83,33 +99,59 @@ class Recorder:
             "policy_hash": policy_hash,
         }
 
+    @property
+    def unsigned(self) -> int:
+        return len(self._backlog.entries) if self._backlog else 0
+
     def record(self, call: Call, decision: Json, *, capability_id: str, now: int, notes: Json) -> None:
         # Parameters carry a worker's values, and none of those may yield a line that the verifier refuses.
         encode = encoder_for(call.parameters, depth=2)
+        may_wait = call.tool == "read" and call.server == "fs" and decision["verdict"] == "allow"
+        with self._lock:
+            seq = self.chain.receipts + self.unsigned + 1
+            entry = Entry(seq, now, capability_id, call.server, call.tool, call.parameters, decision, notes)
+            if not (may_wait and encode is canonical_plain and self._backlog and self._backlog.take(entry)):
+                self._sign_backlog(self.unsigned)
+                self.sign(entry, encode)
+
+    def sign_next(self) -> None:
+        with self._lock:
+            self._sign_backlog(min(self.unsigned, 1))
+
+    def seal(self, now: int) -> None:
+        with self._lock:
+            self._sign_backlog(self.unsigned)
+            self._checkpoint(now)
+
+    def sign(self, entry: Entry, encode: Callable[[Json], bytes] = canonical_plain) -> None:
+        """`entry` must be the next in the log."""
         if self.chain.needs_checkpoint:
-            self.seal(now)
-        seq = self.chain.receipts + 1
-        metadata = {**notes, **self._metadata, "seq": seq, "chio_receipt_signing_nonce": f"{self._run}:{seq}"}
+            self._checkpoint(entry.now)
+        nonce = f"{self._run}:{entry.seq}"
+        metadata = {**entry.notes, **self._metadata, "seq": entry.seq, "chio_receipt_signing_nonce": nonce}
         if self.chain.head:
             metadata["prev"] = self.chain.head
         body = {
             **self._members,
-            "timestamp": now,
-            "capability_id": capability_id,
-            "tool_server": call.server,
-            "tool_name": call.tool,
-            "action": {
-                "parameters": call.parameters,
-                "parameter_hash": sha256_hex(encode(call.parameters)),
-            },
-            "decision": decision,
+            "timestamp": entry.now,
+            "capability_id": entry.capability_id,
+            "tool_server": entry.server,
+            "tool_name": entry.tool,
+            "action": {"parameters": entry.parameters, "parameter_hash": sha256_hex(encode(entry.parameters))},
+            "decision": entry.decision,
             "metadata": metadata,
         }
         line = receipts.sign(body, self._signer, encode)
         self._append(line)
         self.chain.add_receipt(line)
 
-    def seal(self, now: int) -> None:
+    def _sign_backlog(self, count: int) -> None:
+        if self._backlog:
+            for _ in range(count):
+                self.sign(self._backlog.entries[0])
+                self._backlog.drop_oldest()
+
+    def _checkpoint(self, now: int) -> None:
         body = self.chain.checkpoint_body(self._signer.public_key, now)
         signature = self._signer.sign("checkpoint", canonical_plain(body))
         self._append(canonical_plain({"body": body, "signature": signature}))

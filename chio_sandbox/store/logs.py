@@ -3,54 +3,104 @@
 import codecs
 import fcntl
 import os
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import BinaryIO
 
 from chio_sandbox.kernel.audit import MAX_LINE_BYTES
+from chio_sandbox.kernel.backlog import MAX_JOURNAL_LINE_BYTES
 from chio_sandbox.kernel.errors import StateError
+
+JOURNAL_SUFFIX = ".unsigned"
+_SLOT_BYTES = MAX_JOURNAL_LINE_BYTES + 2
 
 
 class LogWriter:
     """Holds a lock on its file, which tells a live run from one that was interrupted."""
 
-    def __init__(self, path: str) -> None:
+    def __init__(self, path: str, *, resume: bool = False) -> None:
+        """To `resume` the log of a run that is live raises BlockingIOError."""
         self.path = path
-        self.size = 0
+        self.journal = JournalWriter(path + JOURNAL_SUFFIX)
+        self._fd = -1
         try:
-            self._fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
-            fcntl.flock(self._fd, fcntl.LOCK_EX)
+            self._fd = os.open(path, os.O_WRONLY | (os.O_NOFOLLOW if resume else os.O_CREAT | os.O_EXCL), 0o600)
+            fcntl.flock(self._fd, fcntl.LOCK_EX | (fcntl.LOCK_NB if resume else 0))
+            self.size = os.fstat(self._fd).st_size
         except OSError as error:
-            raise self._failure(error) from None
+            self.close()
+            raise error if isinstance(error, BlockingIOError) else _failure(path, error) from None
 
     def append(self, line: bytes) -> None:
-        data = line + b"\n"
         try:
-            written = 0
-            while written < len(data):
-                written += os.pwrite(self._fd, data[written:], self.size + written)
+            self.size += _write_at(self._fd, line + b"\n", self.size)
         except OSError as error:
             with suppress(OSError):
                 os.ftruncate(self._fd, self.size)
-            raise self._failure(error) from None
-        self.size += len(data)
+            raise _failure(self.path, error) from None
+
+    def end_line_at(self, size: int) -> None:
+        """Drop what a crash left of a further line."""
+        os.ftruncate(self._fd, size)
+        self.size = size
+        self.append(b"")
 
     def sync(self) -> None:
         try:
             os.fdatasync(self._fd)
         except OSError as error:
-            raise self._failure(error) from None
+            raise _failure(self.path, error) from None
 
     def close(self) -> None:
+        self.journal.close()
         # Forgotten, because Linux reuses the number, and a late receipt would land in some other file.
         fd, self._fd = self._fd, -1
         if fd >= 0:
             os.close(fd)
 
-    def _failure(self, error: OSError) -> StateError:
-        return StateError(
-            f"{self.path}: can't write the receipt log ({error.strerror}); free some space, or move CHIO_HOME"
-        )
+
+class JournalWriter:
+    """A small file of slots, each of which is used again once its line is no longer needed."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._fd: int | None = None  # made when first needed
+        self._needed: deque[int] = deque()  # the slot of each line, oldest first
+        self._free: list[int] = []
+
+    def add(self, line: bytes) -> None:
+        slot = self._free[-1] if self._free else len(self._needed)
+        try:
+            if self._fd is None:
+                self._fd = os.open(self._path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+            _write_at(self._fd, b"\n%b\n" % line, slot * _SLOT_BYTES)  # set off from what is left of older lines
+        except OSError as error:
+            raise _failure(self._path, error) from None
+        self._needed.append(self._free.pop() if self._free else slot)
+
+    def release_oldest(self) -> None:
+        self._free.append(self._needed.popleft())
+
+    def close(self) -> None:
+        """The file stays only if it holds a call that the log lacks."""
+        fd, self._fd = self._fd, -1
+        if fd is not None and fd >= 0:
+            os.close(fd)
+            if not self._needed:
+                with suppress(OSError):
+                    os.unlink(self._path)
+
+
+def _write_at(fd: int, data: bytes, offset: int) -> int:
+    written = os.pwrite(fd, data, offset)
+    while written < len(data):
+        written += os.pwrite(fd, data[written:], offset + written)
+    return written
+
+
+def _failure(path: str, error: OSError) -> StateError:
+    return StateError(f"{path}: can't write the receipt log ({error.strerror}); free some space, or move CHIO_HOME")
 
 
 def is_being_written(file: BinaryIO) -> bool:

@@ -1,0 +1,50 @@
+"""Signing the reads that a killed supervisor had on record, but had not yet moved to its log."""
+
+import os
+from contextlib import closing, suppress
+
+from chio_sandbox.kernel.audit import Auditor
+from chio_sandbox.kernel.backlog import authentic_entries
+from chio_sandbox.kernel.canonical import parse
+from chio_sandbox.kernel.chain import Recorder
+from chio_sandbox.kernel.errors import StateError
+from chio_sandbox.sdk.auditing import audit_file
+from chio_sandbox.store import logs
+from chio_sandbox.store.store import Store
+
+
+def recover(store: Store, run: str) -> None:
+    """Does nothing to a live run, or to a log that does not hold. If it can't be done now, the journal stays."""
+    path = store.folder.log(run)
+    journal = path + logs.JOURNAL_SUFFIX
+    if os.path.lexists(journal):
+        with suppress(OSError, StateError), closing(logs.LogWriter(path, resume=True)) as log:
+            if _continue(store, run, log, journal):
+                log.sync()
+                os.unlink(journal)
+
+
+def _continue(store: Store, run: str, log: logs.LogWriter, journal: str) -> bool:
+    """Whether the log now has all that the journal holds."""
+    signer = store.kernel_signer()
+    with open(journal, "rb") as file:
+        entries = authentic_entries(logs.read_lines(file), signer, run)
+    auditor = Auditor(signer.public_key)
+    with open(log.path, "rb") as file:
+        result = audit_file(file, signer.public_key, auditor)
+        if result.run != run or (result.problem and not result.unfinished):
+            return False
+        file.seek(0)
+        start = file.readline()
+        if not start.startswith(b"{"):
+            return False  # an editor has put a byte order mark there, so this is no longer what the run wrote
+    first = parse(start)
+    chain = auditor.chain
+    if result.unfinished and chain.receipts + 1 in entries:
+        log.end_line_at(auditor.good_bytes)
+        recorder = Recorder(
+            signer, log.append, run=run, agent=first["metadata"]["agent"], policy_hash=first["policy_hash"], chain=chain
+        )
+        while entry := entries.get(chain.receipts + 1):
+            recorder.sign(entry)
+    return all(seq <= chain.receipts for seq in entries)
