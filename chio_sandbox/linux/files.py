@@ -6,7 +6,7 @@ import fcntl
 import os
 import signal
 import struct
-from collections.abc import Iterator
+import sys
 from typing import NamedTuple
 
 from chio_sandbox.linux.libc import checked, libc, syscall
@@ -29,9 +29,10 @@ _PATH_MAX = 4096
 _PIN = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
 _HOW_BENEATH = struct.pack("QQQ", _PIN, 0, _RESOLVE_BENEATH | _RESOLVE_NO_SYMLINKS)
 _HOW_EXACT = struct.pack("QQQ", _PIN & ~os.O_NOFOLLOW, 0, _RESOLVE_NO_SYMLINKS)
-# Nearly every request makes this call, so its argument types are declared once.
-_openat2 = libc["syscall"]
-_openat2.argtypes = (ctypes.c_long, ctypes.c_long, ctypes.c_char_p, ctypes.c_char_p, ctypes.c_size_t)
+_NAME_ENCODING = sys.getfilesystemencoding()
+# Nearly every request makes one of these calls, so their constant arguments are converted once.
+_OPENAT2_NUMBER, _HOW_SIZE = ctypes.c_long(_OPENAT2), ctypes.c_size_t(len(_HOW_BENEATH))
+_Records = ctypes.c_char * (1 << 15)
 _DIRENT = struct.Struct("=Q8xHB")
 _FLOCK = struct.Struct("hhqqi4x")
 
@@ -44,9 +45,10 @@ class RangeLock(NamedTuple):
 
 def pin_beneath(folder: int, path: str) -> int:
     """An O_PATH descriptor for what `path` names under `folder`. No link is followed; a last one is pinned."""
-    encoded = os.fsencode(path)
+    encoded = path.encode(_NAME_ENCODING, "surrogateescape")
     if len(encoded) < _PATH_MAX:
-        return checked(_openat2(_OPENAT2, folder, encoded, _HOW_BENEATH, len(_HOW_BENEATH)))
+        fd: int = libc.syscall(_OPENAT2_NUMBER, folder, encoded, _HOW_BENEATH, _HOW_SIZE)
+        return fd if fd >= 0 else checked(fd)
     cut = encoded.rfind(b"/", 0, _PATH_MAX)
     if cut <= 0:
         raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
@@ -71,20 +73,22 @@ def reopen(fd: int, flags: int) -> int:
     return os.open(by_descriptor(fd), flags)
 
 
-def read_folder(fd: int) -> Iterator[tuple[str, int, int]]:
+def read_folder(fd: int) -> list[tuple[str, int, int]]:
     """Each entry's name, inode number and type bits (0 if unknown).
 
     os.scandir needs a stat to tell a FIFO from a socket, which a folder without its search bit refuses.
     """
-    buffer = ctypes.create_string_buffer(1 << 15)
-    while length := syscall(_GETDENTS[_MACHINE], fd, ctypes.addressof(buffer), len(buffer)):
-        records, at = ctypes.string_at(buffer, length), 0
+    buffer, call, entries = _Records(), ctypes.c_long(_GETDENTS[_MACHINE]), []
+    while length := checked(libc.syscall(call, fd, buffer, len(buffer))):
+        records, at = bytes(memoryview(buffer)[:length]), 0
         while at < length:
             number, size, kind = _DIRENT.unpack_from(records, at)
-            name = records[at + _DIRENT.size : records.index(0, at + _DIRENT.size)]
-            if name not in (b".", b".."):
-                yield os.fsdecode(name), number, kind << 12
+            start = at + _DIRENT.size
+            name = records[start : records.index(0, start)].decode(_NAME_ENCODING, "surrogateescape")
+            if name not in (".", ".."):
+                entries.append((name, number, kind << 12))
             at += size
+    return entries
 
 
 def rename(old_folder: int, old_name: str, new_folder: int, new_name: str, flags: int) -> None:

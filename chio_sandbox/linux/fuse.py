@@ -2,10 +2,14 @@
 
 import errno
 import os
+import select
 import struct
+import sys
 from enum import IntEnum
 from struct import Struct
-from typing import Any, NamedTuple
+from typing import Any
+
+import msgspec
 
 ROOT_ID = 1
 MAX_WRITE = 1 << 20
@@ -58,11 +62,12 @@ SET_MODE, SET_UID, SET_GID, SET_SIZE, SET_ATIME, SET_MTIME, SET_HANDLE, SET_ATIM
     1 << n for n in range(9)
 )
 OPEN_FOR_EXEC = 0x20
-OPEN_DIRECT_IO, OPEN_KEEP_CACHE = 1, 2
+OPEN_DIRECT_IO, OPEN_KEEP_CACHE, OPEN_NO_FLUSH = 1, 2, 32
 WRITE_FROM_CACHE = 1
 LOCK_IS_FLOCK = 1
 SYNC_DATA_ONLY = 1
 
+_DIRECT_IO_ALLOW_MMAP = 1 << 36
 _FEATURES = (
     1 << 0  # ASYNC_READ
     | 1 << 1  # POSIX_LOCKS, and
@@ -76,12 +81,17 @@ _FEATURES = (
     | 1 << 22  # MAX_PAGES
     | 1 << 28  # HANDLE_KILLPRIV_V2: we clear set-id bits, which saves a request for each write
     | 1 << 30  # INIT_EXT
-    | 1 << 36  # DIRECT_IO_ALLOW_MMAP: a file opened for appending can still be mapped
+    | _DIRECT_IO_ALLOW_MMAP  # a file opened for appending can still be mapped
 )
 _MINOR_VERSION = 39
+_NAME_ENCODING = sys.getfilesystemencoding()
 _HEADER_IN = Struct("=IIQQ8xI4x")
 _HEADER_OUT = Struct("=IiQ")
 _ATTRIBUTES = Struct("=QQQqqqIIIIIIIII4x")
+_ENTRY_OUT = Struct("=Q8xQQ8x")
+_OPEN_OUT = Struct("=QI4x")
+_STORE_OUT = Struct("=IiQQQI4x")
+_DIRECTORY_ENTRY = Struct("=QQII")
 _LOCK_IN = ("QQQQIII4x", 0)
 _NOTIFY_INVALIDATE_INODE, _NOTIFY_STORE = 2, 4
 
@@ -134,16 +144,16 @@ class ProtocolError(Exception):
     """A message that Linux would never send."""
 
 
-class Request(NamedTuple):
+class Request(msgspec.Struct, gc=False):
     op: int
     unique: int
     node: int
     pid: int
     arguments: tuple[Any, ...]  # the fields, then the names
-    data: bytes  # what follows them
+    data: bytes | memoryview  # what follows them; a view lasts only until the next request is received
 
 
-def decode(message: bytes) -> Request:
+def decode(message: bytes | memoryview) -> Request:
     try:
         length, op, unique, node, pid = _HEADER_IN.unpack_from(message)
         if length != len(message):
@@ -152,14 +162,14 @@ def decode(message: bytes) -> Request:
             return Request(op, unique, node, pid, (), b"")
         fields, names = _DECODERS[op]
         arguments = fields.unpack_from(message, _HEADER_IN.size)
-        at = _HEADER_IN.size + fields.size
-        for _ in range(names):
-            end = message.index(0, at)
-            arguments += (os.fsdecode(message[at:end]),)
-            at = end + 1
+        data = message[_HEADER_IN.size + fields.size :]
+        while names:
+            name, data = bytes(data).split(b"\0", 1)
+            arguments += (name.decode(_NAME_ENCODING, "surrogateescape"),)
+            names -= 1
     except (struct.error, ValueError) as error:
         raise ProtocolError(f"malformed FUSE request: {error}") from None
-    return Request(op, unique, node, pid, arguments, message[at:])
+    return Request(op, unique, node, pid, arguments, data)
 
 
 def forgotten_nodes(request: Request) -> list[tuple[int, int]]:
@@ -171,7 +181,12 @@ class Connection:
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self._buffer = memoryview(bytearray(MAX_WRITE + 8192))
+        self._poller = select.poll()
+        self._poller.register(fd, select.POLLIN)
         os.set_blocking(fd, False)
+
+    def has_request(self) -> bool:
+        return bool(self._poller.poll(0))
 
     def receive(self) -> Request | None:
         """None if nothing is waiting. Raises EOFError once the file system is unmounted."""
@@ -183,35 +198,46 @@ class Connection:
             if error.errno in (errno.ENODEV, errno.ECONNABORTED):
                 raise EOFError from None
             raise
-        return decode(bytes(self._buffer[:length]))
+        return decode(self._buffer[:length])
 
-    def reply(self, unique: int, payload: bytes = b"") -> None:
-        self._send(0, unique, payload)
+    def reply(self, unique: int, payload: bytes | memoryview = b"") -> None:
+        self._send(_HEADER_OUT.pack(_HEADER_OUT.size + len(payload), 0, unique), payload)
 
     def fail(self, unique: int, code: int) -> None:
-        self._send(-code, unique, b"")
+        self._send(_HEADER_OUT.pack(_HEADER_OUT.size, -code, unique))
 
     def expire_attributes(self, node: int) -> None:
         """We never ask for pages to be dropped. That waits for reads in flight, so it would deadlock the
         serving thread, and leave any other thread unkillable if the supervisor died meanwhile."""
-        self._send(_NOTIFY_INVALIDATE_INODE, 0, struct.pack("=Qqq", node, -1, 0))
+        payload = struct.pack("=Qqq", node, -1, 0)
+        self._send(_HEADER_OUT.pack(_HEADER_OUT.size + len(payload), _NOTIFY_INVALIDATE_INODE, 0), payload)
 
-    def fill_cache(self, node: int, content: bytes) -> None:
-        """Takes page locks, so it is only for a node that was never open: no read can be in flight on it."""
-        self._send(_NOTIFY_STORE, 0, struct.pack("=QQI4x", node, 0, len(content)) + content)
+    def fill_cache(self, node: int, content: bytes | memoryview) -> None:
+        """Takes page locks, so it is only for a node that nobody has open: no read can be in flight on it."""
+        size = len(content)
+        self._send(_STORE_OUT.pack(_STORE_OUT.size + size, _NOTIFY_STORE, 0, node, 0, size), content)
 
-    def _send(self, code: int, unique: int, payload: bytes) -> None:
+    def _send(self, *parts: bytes | memoryview) -> None:
         try:
-            os.writev(self.fd, (_HEADER_OUT.pack(_HEADER_OUT.size + len(payload), code, unique), payload))
+            os.writev(self.fd, parts)
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENODEV):  # the request, node or mount has gone
                 raise
 
 
+def _agreed_features(init: Request) -> int:
+    offered: int = init.arguments[3] | int.from_bytes(init.data[:4], "little") << 32
+    return offered & _FEATURES
+
+
+def direct_writes_drop_pages(init: Request) -> bool:
+    """Whether an uncached write makes Linux drop the pages that it overlaps. That came with this feature, in 6.6."""
+    return bool(_agreed_features(init) & _DIRECT_IO_ALLOW_MMAP)
+
+
 def init_reply(request: Request) -> bytes:
-    _, minor, readahead, flags = request.arguments
-    offered = flags | int.from_bytes(request.data[:4], "little") << 32
-    wanted = offered & _FEATURES
+    _, minor, readahead, _ = request.arguments
+    wanted = _agreed_features(request)
     # Releases are background requests. A wide window keeps them in order with the calls that follow them.
     background, congestion = 1024, 768
     return struct.pack(
@@ -239,7 +265,7 @@ def attributes(
 
 
 def entry_reply(node: int, name_seconds: int, attribute_seconds: int, packed: bytes) -> bytes:
-    return struct.pack("=Q8xQQ8x", node, name_seconds, attribute_seconds) + packed
+    return _ENTRY_OUT.pack(node, name_seconds, attribute_seconds) + packed
 
 
 def absent_reply(seconds: int) -> bytes:
@@ -254,7 +280,7 @@ def attributes_reply(seconds: int, packed: bytes) -> bytes:
 
 
 def open_reply(handle: int, flags: int = 0) -> bytes:
-    return struct.pack("=QI4x", handle, flags)
+    return _OPEN_OUT.pack(handle, flags)
 
 
 def size_reply(size: int) -> bytes:
@@ -284,5 +310,5 @@ def statfs_reply(s: os.statvfs_result) -> bytes:
 
 
 def directory_entry(inode: int, next_offset: int, mode: int, name: str) -> bytes:
-    encoded = os.fsencode(name)
-    return struct.pack("=QQII", inode, next_offset, len(encoded), mode >> 12) + encoded + bytes(-len(encoded) % 8)
+    encoded = name.encode(_NAME_ENCODING, "surrogateescape")
+    return _DIRECTORY_ENTRY.pack(inode, next_offset, len(encoded), mode >> 12) + encoded + bytes(-len(encoded) % 8)

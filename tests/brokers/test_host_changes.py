@@ -123,3 +123,30 @@ def test_a_folder_that_the_host_opens_up_again_can_be_used(each_user):
         worker.do("os.chdir('outer/inner'); os.chmod('..', 0)")
         (each_user.workspace / "outer").chmod(0o755)
         assert worker("Path('file').read_text()") == "text"
+
+
+def test_an_open_sees_new_bytes_under_the_old_size_and_times(project):
+    file = project.write("file", "0" * 5000)
+    with confined(project) as worker:
+        for digit in "123":
+            file.write_text(digit * 5000)
+            os.utime(file, (1, 1))
+            assert worker("Path('file').read_text()") == digit * 5000
+
+
+def test_an_uncached_write_reaches_a_later_reader_and_its_mapping(project):
+    project.write("file", "aaaa")
+    with confined(project) as worker:
+        worker.do(
+            """
+            import mmap
+            writer, reader = os.open('file', os.O_WRONLY), os.open('file', os.O_RDONLY)
+            mapped = mmap.mmap(reader, 0, prot=mmap.PROT_READ)
+            """
+        )
+        for text in (b"bbbb", b"cccc"):
+            assert worker(f"mapped[0] and os.pwrite(writer, {text}, 0), mapped[:], os.pread(reader, 9, 0)") == (
+                4,
+                text,
+                text,
+            )

@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from itertools import count
 
 from chio_sandbox.brokers.files import facts, host
@@ -11,7 +11,7 @@ from chio_sandbox.brokers.files.host import Pinned
 from chio_sandbox.brokers.files.locks import Locks
 from chio_sandbox.brokers.files.nodes import Handle, Node
 from chio_sandbox.brokers.files.tree import Tree
-from chio_sandbox.kernel.calls import Action, Call, Refused, Touch, file_call
+from chio_sandbox.kernel.calls import Action, Refused, Touch, file_call
 from chio_sandbox.linux import files, fuse
 from chio_sandbox.linux.fuse import Request
 
@@ -28,15 +28,32 @@ class Contents:
         self._handles = handles
         self._ids = count(_MADE_UP + 1)
         self._sent_back: dict[int, str] = {}  # for each thread, the path that we had it look up again
+        # Reused, since Linux would have to map and clear a new buffer for each large read.
+        self._buffer = memoryview(bytearray(fuse.MAX_WRITE))
         tree.on_copied = self._follow_copy
 
     def open(self, request: Request, node: Node, flags: int) -> bytes:
-        if node.resource is None and _needs(flags) == os.R_OK:
-            return fuse.open_reply(_MADE_UP)
+        needs, actions, details = _meaning_of(flags)
+        if node.resource is None and needs == os.R_OK:
+            return fuse.open_reply(_MADE_UP, fuse.OPEN_NO_FLUSH)  # it can hold no lock for a close to drop
         self._require_room()
+        tree = self._tree
         current = self._pin_if_current(request, node) if node.resource else None
-        with current or nullcontext():
-            return self._open_existing(node, flags, current)
+        try:
+            named = tree.name_to_change(node) if needs & os.W_OK else node
+            path = tree.name_of(named)
+            tree.kernel.admit(file_call("open", *[Touch(action, path) for action in actions], **details))
+            if needs & os.W_OK:
+                return self._open_to_change(node, named, flags, needs)
+            was_current, current = current is not None, current or self._pin_to_read(node)
+            if was_current or not node.is_orphan:
+                tree.host.require_as_judged(node.path, current.status)
+            self._require_openable(current, flags, needs)
+            node.inode = host.inode_of(current.status)
+            return self._register(node, files.reopen(current.fd, _host_flags(flags)), flags, current.status)
+        finally:
+            if current:
+                os.close(current.fd)
 
     def create(self, request: Request, folder: Node, flags: int, mode: int, name: str) -> bytes:
         tree = self._tree
@@ -61,17 +78,17 @@ class Contents:
         node, entry = tree.entry_reply(folder, name, status)
         return entry + self._register(node, fd, flags, status)
 
-    def read(self, request: Request, node: Node, handle: int, offset: int, size: int) -> bytes:
+    def read(self, request: Request, node: Node, handle: int, offset: int, size: int) -> bytes | memoryview:
         if handle == _MADE_UP and node.entry:
             return node.entry.content[offset : offset + size]
-        return os.pread(self._use(handle).fd, size, offset)
+        return self._read(self._use(handle).fd, offset, size)
 
     def write(self, request: Request, node: Node, handle_id: int, offset: int, origin: int, flags: int) -> bytes:
         handle = self._use(handle_id)
         # Asked of each write, since fcntl can switch O_APPEND, and a mapping's pages are never appended.
         appends = flags & os.O_APPEND and not origin & fuse.WRITE_FROM_CACHE
         if handle.judged:
-            self._judge_write(handle, None if appends else offset, request.data)
+            self._judge_write(handle, None if appends else offset, bytes(request.data))
         return fuse.size_reply(os.pwritev(handle.fd, [request.data], offset, os.RWF_APPEND if appends else 0))
 
     def fallocate(self, request: Request, node: Node, handle_id: int, offset: int, length: int, mode: int) -> bytes:
@@ -119,8 +136,8 @@ class Contents:
         try:
             pinned = self._tree.pin(node)
             status = pinned.status
-            seen = host.inode_of(status), (status.st_size, status.st_mtime_ns)
-            if seen == (node.inode, node.version) and not node.is_orphan:
+            is_same = (status.st_size, status.st_mtime_ns) == node.version and host.inode_of(status) == node.inode
+            if is_same and not node.is_orphan:
                 return pinned
             os.close(pinned.fd)
         except PermissionError:
@@ -146,33 +163,28 @@ class Contents:
                 finally:
                     self._tree.attach(handle)
 
-    def _open_existing(self, node: Node, flags: int, current: Pinned | None) -> bytes:
+    def _open_to_change(self, node: Node, named: Node, flags: int, needs: int) -> bytes:
         tree = self._tree
-        needs = _needs(flags)
-        named = tree.name_to_change(node) if needs & os.W_OK else node
-        tree.kernel.admit(_open_call(tree.name_of(named), needs, flags))
         if named is not node and tree.kernel.judges_content(named.path):
             raise host.error(errno.EACCES)  # its writes would be judged under the name that has gone
-        with tree.pin_for_change(named, needs) if needs & os.W_OK else self._pin_to_read(node, current) as pinned:
-            if not stat.S_ISREG(pinned.status.st_mode):
-                raise host.error(errno.ESTALE)
-            if not needs & os.W_OK and (current or not node.is_orphan):
-                tree.host.require_as_judged(node.path, pinned.status)
-            if flags & fuse.OPEN_FOR_EXEC:
-                tree.require_access(pinned, os.X_OK)
-            else:
-                tree.require_mode(pinned.status, needs)
+        with tree.pin_for_change(named, needs) as pinned:
+            self._require_openable(pinned, flags, needs)
             defers = bool(flags & os.O_TRUNC and flags & os.O_ACCMODE) and tree.kernel.judges_content(node.path)
-            if needs & os.W_OK:
-                tree.require_access(pinned, needs)
-                clear_set_id_bits(pinned)
+            tree.require_access(pinned, needs)
+            clear_set_id_bits(pinned)
             fd = files.reopen(pinned.fd, _host_flags(flags) | (0 if defers else flags & os.O_TRUNC))
         node.inode = host.inode_of(pinned.status)
         return self._register(node, fd, flags, pinned.status, owes_truncation=defers)
 
-    def _pin_to_read(self, node: Node, current: Pinned | None) -> AbstractContextManager[Pinned]:
-        if current:
-            return nullcontext(current)
+    def _require_openable(self, pinned: Pinned, flags: int, needs: int) -> None:
+        if not stat.S_ISREG(pinned.status.st_mode):
+            raise host.error(errno.ESTALE)
+        if flags & fuse.OPEN_FOR_EXEC:
+            self._tree.require_access(pinned, os.X_OK)
+        else:
+            self._tree.require_mode(pinned.status, needs)
+
+    def _pin_to_read(self, node: Node) -> Pinned:
         try:
             return self._tree.pin(node)
         except OSError:
@@ -183,39 +195,51 @@ class Contents:
     def _register(
         self, node: Node, fd: int, flags: int, status: os.stat_result, owes_truncation: bool = False
     ) -> bytes:
-        handle = Handle(next(self._ids), node, fd, _host_flags(flags) & os.O_ACCMODE, host.inode_of(status))
+        tree, access = self._tree, _host_flags(flags) & os.O_ACCMODE
+        handle = Handle(next(self._ids), node, fd, access, host.inode_of(status), owes_truncation=owes_truncation)
         try:
-            handle.judged = handle.writes and self._tree.kernel.judges_content(node.path)
+            handle.judged = access != os.O_RDONLY and tree.kernel.judges_content(node.path)
             self._locks.adopt(handle)
         except OSError:
             os.close(fd)
             raise
-        handle.owes_truncation = owes_truncation
         self._handles[handle.id] = handle
-        # A file granted alone has one page cache, however often the host replaces it.
-        shares_cache = any(other.inode != handle.inode for other in node.handles or ())
-        self._tree.attach(handle)
-        self._tree.note_fresh(node, status)  # an open drops the cached pages
-        if handle.writes:
-            self._tree.provenance.writers[handle.inode] += 1
-        # Only the host knows where the file ends, and only an uncached write reaches a guard whole.
-        is_direct = shares_cache or handle.judged or (handle.writes and flags & os.O_APPEND)
-        is_first, node.was_opened = not node.was_opened, True
-        if is_first and not handle.writes and not flags & os.O_TRUNC and self._send_ahead(handle, status):
+        others = node.handles
+        tree.attach(handle)
+        tree.note_fresh(node, status)  # an open drops or replaces the cached pages
+        if access != os.O_RDONLY:
+            tree.provenance.writers[handle.inode] += 1
+        elif not others and not flags & os.O_TRUNC and self._send_ahead(handle, status):
             return fuse.open_reply(handle.id, fuse.OPEN_KEEP_CACHE)
-        return fuse.open_reply(handle.id, fuse.OPEN_DIRECT_IO if is_direct else 0)
+        return fuse.open_reply(handle.id, fuse.OPEN_DIRECT_IO if self._is_uncached(handle, flags, others) else 0)
+
+    def _is_uncached(self, handle: Handle, flags: int, others: list[Handle] | None) -> bool:
+        # Only the host knows where the file ends, and only an uncached write reaches a guard whole.
+        if handle.judged or (handle.writes and flags & os.O_APPEND):
+            return True
+        if others:  # a file granted alone has one page cache, however often the host replaces it
+            return any(other.inode != handle.inode for other in others)
+        # Every write comes here anyway, and nobody is there to read a cached copy.
+        return handle.access == os.O_WRONLY and self._tree.direct_writes_drop_pages
 
     def _send_ahead(self, handle: Handle, status: os.stat_result) -> bool:
         """A small file that is opened will be read. Sending it now saves the round trip."""
-        if not 0 < status.st_size <= _SMALL_FILE or handle.node.version != (status.st_size, status.st_mtime_ns):
+        size = status.st_size
+        if not 0 < size <= _SMALL_FILE or handle.node.version != (size, status.st_mtime_ns):
             return False
         try:
-            content = os.pread(handle.fd, status.st_size + 1, 0)
-            if len(content) == status.st_size:
+            content = self._read(handle.fd, 0, size + 1)
+            if is_whole := len(content) == size:
                 self._tree.connection.fill_cache(handle.node.id, content)
         except OSError:
             return False  # the read will report it
-        return len(content) == status.st_size
+        return is_whole
+
+    def _read(self, fd: int, offset: int, size: int) -> bytes | memoryview:
+        """Valid until the next read."""
+        if size > len(self._buffer):  # where pages are larger than 4 KiB
+            return os.pread(fd, size, offset)
+        return self._buffer[: os.preadv(fd, [self._buffer[:size]], offset)]
 
     def _use(self, handle: int) -> Handle:
         if (found := self._handles.get(handle)) is None:
@@ -264,7 +288,10 @@ def _host_flags(flags: int) -> int:
     return min(flags & os.O_ACCMODE, os.O_RDWR) | os.O_NONBLOCK
 
 
-def _open_call(path: str, needs: int, flags: int) -> Call:
-    touches = [Touch(action, path) for bit, action in ((os.W_OK, Action.EDIT), (os.R_OK, Action.READ)) if needs & bit]
+@lru_cache(maxsize=64)
+def _meaning_of(flags: int) -> tuple[int, list[Action], dict[str, object]]:
+    """The access that an open needs, what it does to the file, and what its receipt says of that."""
+    needs = _needs(flags)
+    actions = [action for bit, action in ((os.W_OK, Action.EDIT), (os.R_OK, Action.READ)) if needs & bit]
     details = {name: True for name, bit in (("truncate", os.O_TRUNC), ("exec", fuse.OPEN_FOR_EXEC)) if flags & bit}
-    return file_call("open", *touches, access=_ACCESS_NAMES[needs], **details)
+    return needs, actions, {"access": _ACCESS_NAMES[needs], **details}

@@ -52,14 +52,18 @@ class Listings:
         return fuse.open_reply(handle)
 
     def readdir(self, request: Request, node: Node, handle: int, offset: int, room: int) -> bytes:
-        return b"".join(packed for _, packed in self._next_entries(handle, offset, room, extra=0))
+        return b"".join([packed for _, packed in self._next_entries(handle, offset, room, extra=0)])
 
     def readdirplus(self, request: Request, node: Node, handle: int, offset: int, room: int) -> bytes:
         entries = self._next_entries(handle, offset, room, extra=len(fuse.NO_ENTRY))
-        if entries and self._listing(handle).admitted:
+        wanted = {name for name, _ in entries if self._is_worth_looking_up(node, name)}
+        if offset:  # these names were read for an earlier request, and the folder may have moved since
+            wanted = {name for name in wanted if self._tree.kernel.sees(paths.join(node.path, name))}
+        found = {}
+        if wanted and self._listing(handle).admitted:
             with suppress(OSError), self._tree.pin_folder(node, os.X_OK) as pinned:
-                return b"".join([self._looked_up(node, pinned, name) + packed for name, packed in entries])
-        return b"".join(fuse.NO_ENTRY + packed for _, packed in entries)
+                found = {name: self._looked_up(node, pinned, name) for name in wanted}
+        return b"".join([found.get(name, fuse.NO_ENTRY) + packed for name, packed in entries])
 
     def fsyncdir(self, request: Request, node: Node, handle: int) -> bytes:
         if self._listing(handle).admitted and not node.is_orphan:
@@ -88,12 +92,14 @@ class Listings:
             end += 1
         return entries[offset:end]
 
-    def _looked_up(self, folder: Node, pinned: host.Pinned, name: str) -> bytes:
-        """Only plain cases. Whether the name may be seen is asked again, since the folder may have moved."""
+    def _is_worth_looking_up(self, folder: Node, name: str) -> bool:
+        """Only plain cases. Git, for one, lists a folder just after it has looked at every name in it."""
+        if name in (".", "..") or (folder.entry and name in folder.entry.children):
+            return False
         known = folder.child(name)
-        is_special = name in (".", "..") or (folder.entry and name in folder.entry.children)
-        if is_special or (known and known.just_closed) or not self._tree.kernel.sees(paths.join(folder.path, name)):
-            return fuse.NO_ENTRY
+        return known is None or not (known.just_closed or self._tree.is_freshly_known(known))
+
+    def _looked_up(self, folder: Node, pinned: host.Pinned, name: str) -> bytes:
         try:
             status = os.stat(name, dir_fd=pinned.fd, follow_symlinks=False)
         except OSError:
@@ -124,9 +130,10 @@ class Listings:
         }
         if listing.admitted:
             with tree.pin(node) as pinned:
+                start, device_bits = paths.join(node.path, ""), tree.inode_number(pinned.status.st_dev, 0)
                 for name, number, mode in host.list_folder(pinned):
-                    if tree.kernel.sees(paths.join(node.path, name)):
-                        entries[name] = tree.inode_number(pinned.status.st_dev, number), mode
+                    if tree.kernel.sees(start + name):
+                        entries[name] = number ^ device_bits, mode
         elif node.resource:
             for name in tree.kernel.ways_through(node.path) or ():
                 path = paths.join(node.path, name)

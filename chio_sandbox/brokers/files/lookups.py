@@ -22,6 +22,8 @@ class Lookups:
         tree = self._tree
         if folder.entry and (entry := folder.entry.children.get(name)):
             return tree.frame_reply(folder.child(name) or tree.nodes.add(folder, name, entry))
+        if folder.resource is None and folder.entry and folder.entry.curated:
+            return fuse.absent_reply(cache_seconds(name))  # no receipt is due, so Linux need not ask each time
         if folder.resource is None or not tree.kernel.sees(paths.join(folder.path, name)):
             self._record_if_present(folder, name)
             raise host.error(errno.ENOENT)
@@ -88,9 +90,5 @@ class Lookups:
         tree = self._tree
         path = paths.join(folder.path, name)
         with suppress(OSError, Refused):
-            if folder.resource:
-                present = tree.host.status(path, folder.resource) is not None
-            else:
-                present = not (folder.entry and folder.entry.curated) and os.path.lexists(path)
-            if present:
+            if tree.host.status(path, folder.resource) if folder.resource else os.path.lexists(path):
                 tree.kernel.check(file_call("lookup", Touch(Action.SEE, tree.name_of(folder, name))))

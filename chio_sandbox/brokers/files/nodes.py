@@ -30,7 +30,7 @@ class Node(Struct, eq=False):
     told_mtime: int = 0  # as Linux was last told it, which may be a nanosecond off
     has_old_pages: bool = False  # the next attributes must make Linux drop its cached pages
     fresh_as_of: int | None = None  # a ctime up to which the cached pages are known to be right
-    was_opened: bool = False
+    looked_up_at: float = 0  # by the monotonic clock
     is_linked: bool = False  # remembered after Linux forgets it, to admit changes made through a name that has gone
     just_closed: bool = False  # a folder that lost its search bit while Linux may have names in it cached
 
@@ -99,8 +99,8 @@ class Nodes:
         return node.handles[-1].fd if node.handles else self._kept.get(node)
 
     def add(self, parent: Node, name: str, entry: Entry | None = None) -> Node:
-        if present := parent.child(name):
-            self.orphan(present)
+        if parent.children and name in parent.children:
+            self.orphan(parent.children[name])
         self._last_id += 1
         node = Node(self._last_id, parent, name, paths.join(parent.path, name), parent.resource, entry)
         if entry and entry.resource:
@@ -113,8 +113,9 @@ class Nodes:
         if node.parent and node.parent.children:
             del node.parent.children[node.name]
         node.parent = None
-        for below in list(node.descendants()):
-            below.parent = below.children = None
+        if node.children:
+            for below in list(node.descendants()):
+                below.parent = below.children = None
         node.children = None
 
     def move(self, moves: list[tuple[Node, Node, str]]) -> None:

@@ -1,6 +1,7 @@
 """Every request that a worker can make of the file broker. Any other is answered ENOSYS."""
 
 import errno
+import time
 from collections.abc import Callable
 
 from chio_sandbox.brokers.files.attributes import Attributes
@@ -10,13 +11,16 @@ from chio_sandbox.brokers.files.locks import Locks
 from chio_sandbox.brokers.files.lookups import Lookups
 from chio_sandbox.brokers.files.names import Names
 from chio_sandbox.brokers.files.nodes import Handle
+from chio_sandbox.brokers.files.pacing import Backlog, Pacer
 from chio_sandbox.brokers.files.tree import Tree
 from chio_sandbox.kernel.calls import Refused, Undecided
 from chio_sandbox.linux import fuse
 from chio_sandbox.linux.fuse import Op, Request
 
 # Returns the reply, or None if there is none or it is sent later.
-_Handler = Callable[..., bytes | None]
+_Handler = Callable[..., bytes | memoryview | None]
+
+_BURST_SECONDS = 0.005  # how long signals and messages can be kept waiting
 
 # Which of a request's arguments are names in a folder.
 _NAMES_IN: dict[int, slice] = {
@@ -27,8 +31,9 @@ _NAMES_IN: dict[int, slice] = {
 
 
 class FileBroker:
-    def __init__(self, tree: Tree) -> None:
+    def __init__(self, tree: Tree, backlog: Backlog | None = None) -> None:
         self._tree = tree
+        self._pacer = Pacer(tree.connection.has_request, backlog)
         self._undecided: dict[int, tuple[Request, Undecided]] = {}
         handles: dict[int, Handle] = {}
         self.locks = locks = Locks(tree, handles)
@@ -74,7 +79,7 @@ class FileBroker:
             Op.SETLKW: locks.setlk,
         }
         self._housekeeping: dict[int, _Handler] = {
-            Op.INIT: lambda request, *_: fuse.init_reply(request),
+            Op.INIT: self._init,
             Op.FORGET: lambda request, *_: lookups.forget(request),
             Op.BATCH_FORGET: lambda request, *_: lookups.forget(request),
             Op.INTERRUPT: self._interrupt,
@@ -83,8 +88,21 @@ class FileBroker:
             Op.RELEASEDIR: listings.releasedir,
         }
 
+    def serve(self, after_each: Callable[[], None]) -> None:
+        """Answer requests for as long as they follow each other closely, but for one burst at most.
+
+        Raises EOFError once unmounted. Any other error has failed its request, and must end the run.
+        """
+        end = time.monotonic() + _BURST_SECONDS
+        while True:
+            if request := self._tree.connection.receive():
+                self._answer(request)
+                after_each()
+            # A lock that was just given up must be offered to those who wait, before its holder takes it again.
+            if not self._pacer.await_request() or self.locks.has_parked or time.monotonic() > end:
+                return
+
     def serve_one(self) -> None:
-        """Raises EOFError once unmounted. Any other error has failed its request, and must end the run."""
         if request := self._tree.connection.receive():
             self._answer(request)
 
@@ -94,6 +112,11 @@ class FileBroker:
             if waiting.is_ready():
                 del self._undecided[unique]
                 self._answer(request)
+                self._pacer.await_request()
+
+    def _init(self, request: Request, *_: int) -> bytes:
+        self._tree.direct_writes_drop_pages = fuse.direct_writes_drop_pages(request)
+        return fuse.init_reply(request)
 
     def _interrupt(self, request: Request, unique: int) -> None:
         if parked := self._undecided.pop(unique, None):
@@ -108,6 +131,7 @@ class FileBroker:
         try:
             reply = self._dispatch(request)
         except Undecided as waiting:
+            request.data = bytes(request.data)
             self._undecided[request.unique] = request, waiting
         except Refused:
             connection.fail(request.unique, errno.EACCES)
@@ -123,7 +147,7 @@ class FileBroker:
             if reply is not None:
                 connection.reply(request.unique, reply)
 
-    def _dispatch(self, request: Request) -> bytes | None:
+    def _dispatch(self, request: Request) -> bytes | memoryview | None:
         if handler := self._about_nodes.get(request.op):
             if request.op in _NAMES_IN:
                 _require_plain_names(request)

@@ -25,6 +25,7 @@ _NEVER_CACHED = ("-journal", "-wal", "-shm")
 _FOR_GOOD = 1 << 30
 _MADE_UP_MODES = {"folder": stat.S_IFDIR | 0o755, "file": stat.S_IFREG | 0o644, "link": stat.S_IFLNK | 0o777}
 _MADE_UP_INODES = 1 << 62
+_KIND_BITS = 0o170000
 _COARSEST_TICK_NS = 2 * 10**9
 
 
@@ -49,6 +50,7 @@ class Tree:
         self.shares = share_descriptors()
         self.nodes = Nodes(view.root, self.shares.orphans)
         self.open_on: dict[host.Inode, set[Handle]] = {}
+        self.direct_writes_drop_pages = False  # known once Linux has said what it can do
         self.on_copied: Callable[[Node, Pinned], None] = lambda node, copy: None
         # Linux refuses to write to a file whose owner isn't mapped, so everything is shown as the caller's.
         self.owner = (os.geteuid(), os.getegid())
@@ -118,10 +120,12 @@ class Tree:
         self.open_on.setdefault(handle.inode, set()).add(handle)
 
     def detach(self, handle: Handle) -> None:
-        assert handle.node.handles
-        handle.node.handles.remove(handle)
-        self.open_on[handle.inode].remove(handle)
-        if not self.open_on[handle.inode]:
+        node, sharers = handle.node, self.open_on[handle.inode]
+        assert node.handles
+        node.handles.remove(handle)
+        node.handles = node.handles or None  # most nodes are opened once, and there may be millions
+        sharers.remove(handle)
+        if not sharers:
             del self.open_on[handle.inode]
 
     def pin_folder(self, node: Node, access: int) -> Pinned:
@@ -135,7 +139,7 @@ class Tree:
 
     def is_same_file(self, node: Node, status: os.stat_result) -> bool:
         """A node follows its name to a new inode, unless open handles tie its cached pages to the old one."""
-        if node.mode and stat.S_IFMT(node.mode) != stat.S_IFMT(status.st_mode):
+        if node.mode and (node.mode ^ status.st_mode) & _KIND_BITS:
             return False
         return not node.handles or node.entry is not None or node.inode == host.inode_of(status)
 
@@ -183,7 +187,13 @@ class Tree:
         if node is None or not self.is_same_file(node, status):
             node = self.nodes.add(parent, name)
         node.lookups += 1
-        return node, fuse.entry_reply(node.id, cache_seconds(name), *self.describe(node, status))
+        node.looked_up_at = time.monotonic()
+        seconds, packed = self.describe(node, status)
+        return node, fuse.entry_reply(node.id, seconds or cache_seconds(name), seconds, packed)
+
+    def is_freshly_known(self, node: Node) -> bool:
+        """Whether Linux's own copy of the name and attributes has more than half of its time left."""
+        return time.monotonic() - node.looked_up_at < _CACHE_SECONDS / 2
 
     def frame_reply(self, node: Node) -> bytes:
         return fuse.entry_reply(node.id, _FOR_GOOD, *self.describe_frame(node))
@@ -215,17 +225,13 @@ class Tree:
             mode &= ~host.SET_ID_BITS
         elif not mode & stat.S_IXUSR:
             self._has_closed_folders = True
-        node.mode, node.inode, node.version = (
-            mode,
-            host.inode_of(status),
-            (status.st_size, status.st_mtime_ns),
-        )
+        size, mtime, links = status.st_size, status.st_mtime_ns, status.st_nlink
+        node.mode, node.inode, node.version = mode, (status.st_dev, status.st_ino), (size, mtime)
         if node.has_old_pages and not skew:
-            node.has_old_pages, skew = False, int(status.st_mtime_ns == node.told_mtime)
-        node.told_mtime = status.st_mtime_ns ^ skew
+            node.has_old_pages, skew = False, int(mtime == node.told_mtime)
+        node.told_mtime = mtime ^ skew if skew else mtime  # one object for both, in the usual case
         times = (status.st_atime_ns, node.told_mtime, status.st_ctime_ns)
-        number = self.inode_number(status.st_dev, status.st_ino)
-        packed = fuse.attributes(number, mode, status.st_nlink, status.st_size, status.st_blocks, times, self.owner)
+        packed = fuse.attributes(self.inode_number(*node.inode), mode, links, size, status.st_blocks, times, self.owner)
         return 0 if skew or self._has_twin(node, status) else cache_seconds(node.name), packed
 
     def describe_frame(self, node: Node) -> tuple[int, bytes]:
@@ -248,9 +254,9 @@ class Tree:
 
     def _has_twin(self, node: Node, status: os.stat_result) -> bool:
         """Whether the file can change through another node, which Linux can't know is the same file."""
-        if node.is_orphan or self.provenance.is_linked_here(status):
+        if node.is_orphan or (status.st_nlink > 1 and self.provenance.is_linked_here(status)):
             return True
-        return any(handle.node is not node for handle in self.open_on.get(host.inode_of(status), ()))
+        return node.inode in self.open_on and any(handle.node is not node for handle in self.open_on[node.inode])
 
     def _require_searchable(self, folder: Node | None) -> None:
         while folder:
