@@ -17,8 +17,6 @@ from chio_sandbox.linux.fuse import Request
 _SET_OWNER = fuse.SET_UID | fuse.SET_GID
 _SET_TIMES = fuse.SET_ATIME | fuse.SET_MTIME
 _OPS = ((fuse.SET_SIZE, "truncate"), (fuse.SET_MODE, "chmod"), (_SET_OWNER, "chown"), (_SET_TIMES, "utimes"))
-# The other namespaces hold access lists, labels and capabilities, which grant things on the host.
-_NAMESPACE = "user."
 
 
 class Attributes:
@@ -65,7 +63,7 @@ class Attributes:
         return tree.changed_reply(node, status)
 
     def getxattr(self, request: Request, node: Node, room: int, name: str) -> bytes:
-        if not name.startswith(_NAMESPACE) or node.resource is None:
+        if not host.is_plain_attribute(name) or node.resource is None:
             raise host.error(errno.ENODATA)
         self._tree.kernel.admit(file_call("getxattr", Touch(Action.READ, node.path), name=paths.to_wire(name)))
         with self._tree.pin_held(node) as pinned:
@@ -76,7 +74,7 @@ class Attributes:
         names = []
         if node.resource and self._tree.kernel.sees(node.path):
             with self._tree.pin_held(node) as pinned:
-                names = [name for name in os.listxattr(pinned.path) if name.startswith(_NAMESPACE)]
+                names = [name for name in os.listxattr(pinned.path) if host.is_plain_attribute(name)]
         return _sized(b"".join(os.fsencode(name) + b"\0" for name in names), room)
 
     def setxattr(self, request: Request, node: Node, flags: int, name: str) -> bytes:
@@ -108,7 +106,7 @@ class Attributes:
 
     def _pin_for_xattr(self, op: str, node: Node, name: str) -> Pinned:
         tree = self._tree
-        if not name.startswith(_NAMESPACE):
+        if not host.is_plain_attribute(name):
             raise host.error(errno.EOPNOTSUPP)
         node = tree.name_to_change(node)
         tree.kernel.admit(file_call(op, Touch(Action.ALTER, tree.name_of(node)), name=paths.to_wire(name)))

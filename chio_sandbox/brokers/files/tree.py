@@ -170,12 +170,13 @@ class Tree:
         try:
             status = pinned.status
             self.require_mode(pinned.status, access)
+            must_copy = not node.is_orphan and self.host.prepare_change(node.path)
             if stat.S_ISDIR(status.st_mode) or any(handle.writes for handle in node.handles or ()):
                 return Pinned(os.dup(pinned.fd))
             if node.is_orphan:
                 if status.st_nlink:
                     raise host.error(errno.EACCES)
-            elif status.st_nlink > 1 and not self.provenance.is_linked_here(status):
+            elif must_copy or (status.st_nlink > 1 and not self.provenance.is_linked_here(status)):
                 self.require_access(pinned, access)
                 return self._unshare(node, pinned)
             return Pinned(os.dup(pinned.fd))
