@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import TYPE_CHECKING
 
@@ -59,6 +59,7 @@ class Host:
         """With `workspace`, a fork stands in for the project, and for every resource that lies in the project."""
         self._view = view
         self.fork: Fork | None = None
+        self.shown_inodes: dict[Inode, Inode] = {}  # the first number of each file that a fork has renumbered
         if workspace:
             from chio_sandbox.brokers.files import fork
 
@@ -127,7 +128,7 @@ def replace_with_copy(original: Pinned, folder: Pinned, name: str, require_live:
             _copy_file(original, folder, draft, require_live)
         else:
             os.mknod(draft, status.st_mode & ~SET_ID_BITS, dir_fd=folder.fd)
-        with suppress(PermissionError):  # only root can keep another user's ownership
+        with suppress(OSError):  # only root can keep another user's ownership
             os.chown(draft, status.st_uid, status.st_gid, dir_fd=folder.fd, follow_symlinks=False)
         os.utime(draft, ns=(status.st_atime_ns, status.st_mtime_ns), dir_fd=folder.fd, follow_symlinks=False)
         os.rename(draft, name, src_dir_fd=folder.fd, dst_dir_fd=folder.fd)
@@ -135,6 +136,20 @@ def replace_with_copy(original: Pinned, folder: Pinned, name: str, require_live:
         with suppress(OSError):
             os.unlink(draft, dir_fd=folder.fd)
         raise
+
+
+@contextmanager
+def opened_up(pinned: Pinned, bits: int) -> Iterator[None]:
+    """Lend the owner these mode bits. Only for a fork's own files, never the project's."""
+    mode = pinned.status.st_mode
+    if mode & bits == bits or os.geteuid() == 0:
+        yield
+        return
+    os.chmod(pinned.path, stat.S_IMODE(mode) | bits)
+    try:
+        yield
+    finally:
+        os.chmod(pinned.path, stat.S_IMODE(mode))
 
 
 def copy_data(source: int, copy: int, require_live: Callable[[], None] = lambda: None) -> None:

@@ -53,8 +53,9 @@ class Names:
 
             def make(fd: int) -> None:
                 files.link(pinned.fd, fd, name)
+                status = self._rejoin(node, pinned, fd, name) if tree.host.fork else pinned.status
                 if pinned.status.st_nlink == 1 or tree.provenance.is_linked_here(pinned.status):
-                    tree.provenance.note_names(pinned.status, pinned.status.st_nlink + 1)
+                    tree.provenance.note_names(status, pinned.status.st_nlink + 1)
                 tree.connection.expire_attributes(node.id)
 
             reply = self._make(folder, name, make)
@@ -125,6 +126,29 @@ class Names:
             tree.describe(stayed, moved.status)
         return b""
 
+    def _rejoin(self, node: Node, old: Pinned, folder: int, name: str) -> os.stat_result:
+        """Overlayfs shows a new link to one of the project's files as another inode, with its own mode and locks.
+
+        So the first name is made anew from the second. Returns the status that both then have.
+        """
+        tree = self._tree
+        with Pinned(files.pin_beneath(folder, name)) as new:
+            was, now = host.inode_of(old.status), host.inode_of(new.status)
+            if was == now or node.parent is None or not _is_same_file(old, new):
+                return old.status
+            with tree.pin(node.parent) as parent, host.opened_up(parent, stat.S_IWUSR):
+                os.unlink(node.name, dir_fd=parent.fd)
+                files.link(new.fd, parent.fd, node.name)
+                if host.inode_of(parent.status) != host.inode_of(os.fstat(folder)):
+                    os.utime(parent.path, ns=(parent.status.st_atime_ns, parent.status.st_mtime_ns))
+            node.inode, tree.host.shown_inodes[now] = now, was
+            if writers := tree.provenance.writers.pop(was, 0):
+                tree.provenance.writers[now] += writers
+            if node.handles:
+                with host.opened_up(new, stat.S_IRUSR | stat.S_IWUSR):
+                    tree.on_copied(node, new)
+            return new.status
+
     def _moving(self, old: str, new: str) -> list[Touch]:
         status = self._tree.host.status(old) if self._tree.kernel.sees(old) else None
         return [
@@ -169,6 +193,11 @@ class Names:
             # A folder that still has a name is not the one we removed: the host swapped it just now.
             if node.inode == host.inode_of(before) and not (stat.S_ISDIR(after.st_mode) and after.st_nlink):
                 tree.nodes.keep(node, removed.fd)
+
+
+def _is_same_file(one: Pinned, other: Pinned) -> bool:
+    """Whatever their inode numbers. Another run may have put something else at one of the names."""
+    return len({(s.st_mode, s.st_size, s.st_ctime_ns, s.st_nlink) for s in map(os.fstat, (one.fd, other.fd))}) == 1
 
 
 def _require_movable(folder: Node, name: str) -> None:

@@ -211,15 +211,5 @@ def _read(pin: Callable[[], AbstractContextManager[Pinned]]) -> Iterator[bytes]:
         yield from iter(partial(file.read, PIECE_BYTES), b"")
 
 
-@contextmanager
-def _opened_up(pinned: Pinned) -> Iterator[None]:
-    mode = pinned.status.st_mode
-    needed = stat.S_IRUSR | (stat.S_IXUSR if stat.S_ISDIR(mode) else 0)
-    if mode & needed == needed or os.geteuid() == 0:
-        yield
-        return
-    os.chmod(pinned.path, stat.S_IMODE(mode) | needed)
-    try:
-        yield
-    finally:
-        os.chmod(pinned.path, stat.S_IMODE(mode))
+def _opened_up(pinned: Pinned) -> AbstractContextManager[None]:
+    return host.opened_up(pinned, stat.S_IRUSR | (stat.S_IXUSR if stat.S_ISDIR(pinned.status.st_mode) else 0))
