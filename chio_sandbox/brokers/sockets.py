@@ -1,0 +1,178 @@
+"""A worker's connections on plain asyncio: accepting a bounded number, and HTTP/1.1 with one request on each."""
+
+import asyncio
+import contextlib
+import select
+import socket
+import struct
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from http import HTTPStatus
+from typing import Any, TypeVar
+
+import h11
+
+CHUNK = 1 << 16
+MAX_HEAD = 1 << 16
+HEAD_SECONDS = 60
+_LINGER_SECONDS = 2
+_POLL_SECONDS = 0.05
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
+
+_Result = TypeVar("_Result")
+Handler = Callable[[socket.socket], Awaitable[None]]
+
+
+async def serve_connections(listener: socket.socket, handle: Handler, slots: asyncio.Semaphore) -> None:
+    """Until cancelled. A connection beyond `slots` waits in the listener's backlog.
+
+    A fault of a peer's ends its connection. Any other error ends them all, and is raised.
+    """
+
+    async def serve_one(connection: socket.socket) -> None:
+        with contextlib.suppress(OSError, h11.ProtocolError), owning(connection):
+            await handle(connection)
+            await _linger(connection)
+
+    def finish(task: "asyncio.Task[None]") -> None:
+        running.pop(task).close()  # a task that was cancelled before its start has not
+        slots.release()
+        if not task.cancelled() and (error := task.exception()) and not failure.done():
+            failure.set_exception(error)
+
+    async def accept() -> None:
+        while True:
+            await _readable(listener)
+            await slots.acquire()
+            try:
+                connection, _ = listener.accept()
+            except OSError:  # the peer has given up, or there is no descriptor just now
+                slots.release()
+                await asyncio.sleep(_POLL_SECONDS)
+                continue
+            task = asyncio.create_task(serve_one(connection))
+            running[task] = connection
+            task.add_done_callback(finish)
+
+    running: dict[asyncio.Task[None], socket.socket] = {}
+    failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+    try:
+        await first_of(accept(), failure)
+    finally:
+        await cancel(running)
+
+
+@contextlib.contextmanager
+def owning(connection: socket.socket) -> Iterator[None]:
+    """Closes it. An error or a cancellation resets it, so that a cut stream never looks like a whole one."""
+    with connection:
+        try:
+            connection.setblocking(False)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            yield
+        except BaseException:
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+            raise
+
+
+async def receive(connection: socket.socket) -> bytes:
+    await asyncio.sleep(0)  # sock_recv doesn't yield while there is data, so one fast stream would starve the loop
+    return await asyncio.get_running_loop().sock_recv(connection, CHUNK)
+
+
+async def send(connection: socket.socket, data: bytes) -> None:
+    await asyncio.get_running_loop().sock_sendall(connection, data)
+
+
+def has_hung_up(connection: socket.socket) -> bool:
+    """Whether the peer has stopped sending, even if some of what it sent is unread."""
+    poll = select.poll()
+    poll.register(connection, select.POLLRDHUP)
+    return bool(poll.poll(0))
+
+
+async def fail_on_hang_up(connection: socket.socket, after: float = _POLL_SECONDS) -> Any:
+    await asyncio.sleep(after)
+    while not has_hung_up(connection):
+        await asyncio.sleep(_POLL_SECONDS)
+    raise ConnectionAbortedError
+
+
+async def first_of(*rivals: "Coroutine[Any, Any, _Result] | asyncio.Future[_Result]") -> _Result:
+    """The outcome of whichever ends first. The others are cancelled."""
+    tasks = [asyncio.ensure_future(rival) for rival in rivals]
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return next(task for task in tasks if task.done()).result()
+    finally:
+        await cancel(tasks)
+
+
+async def all_of(*parts: Coroutine[Any, Any, None]) -> None:
+    """The first error cancels the rest, and is raised as it is."""
+    tasks = [asyncio.ensure_future(part) for part in parts]
+    try:
+        for ended in (await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION))[0]:
+            ended.result()
+    finally:
+        await cancel(tasks)
+
+
+async def cancel(tasks: "Iterable[asyncio.Future[Any]]") -> None:
+    tasks = list(tasks)
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+class Http:
+    """One side of one exchange. h11 parses and frames anew all that passes, so no two readers can disagree."""
+
+    def __init__(self, connection: socket.socket, role: type[h11.CLIENT] | type[h11.SERVER] = h11.SERVER) -> None:
+        self.connection = connection
+        self.state = h11.Connection(role, MAX_HEAD)
+        self._is_head = False
+
+    async def request(self) -> h11.Request | None:
+        """None if the peer sent nothing. Raises h11.RemoteProtocolError if it didn't send HTTP."""
+        async with asyncio.timeout(HEAD_SECONDS):
+            event = await self.next_event()
+        if not isinstance(event, h11.Request):
+            return None
+        self._is_head = event.method == b"HEAD"
+        return event
+
+    async def next_event(self) -> object:
+        await asyncio.sleep(0)  # one read can hold thousands of tiny chunks
+        while (event := self.state.next_event()) is h11.NEED_DATA:
+            self.state.receive_data(await receive(self.connection))
+        return event
+
+    async def send(self, *events: h11.Event) -> None:
+        await send(self.connection, b"".join(self.state.send(event) or b"" for event in events))
+
+    async def reply(self, status: int, body: bytes = b"", *headers: tuple[str, str], reason: str = "") -> None:
+        head = response(status, *headers, ("Content-Length", str(len(body))), reason=reason)
+        await self.send(head, h11.Data(b"" if self._is_head else body), h11.EndOfMessage())
+
+
+def response(status: int, *headers: tuple[str, str], reason: str = "") -> h11.Response:
+    phrase = reason or HTTPStatus(status).phrase
+    return h11.Response(status_code=status, reason=phrase, headers=[*headers, ("Connection", "close")])
+
+
+async def _readable(listener: socket.socket) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(listener, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(listener)
+
+
+async def _linger(connection: socket.socket) -> None:
+    """Closing with input unread would reset the connection, and the peer could lose our answer."""
+    connection.shutdown(socket.SHUT_WR)
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(_LINGER_SECONDS):
+            while await receive(connection):
+                pass

@@ -1,0 +1,83 @@
+"""A broker served in the test's own process, for its protocol. Confinement is tested with real runs."""
+
+import asyncio
+import contextlib
+import socket
+import threading
+import time
+
+from chio_sandbox.kernel.calls import Refusal, Refused
+
+SECONDS = 60
+
+
+class RecordingDoor:
+    """`objection(call)` gives the reason to refuse, or None. A call for which `parks(call)` waits for `release()`."""
+
+    def __init__(self, objection=lambda call: None):
+        self.objection = objection
+        self.parks = lambda call: False
+        self.hidden = set()
+        self.receipts, self.parked, self.abandoned = [], [], []
+
+    def check(self, call):
+        if reason := call.defect or self.objection(call):
+            self.receipts.append(("deny", call))
+            raise Refused(Refusal("kernel", reason))
+
+    async def admit(self, call):
+        self.check(call)
+        if self.parks(call):
+            self.parked.append(call)
+            try:
+                while self.parks(call):
+                    await asyncio.sleep(0.01)
+            except asyncio.CancelledError:
+                self.abandoned.append(call)
+                raise
+        self.receipts.append(("allow", call))
+
+    def release(self):
+        self.parks = lambda call: False
+
+    def offers(self, server, tool):
+        return f"{server}.{tool}" not in self.hidden
+
+
+def listener(address="127.0.0.1", port=0):
+    made = socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    made.setblocking(False)
+    return made
+
+
+@contextlib.contextmanager
+def serving(coroutine):
+    """Gives a function that cancels the broker, as the end of a grant does, and raises what the broker raised."""
+    loop = asyncio.new_event_loop()
+    complaints = []
+    loop.set_exception_handler(lambda _, context: complaints.append(context))
+    task = loop.create_task(coroutine)
+    thread = threading.Thread(target=loop.run_until_complete, args=[asyncio.wait([task])], daemon=True)
+    thread.start()
+
+    def stop():
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(task.cancel)
+            thread.join(SECONDS)
+            left = asyncio.all_tasks(loop)
+            loop.close()
+            assert (left, complaints) == (set(), [])
+            assert task.cancelled() or task.result()
+
+    try:
+        yield stop
+    finally:
+        stop()
+
+
+def until(condition):
+    deadline = time.monotonic() + SECONDS
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "it never came to pass"
+        time.sleep(0.01)
+    return value
