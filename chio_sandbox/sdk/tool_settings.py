@@ -70,10 +70,10 @@ def _absolute(path: str, base: str) -> str:
 
 def _url(given: dict[str, Any], origin: str) -> dict[str, Any]:
     url = string(given["url"], f"{origin}.url")
-    parts = re.fullmatch(r"(https?)://([^/?#\s]+)[^#\s]*", url)
+    parts = re.fullmatch(r"https?://([^/?#]*@)?(?:[\w.-]+|\[[0-9a-fA-F:.]+\])(?::[0-9]{1,5})?(?:[/?][^#\s]*)?", url)
     if not parts or not url.isprintable():
         raise InputError(f'{origin}.url: not an HTTP URL; write it like "https://example.com/mcp"')
-    if "@" in parts[2]:
+    if parts[1]:
         raise InputError(f"{origin}.url: it holds a user name or password; remove that, and use token_env")
     if "token_env" not in given:
         return {"url": url}

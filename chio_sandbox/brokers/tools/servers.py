@@ -1,5 +1,6 @@
 """A tool server's settings, the host's files that it runs, and what tells the worker where to find it."""
 
+import contextlib
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -26,6 +27,7 @@ class ToolServer(Struct, frozen=True):
     timeout: float = 600  # seconds for one call
     start_timeout: float = 60
     path: str = DEFAULT_PATH  # the command's PATH
+    umask: int = 0o077  # the caller's; a supervisor's own is 0 while it serves
 
 
 def variables(servers: Mapping[str, ToolServer], origin: str) -> dict[str, str]:
@@ -72,8 +74,11 @@ def located(server: ToolServer, environ: Mapping[str, str], is_writable: Callabl
         )
     if not os.path.isdir(server.cwd):
         raise InputError(f"the tool server {server.name} starts in {server.cwd!r}, which is not a folder; correct cwd")
-    server = structs.replace(server, command=(program, *server.command[1:]), path=path)
-    for used in (*host_paths(server), server.cwd, *_search_folders(server, environ)):
+    os.umask(umask := os.umask(server.umask))
+    server = structs.replace(server, command=(program, *server.command[1:]), path=path, umask=umask)
+    files = host_paths(server)
+    linked = [folder for file in files for folder in _linked_into_virtualenv(file)]
+    for used in (*files, server.cwd, *_search_folders(server, environ), *linked):
         if is_exposed(used):
             raise InputError(
                 f"the tool server {server.name} runs unconfined and uses {used!r}, where a worker can write; "
@@ -99,6 +104,18 @@ def _search_folders(server: ToolServer, environ: Mapping[str, str]) -> list[str]
     for name, is_given, value in (entry.partition("=") for entry in server.env):
         if re.fullmatch("(PYTHON|NODE_|CLASS|GEM_|LD_LIBRARY_)PATH|RUBYLIB|PERL5LIB|PYTHONHOME", name):
             folders += [os.path.join(server.cwd, part) for part in (value if is_given else environ[name]).split(":")]
+    return folders
+
+
+def _linked_into_virtualenv(program: str) -> list[str]:
+    """The folders that editable installs have put on the import path of the virtualenv that holds `program`."""
+    import glob
+
+    prefix, folders = os.path.dirname(os.path.dirname(program)), []
+    if os.path.isfile(f"{prefix}/pyvenv.cfg"):
+        for path in glob.glob(f"{glob.escape(prefix)}/lib/python*/site-packages/*.pth"):
+            with contextlib.suppress(OSError), open(path, errors="surrogateescape") as lines:
+                folders += [line.rstrip() for line in lines if line.startswith("/")]
     return folders
 
 

@@ -1,0 +1,160 @@
+"""The MCP server that a worker sees. It knows tools and nothing else, so no other request can reach a real server."""
+
+import contextlib
+import hashlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NoReturn
+
+from msgspec import UNSET, DecodeError, Raw, Struct, UnsetType, field, json
+
+from chio_sandbox import __version__
+from chio_sandbox.brokers.tools.link import Content, Link
+from chio_sandbox.brokers.tools.messages import NOTHING, Failure, Order
+from chio_sandbox.kernel.calls import Call, Refused
+
+if TYPE_CHECKING:
+    from chio_sandbox.brokers.door import Door  # type: ignore[import-untyped, unused-ignore]
+
+WITH_HANDSHAKE = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
+STATELESS = ("2026-07-28",)
+INVALID_REQUEST, NO_SUCH_METHOD, INVALID_PARAMS, INTERNAL_ERROR, UNKNOWN_VERSION = (
+    -32600,
+    -32601,
+    -32602,
+    -32603,
+    -32022,
+)
+MAX_CALLS = 64
+
+_MAX_NAME = 128
+_MAX_DEPTH = 64  # well below what makes the SDK drop a connection
+_NO_TOOL = "-"  # in the receipt of a request that names none
+_SIDE_DOORS = ("resources/read", "resources/subscribe", "prompts/get", "completion/complete")
+_UNCACHED = {"ttlMs": 0, "cacheScope": "private"}
+
+
+class Meta(Struct):
+    progress_token: str | int | None = field(name="progressToken", default=None)
+    version: str | None = field(name="io.modelcontextprotocol/protocolVersion", default=None)
+
+
+class Params(Struct, rename="camel"):
+    """All that is read of any request. Only `name` and `arguments` go further."""
+
+    name: str = ""
+    arguments: Raw = NOTHING
+    protocol_version: str = ""
+    request_id: str | int | None = None
+    meta: Meta | None = field(name="_meta", default=None)
+
+
+class Message(Struct):
+    method: str = ""  # a response has none
+    id: str | int | UnsetType = UNSET
+    params: Params | None = None
+
+
+class RpcError(Exception):
+    def __init__(self, code: int, message: str, status: int = 200, **data: object) -> None:
+        self.status = status
+        self.fields = {"code": code, "message": f"chio-run: {message}"} | ({"data": data} if data else {})
+
+
+class Methods:
+    def __init__(self, link: Link, door: "Door") -> None:
+        self._link, self._door = link, door
+        self._calls = 0
+
+    async def answer(self, server: str, message: Message, on_progress: Callable[[Content], None]) -> dict[str, Any]:
+        """Raises RpcError."""
+        params = message.params or Params()
+        version = params.meta.version if params.meta and message.method != "initialize" else None
+        if version is not None and version not in STATELESS:
+            known = [*STATELESS, *WITH_HANDSHAKE]
+            raise RpcError(UNKNOWN_VERSION, "unknown protocol version", 400, supported=known, requested=version[:80])
+        try:
+            result = await self._answer(server, message.method, params, bool(version), on_progress)
+        except Failure as failure:
+            raise RpcError(INTERNAL_ERROR, str(failure)) from None
+        return result | {"resultType": "complete"} if version else result
+
+    async def refuse(self, server: str, defect: str, code: int, status: int, tool: str = _NO_TOOL) -> NoReturn:
+        with contextlib.suppress(Refused):
+            await self._door.admit(Call(f"tools.{server}", tool, {}, defect=defect))
+        raise RpcError(code, defect, status)
+
+    async def _answer(
+        self, server: str, method: str, params: Params, is_stateless: bool, on_progress: Callable[[Content], None]
+    ) -> dict[str, Any]:
+        us = {"name": server, "title": f"{server}, through chio-sandbox", "version": __version__}
+        if method == "tools/call":
+            result = await self._call(server, params, on_progress)
+            if not is_stateless and bytes(memoryview(result.get("structuredContent", b"{"))[:1]) != b"{":
+                del result["structuredContent"]  # the older versions allow only an object
+            return result
+        if method == "tools/list":
+            return {"tools": await self._offered(server, is_stateless), **(_UNCACHED if is_stateless else {})}
+        if method in ("initialize", "server/discover"):
+            about = {"capabilities": {"tools": {}}, **await self._link.ask(Order("describe", server))}
+            if method == "initialize":
+                version = params.protocol_version if params.protocol_version in WITH_HANDSHAKE else WITH_HANDSHAKE[-1]
+                return {**about, "protocolVersion": version, "serverInfo": us}
+            meta = {"io.modelcontextprotocol/serverInfo": us}
+            return {**about, **_UNCACHED, "supportedVersions": [*STATELESS, *WITH_HANDSHAKE], "_meta": meta}
+        if method == "ping":
+            return {}
+        complaint, status = f"only tools pass, and {method[:80]!r} does not; call a tool", 404 if is_stateless else 200
+        if method in _SIDE_DOORS:  # clients ask for the lists as a matter of routine, so those leave no receipt
+            await self.refuse(server, complaint, NO_SUCH_METHOD, status)
+        raise RpcError(NO_SUCH_METHOD, complaint, status)
+
+    async def _offered(self, server: str, is_stateless: bool) -> list[Content]:
+        offered = []
+        for tool in json.decode((await self._link.ask(Order("list", server)))["tools"], type=list[Content]):
+            name = json.decode(tool["name"])
+            if _is_name(name) and self._door.offers(f"tools.{server}", name):
+                if not is_stateless and json.decode(tool.get("outputSchema", b"{}")).get("type") != "object":
+                    tool.pop("outputSchema", None)
+                offered.append(tool)
+        return offered
+
+    async def _call(self, server: str, params: Params, on_progress: Callable[[Content], None]) -> dict[str, Any]:
+        """A refusal or a failure is a result, since that is what clients show to the model."""
+        if not _is_name(params.name):
+            await self.refuse(server, "the tool's name is missing or unusable; list the tools", INVALID_PARAMS, 200)
+        try:
+            arguments = _written_anew(params.arguments)
+        except ValueError as error:
+            await self.refuse(server, str(error), INVALID_PARAMS, 200, params.name)
+        defect = f"{MAX_CALLS} tool calls are under way already; wait for one" if self._calls >= MAX_CALLS else None
+        parameters = {"arguments_hash": hashlib.sha256(arguments).hexdigest()}
+        self._calls += 1
+        try:
+            await self._door.admit(Call(f"tools.{server}", params.name, parameters, defect=defect))
+            return dict(await self._link.ask(Order("call", server, params.name, Raw(arguments)), on_progress))
+        except Refused as refused:
+            text = f"refused /tools/{server}/{params.name}: {refused}"
+        except Failure as failure:
+            text = str(failure)
+        finally:
+            self._calls -= 1
+        return {"content": [{"type": "text", "text": f"chio-run: {text}"}], "isError": True}
+
+
+def _written_anew(arguments: Raw) -> bytes:
+    """So that a server can't read other arguments than those whose hash is recorded. Raises ValueError."""
+    try:
+        value = json.decode(arguments, type=dict[str, Any] | None) or {}
+    except (DecodeError, UnicodeError, RecursionError):
+        raise ValueError("the arguments are not a JSON object; send one") from None
+    level: list[Any] = [value]
+    for _ in range(_MAX_DEPTH):
+        members = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [member for each in members for member in each if isinstance(member, dict | list)]
+    if level:
+        raise ValueError(f"the arguments are nested too deeply; use at most {_MAX_DEPTH} levels")
+    return json.encode(value, order="sorted")
+
+
+def _is_name(name: str) -> bool:
+    return 0 < len(name) <= _MAX_NAME and name.isprintable() and name != "*"

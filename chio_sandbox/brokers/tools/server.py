@@ -1,0 +1,169 @@
+"""The worker's side of the tool broker: MCP's streamable HTTP, at one path for each server."""
+
+import asyncio
+import os
+import re
+import socket
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import h11
+from msgspec import UNSET, DecodeError, json
+
+from chio_sandbox.brokers import sockets
+from chio_sandbox.brokers.sockets import Http
+from chio_sandbox.brokers.tools.link import Content, Link
+from chio_sandbox.brokers.tools.methods import INVALID_REQUEST, MAX_CALLS, Message, Methods, RpcError
+from chio_sandbox.brokers.tools.servers import ToolServer
+
+if TYPE_CHECKING:
+    from chio_sandbox.brokers.door import Door  # type: ignore[import-untyped, unused-ignore]
+
+MAX_BODY = 4 << 20
+KEEP_ALIVE_SECONDS = 15
+_MAX_CONNECTIONS = MAX_CALLS + 16  # room for the cancellations of calls that are parked
+_BODY_SECONDS = 60
+_CANCELLED = -32800
+_JSON = ("Content-Type", "application/json")
+
+
+async def serve(
+    listener: socket.socket,
+    servers: Mapping[str, ToolServer],
+    environ: Mapping[str, str],
+    door: "Door",
+    say: Callable[[str], None],
+) -> None:
+    """Until cancelled."""
+    link = Link(servers, environ, say)
+    endpoint = _Endpoint(servers, Methods(link, door))
+    slots = asyncio.Semaphore(_MAX_CONNECTIONS)
+    await sockets.all_of(link.run(), sockets.serve_connections(listener, endpoint.handle, slots))
+
+
+class _Endpoint:
+    def __init__(self, servers: Mapping[str, ToolServer], methods: Methods) -> None:
+        self._servers, self._methods = servers, methods
+        # A session's id only tells apart clients that number their requests alike. Nothing is stored for it.
+        self._under_way: dict[asyncio.Task[dict[str, Any]], tuple[str, bytes, object]] = {}
+
+    async def handle(self, connection: socket.socket) -> None:
+        client = Http(connection)
+        try:
+            if request := await client.request():
+                await self._route(client, request)
+        except h11.RemoteProtocolError as error:
+            await _fail(client, RpcError(INVALID_REQUEST, "not a sound HTTP request", error.error_status_hint))
+        except RpcError as error:
+            await _fail(client, error)
+
+    async def _route(self, client: Http, request: h11.Request) -> None:
+        server, headers = request.target.decode().partition("?")[0].strip("/"), dict(request.headers)
+        session = headers.get(b"mcp-session-id", b"")
+        if server not in self._servers:
+            if request.method == b"POST" and re.fullmatch(r"[\w-]{1,64}", server):
+                defect = f"the tool server {server} is outside the grant; permit with --tool {server}"
+                await self._methods.refuse(server, defect, INVALID_REQUEST, 404)
+            raise RpcError(INVALID_REQUEST, f"no tool server is here; use one of /{', /'.join(self._servers)}", 404)
+        if request.method == b"DELETE" and session:
+            self._cancel(lambda key: key[:2] == (server, session))
+            return await client.reply(200)
+        if request.method != b"POST":  # there is no stream of a server's own messages
+            return await client.reply(405, b"", ("Allow", "POST, DELETE"))
+        message = await self._message(client, server)
+        if message.method and message.id is not UNSET:
+            return await self._respond(client, server, session, message, b"event-stream" in headers.get(b"accept", b""))
+        if message.method == "notifications/cancelled" and (params := message.params):
+            self._cancel(lambda key: key == (server, session, params.request_id))
+        return await client.reply(202)
+
+    async def _message(self, client: Http, server: str) -> Message:
+        body = bytearray()
+        async with asyncio.timeout(_BODY_SECONDS):
+            if client.state.they_are_waiting_for_100_continue:
+                await client.send(h11.InformationalResponse(status_code=100, headers=[]))
+            while isinstance(event := await client.next_event(), h11.Data):
+                body += event.data
+                if len(body) > MAX_BODY:
+                    defect = f"the request is larger than {MAX_BODY >> 20} MiB; send less"
+                    await self._methods.refuse(server, defect, INVALID_REQUEST, 413)
+        try:
+            return json.decode(body, type=Message)
+        except (DecodeError, UnicodeError, RecursionError):
+            defect = "the body is not one JSON-RPC message; send each in a request of its own"
+            await self._methods.refuse(server, defect, INVALID_REQUEST, 400)
+
+    async def _respond(self, client: Http, server: str, session: bytes, message: Message, may_stream: bool) -> None:
+        reply = _Reply(client, message, may_stream)
+        work = asyncio.create_task(self._methods.answer(server, message, reply.note_progress))
+        self._under_way[work] = (server, session, message.id)
+        try:
+            await sockets.first_of(reply.deliver(work), sockets.fail_on_hang_up(client.connection))
+        finally:
+            del self._under_way[work]
+            await sockets.cancel([work])
+
+    def _cancel(self, is_meant: Callable[[tuple[str, bytes, object]], bool]) -> None:
+        for work, key in self._under_way.items():
+            if is_meant(key):
+                work.cancel()
+
+
+class _Reply:
+    """Plain JSON where it can be, since clients bound the size of an event. It becomes a stream for progress, and
+    for a wait that is long enough for a client to give up on a silent connection."""
+
+    def __init__(self, client: Http, message: Message, may_stream: bool) -> None:
+        self._client, self._id, self._may_stream = client, message.id, may_stream
+        self._token = message.params.meta.progress_token if message.params and message.params.meta else None
+        self._headers = [("Mcp-Session-Id", os.urandom(16).hex())] if message.method == "initialize" else []
+        self._progress: Content | None = None  # only the latest, so that a slow reader costs no memory
+        self._news = asyncio.Event()
+        self._is_stream = False
+
+    def note_progress(self, progress: Content) -> None:
+        if self._token is not None and self._may_stream:
+            self._progress = progress
+            self._news.set()
+
+    async def deliver(self, work: "asyncio.Task[dict[str, Any]]") -> None:
+        work.add_done_callback(lambda _: self._news.set())
+        while self._progress or not work.done():
+            try:
+                async with asyncio.timeout(KEEP_ALIVE_SECONDS if self._may_stream else None):
+                    await self._news.wait()
+            except TimeoutError:
+                await self._stream(b": waiting\n\n")
+            self._news.clear()
+            progress, self._progress = self._progress, None
+            if progress:
+                params = {**progress, "progressToken": self._token}
+                await self._stream(_event(_envelope(method="notifications/progress", params=params)))
+        try:
+            if work.cancelled():
+                raise RpcError(_CANCELLED, "the request was cancelled")
+            status, body = 200, _envelope(id=self._id, result=work.result())
+        except RpcError as error:
+            status, body = error.status, _envelope(id=self._id, error=error.fields)
+        if self._is_stream:
+            await self._client.send(h11.Data(_event(body)), h11.EndOfMessage())
+        else:
+            await self._client.reply(status, body, _JSON, *self._headers)
+
+    async def _stream(self, data: bytes) -> None:
+        if not self._is_stream:
+            self._is_stream = True
+            await self._client.send(sockets.response(200, ("Content-Type", "text/event-stream"), *self._headers))
+        await self._client.send(h11.Data(data))
+
+
+async def _fail(client: Http, error: RpcError) -> None:
+    await client.reply(error.status, _envelope(id=None, error=error.fields), _JSON)
+
+
+def _envelope(**fields: object) -> bytes:
+    return json.encode({"jsonrpc": "2.0", **fields})
+
+
+def _event(message: bytes) -> bytes:
+    return b"event: message\ndata: " + message + b"\n\n"

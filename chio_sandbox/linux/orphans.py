@@ -1,0 +1,32 @@
+"""Keeping hold of every process beneath this one, however it detaches itself."""
+
+import contextlib
+import os
+
+from chio_sandbox.linux.libc import prctl
+
+_SET_CHILD_SUBREAPER = 36
+
+
+def adopt_orphans() -> None:
+    prctl(_SET_CHILD_SUBREAPER, 1)
+
+
+def reap() -> bool:
+    """Collects the children that have ended, and says whether any is left."""
+    try:
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+    except ChildProcessError:
+        return False
+    return True
+
+
+def children() -> list[int]:
+    """A child's id can't pass to another process before it is reaped, so these are safe to signal."""
+    found = []
+    for name in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
+            if int(file.read().rpartition(b")")[2].split()[1]) == os.getpid():
+                found.append(int(name))
+    return found
