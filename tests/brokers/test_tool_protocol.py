@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 
-from chio_sandbox.brokers.tools import server
+from chio_sandbox.brokers.tools import methods, server
 from chio_sandbox.brokers.tools.servers import ToolServer
 from support import loopback, scripted_tools
 from support.lone_broker import SECONDS, RecordingDoor, listener, serving, until
@@ -270,6 +270,20 @@ def test_arguments_too_deep_for_the_sdk_fail_that_call_alone(broker):
 def test_a_large_result_passes_and_a_huge_one_is_an_error(broker):
     assert len(broker.call("tracker", "big", size=3 << 20)) == 3 << 20
     assert "more than 32 MiB" in broker.call("tracker", "big", size=33 << 20)
+
+
+def test_the_calls_under_way_are_bounded_in_number_and_in_memory(broker, monkeypatch):
+    monkeypatch.setattr(server, "MAX_HELD", 100_000)
+    broker.door.parks = lambda call: call.tool == "change"
+    with contextlib.closing(broker.start_call("tracker", "change", {"text": "x" * 60_000})):
+        until(lambda: broker.door.parked)
+        assert broker.start_call("tracker", "look", {"text": "x" * 60_000}).getresponse().status == 503
+        assert b"dropped" in broker.start_call("tracker", "big", {"size": 60_000}).getresponse().read()
+        monkeypatch.setattr(methods, "MAX_CALLS", 1)
+        assert "under way already" in broker.call("tracker", "look")
+
+    until(lambda: broker.door.abandoned)
+    assert len(broker.call("tracker", "big", size=60_000)) == 60_000
 
 
 def test_a_killed_connector_takes_its_servers_along_and_is_replaced(tmp_path):

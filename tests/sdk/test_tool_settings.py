@@ -76,6 +76,7 @@ def locate(tmp_path):
     scripts = {"work/bin/tool": "", "safe/bin/tool": "", "work/bin/only-here": "", "work/server.py": ""}
     scripts |= {"safe/bin/wrapped": f"#!{tmp_path}/work/bin/tool\n", "venv/bin/python": "", "venv/pyvenv.cfg": ""}
     scripts |= {"venv/lib/python3/site-packages/project.pth": f"{tmp_path}/work/src\n"}
+    scripts |= {"safe/bin/node": "", "safe/bin/uv": ""}
     for name, content in scripts.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(content)
@@ -91,6 +92,7 @@ def locate(tmp_path):
 def test_a_program_is_found_past_the_folders_that_a_worker_can_write(locate, tmp_path):
     before = os.umask(0o027)
     server = locate('command = ["tool", "--repository", "./work"]')
+    locate('command = ["uv", "run", "server", "--repository", "./work"]')
 
     assert server.umask == os.umask(before) == 0o027
     assert (server.command[0], server.path) == (f"{tmp_path}/safe/bin/tool", f"{tmp_path}/safe/bin")
@@ -103,6 +105,8 @@ def test_a_program_is_found_past_the_folders_that_a_worker_can_write(locate, tmp
         'command = ["work/bin/tool"]',
         'command = ["tool", "work/server.py"]',
         'command = ["tool", "./work/not-yet.py"]',
+        'command = ["node", "--no-warnings", "./work"]',
+        'command = ["uv", "--quiet", "run", "--directory", "./work", "server"]',
         'command = ["wrapped"]',
         'command = ["linked"]',
         'command = ["venv/bin/python", "-m", "server"]',

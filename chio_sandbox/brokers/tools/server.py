@@ -5,7 +5,7 @@ import os
 import re
 import socket
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import h11
 from msgspec import UNSET, DecodeError, json
@@ -13,17 +13,19 @@ from msgspec import UNSET, DecodeError, json
 from chio_sandbox.brokers import sockets
 from chio_sandbox.brokers.sockets import Http
 from chio_sandbox.brokers.tools.link import Content, Link
-from chio_sandbox.brokers.tools.methods import INVALID_REQUEST, MAX_CALLS, Message, Methods, RpcError
+from chio_sandbox.brokers.tools.methods import INTERNAL_ERROR, INVALID_REQUEST, MAX_CALLS, Message, Methods, RpcError
 from chio_sandbox.brokers.tools.servers import ToolServer
 
 if TYPE_CHECKING:
     from chio_sandbox.brokers.door import Door  # type: ignore[import-untyped, unused-ignore]
 
 MAX_BODY = 4 << 20
+MAX_HELD = 128 << 20  # of all requests and unread replies together
 KEEP_ALIVE_SECONDS = 15
 _MAX_CONNECTIONS = MAX_CALLS + 16  # room for the cancellations of calls that are parked
 _BODY_SECONDS = 60
 _CANCELLED = -32800
+_NO_ROOM = "other tool calls hold too much memory; let them finish, and read their results"
 _JSON = ("Content-Type", "application/json")
 
 
@@ -45,7 +47,8 @@ class _Endpoint:
     def __init__(self, servers: Mapping[str, ToolServer], methods: Methods) -> None:
         self._servers, self._methods = servers, methods
         # A session's id only tells apart clients that number their requests alike. Nothing is stored for it.
-        self._under_way: dict[asyncio.Task[dict[str, Any]], tuple[str, bytes, object]] = {}
+        self._under_way: dict[asyncio.Task[bytes], tuple[str, bytes, object]] = {}
+        self._held: dict[Http, int] = {}
 
     async def handle(self, connection: socket.socket) -> None:
         client = Http(connection)
@@ -56,6 +59,14 @@ class _Endpoint:
             await _fail(client, RpcError(INVALID_REQUEST, "not a sound HTTP request", error.error_status_hint))
         except RpcError as error:
             await _fail(client, error)
+        finally:
+            self._held.pop(client, None)
+
+    def _hold(self, client: Http, count: int) -> bool:
+        """Whether there is room for `count` more bytes until this connection ends."""
+        if has_room := sum(self._held.values()) + count <= MAX_HELD:
+            self._held[client] = self._held.get(client, 0) + count
+        return has_room
 
     async def _route(self, client: Http, request: h11.Request) -> None:
         server, headers = request.target.decode().partition("?")[0].strip("/"), dict(request.headers)
@@ -87,6 +98,8 @@ class _Endpoint:
                 if len(body) > MAX_BODY:
                     defect = f"the request is larger than {MAX_BODY >> 20} MiB; send less"
                     await self._methods.refuse(server, defect, INVALID_REQUEST, 413)
+                if not self._hold(client, len(event.data)):
+                    await self._methods.refuse(server, _NO_ROOM, INVALID_REQUEST, 503)
         try:
             return json.decode(body, type=Message)
         except (DecodeError, UnicodeError, RecursionError):
@@ -94,8 +107,14 @@ class _Endpoint:
             await self._methods.refuse(server, defect, INVALID_REQUEST, 400)
 
     async def _respond(self, client: Http, server: str, session: bytes, message: Message, may_stream: bool) -> None:
+        async def answer() -> bytes:
+            body = _envelope(id=message.id, result=await self._methods.answer(server, message, reply.note_progress))
+            if not self._hold(client, len(body)):
+                raise RpcError(INTERNAL_ERROR, f"the result was dropped, since {_NO_ROOM}")
+            return body
+
         reply = _Reply(client, message, may_stream)
-        work = asyncio.create_task(self._methods.answer(server, message, reply.note_progress))
+        work = asyncio.create_task(answer())
         self._under_way[work] = (server, session, message.id)
         try:
             await sockets.first_of(reply.deliver(work), sockets.fail_on_hang_up(client.connection))
@@ -126,7 +145,7 @@ class _Reply:
             self._progress = progress
             self._news.set()
 
-    async def deliver(self, work: "asyncio.Task[dict[str, Any]]") -> None:
+    async def deliver(self, work: "asyncio.Task[bytes]") -> None:
         work.add_done_callback(lambda _: self._news.set())
         while self._progress or not work.done():
             try:
@@ -142,7 +161,7 @@ class _Reply:
         try:
             if work.cancelled():
                 raise RpcError(_CANCELLED, "the request was cancelled")
-            status, body = 200, _envelope(id=self._id, result=work.result())
+            status, body = 200, work.result()
         except RpcError as error:
             status, body = error.status, _envelope(id=self._id, error=error.fields)
         if self._is_stream:

@@ -1,6 +1,7 @@
 """A tool server's settings, the host's files that it runs, and what tells the worker where to find it."""
 
 import contextlib
+import itertools
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -12,6 +13,10 @@ from chio_sandbox.kernel.errors import InputError
 SCRIPT_SUFFIXES = (".py", ".pyz", ".js", ".mjs", ".cjs", ".ts", ".mts", ".sh", ".rb", ".pl", ".php", ".jar", ".dll")
 DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
 _MAX_LINKS = 40
+_RUNS_ITS_ARGUMENT = (
+    r"(python|pypy|ruby|perl|php)[0-9.]*|node|deno|bunx?|tsx|(ba|da|z)?sh|uvx?|pipx|poetry|p?np[mx]|yarn|go"
+)
+_NAMES_A_PROJECT = ("--directory", "--project", "--prefix", "--from", "--spec", "--with-editable", "--python", "-C")
 
 
 class ToolServer(Struct, frozen=True):
@@ -88,12 +93,17 @@ def located(server: ToolServer, environ: Mapping[str, str], is_writable: Callabl
 
 
 def host_paths(server: ToolServer) -> list[str]:
-    """The program, the scripts among its arguments, and their interpreters."""
+    """The program, the scripts and projects among its arguments, and their interpreters."""
     if not server.command:
         return []
-    scripts = [word for word in server.command[1:] if word.endswith(SCRIPT_SUFFIXES) and os.path.isabs(word)]
+    program, *arguments = server.command
+    scripts = [word for word in arguments if word.endswith(SCRIPT_SUFFIXES)]
+    if re.fullmatch(_RUNS_ITS_ARGUMENT, os.path.basename(program)):
+        words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("-") else [word])]
+        scripts += [word for word in words if not word.startswith("-") and word != "run"][:1]
+        scripts += [value for option, value in itertools.pairwise(words) if option in _NAMES_A_PROJECT]
     found = []
-    for file in filter(None, (_which(server.command[0], server.path), *scripts)):
+    for file in filter(None, (_which(program, server.path), *filter(os.path.isabs, scripts))):
         found += [file, *_interpreter(file, server.path)]
     return list(dict.fromkeys(found))
 

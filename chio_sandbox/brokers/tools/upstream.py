@@ -113,6 +113,8 @@ class Upstream:
                 await life.clues.ended.wait()
         except Exception as error:
             fail(self._explain(error, life.clues, "start_timeout"))
+        finally:
+            fail("was stopped")  # whatever happens, no request is left waiting
 
     def _explain(self, error: BaseException, clues: transports.Clues, limit: str) -> str:
         server = self._server
