@@ -25,6 +25,8 @@ def execute(command: click.Command, program: str, failure: int) -> int:
     try:
         if sys.platform != "linux":
             raise ChioError("only Linux can confine a worker; use a Linux virtual machine, or WSL2 on Windows")
+        if "CHIO_RUN" in os.environ and os.path.exists(inside := f"/run/chio/bin/{program}"):
+            os.execv(inside, [inside, *sys.argv[1:]])  # in a sandbox, only its supervisor can do anything
         status = command.main(prog_name=program, standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:
         error.show()

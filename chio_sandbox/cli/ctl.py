@@ -9,13 +9,13 @@ from functools import partial
 import click
 
 from chio_sandbox import __version__
+from chio_sandbox.cli import forks, options
 from chio_sandbox.cli.common import HELP_OPTIONS, execute, say
 from chio_sandbox.sdk.text import plural, shown
 
 _PROGRAM = "chioctl"
 _FAILED, _BAD_INPUT, _NOT_WHOLE = 1, 2, 3
 
-_json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")
 _run_option = click.option("--run", metavar="ID", help="One run: 'last', or the start or end of its id.")
 
 
@@ -31,7 +31,7 @@ def chioctl() -> None:
 @click.option("--outcome", type=click.Choice(["allow", "deny"], case_sensitive=False), help="Only this verdict.")
 @click.option("--path", metavar="PATH", help="Only calls at or under this path. A relative one starts at /workspace.")
 @click.option("-f", "--follow", is_flag=True, help="Wait for more. With --run, until that run ends.")
-@_json_option
+@options.as_json
 def receipts(
     run: str | None, agent: str | None, outcome: str | None, path: str | None, follow: bool, as_json: bool
 ) -> None:
@@ -47,7 +47,7 @@ def receipts(
 @click.argument("file", required=False)
 @_run_option
 @click.option("--key", metavar="HEX", help="The kernel's public key. Default: this machine's.")
-@_json_option
+@options.as_json
 def verify(file: str | None, run: str | None, key: str | None, as_json: bool) -> int:
     """Check that FILE, or every stored log, is whole and untouched.
 
@@ -80,7 +80,7 @@ def key() -> None:
 
 
 @chioctl.command()
-@_json_option
+@options.as_json
 def doctor(as_json: bool) -> int:
     """Build a real sandbox, and say how to cure what is missing."""
     from chio_sandbox.sdk.doctor import checks
@@ -95,7 +95,7 @@ def doctor(as_json: bool) -> int:
 
 @chioctl.command()
 @click.argument("words", nargs=-1)
-@_json_option
+@options.as_json
 def selftest(words: tuple[str, ...], as_json: bool) -> int:
     """Try to break out of real sandboxes, aiming only at canaries made for the purpose.
 
@@ -127,6 +127,10 @@ def trust(path: str | None, revoke: bool) -> None:
     click.echo(shown(f"{result}: {settings.source}"))
     for line in describe.widening_lines(settings):
         click.echo(line)
+
+
+for _command in forks.COMMANDS:
+    chioctl.add_command(_command)
 
 
 def main() -> None:

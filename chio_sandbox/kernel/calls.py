@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple, Protocol
 
 from msgspec import Struct
 
-from chio_sandbox.kernel import paths
+from chio_sandbox.kernel import network, paths
 from chio_sandbox.kernel.canonical import Json
 from chio_sandbox.kernel.errors import ChioError
 
@@ -44,8 +44,8 @@ class Touch(Struct):
 class Cost(NamedTuple):
     """What a priced call asks the kernel to hold, in nano-dollars.
 
-    The kernel holds `most`, or all that is left if that is less. Below `enough` the call first waits for other
-    holds to settle, and below `least` it is refused.
+    The kernel holds up to `most`, but beyond `enough` no more than half of what is left, so that others can run.
+    With less than `enough` left, the call first waits for other holds to settle. Below `least` it is refused.
     """
 
     least: int
@@ -60,7 +60,7 @@ class Call(Struct):
     touches: tuple[Touch, ...] = ()
     cost: Cost | None = None
     defect: str | None = None  # why the broker can't carry it out safely; the kernel refuses with these words
-    proof: Json | None = None  # of possession of the subject's key
+    preview: str = ""  # shown to whoever is asked to approve it, and never recorded
 
 
 class Hold(NamedTuple):
@@ -69,6 +69,15 @@ class Hold(NamedTuple):
     id: str
     amount: int  # nano-dollars
     call: Call
+
+
+def resource_of(call: Call) -> str:
+    """What grants call the thing that a call is about."""
+    if call.touches:
+        return call.touches[0].path
+    if call.server == "net":
+        return f"/net/{network.show_target(call.parameters.get('host', ''), call.parameters.get('port'))}"
+    return f"/{call.server.replace('.', '/', 1)}/{call.tool}"
 
 
 def file_call(op: str, *touches: Touch, **details: object) -> Call:
@@ -81,6 +90,7 @@ class Refusal(NamedTuple):
     guard: str  # "kernel" for the kernel's own checks
     reason: str
     touch: Touch | None = None
+    term: str = ""  # which of the terms of admission it failed
 
 
 class Refused(ChioError):

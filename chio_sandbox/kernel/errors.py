@@ -19,3 +19,23 @@ class SandboxError(ChioError):
 
 class FormatError(ChioError):
     """A token, receipt or checkpoint is not in the wire format."""
+
+
+class AuthorityError(ChioError):
+    """The kernel refused to issue, change or end some authority. Nothing stored has changed."""
+
+
+class DelegationError(AuthorityError):
+    """A child would have more than its parent can give."""
+
+
+class ShareError(DelegationError):
+    """The children's shares would add up to more than their parent's."""
+
+
+class RoleError(AuthorityError):
+    """The account's role or host scope does not allow this."""
+
+
+class ConsentError(AuthorityError):
+    """Only the person whose privacy is at stake can agree to this."""

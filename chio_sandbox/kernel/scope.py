@@ -2,7 +2,8 @@
 
 from typing import NamedTuple
 
-from chio_sandbox.kernel import paths
+from chio_sandbox.kernel import money, network, paths
+from chio_sandbox.kernel.canonical import Json
 from chio_sandbox.kernel.tokens import TokenScope, ToolGrant
 
 
@@ -13,7 +14,20 @@ class Permit(NamedTuple):
     server: str
     tool: str
     prefix: str | None
+    hosts: tuple[str, ...]  # patterns that must all match
+    members: tuple[tuple[str, str], ...]  # what the call's parameters, or the place that they name, must say
     max_calls: int | None
+    budget: int | None  # nano-dollars
+    needs_proof: bool
+    is_delegable: bool
+
+    def holds_for(self, parameters: Json | None) -> bool:
+        if parameters is None:
+            return False
+        stated = {**parameters.get("place", {}), **parameters}
+        return all(name in stated and str(stated[name]) == text for name, text in self.members) and all(
+            network.host_matches(pattern, stated.get("host", "")) for pattern in self.hosts
+        )
 
 
 class Scope:
@@ -22,33 +36,37 @@ class Scope:
             enumerate(scope.grants),
             key=lambda item: (item[1].server_id == "*", item[1].tool_name == "*", -len(item[1].constraints)),
         )
-        self._permits = [permit for item in ranked if (permit := _compile(*item))]
-        self._file_prefixes = {
-            permit.prefix or "/"
-            for permit in self._permits
-            if permit.server in ("fs", "*") and permit.tool in ("read", "write", "*")
+        self.permits = [permit for item in ranked if (permit := _compile(*item))]
+        self._covered: dict[str, tuple[str, ...]] = {
+            access: tuple(
+                paths.join(permit.prefix or "/", "")
+                for permit in self.permits
+                if permit.server in ("fs", "*") and permit.tool in (access, "*") and not permit.hosts + permit.members
+            )
+            for access in ("read", "write")
         }
-        self._covered = tuple(paths.join(prefix, "") for prefix in self._file_prefixes)
+        self._covered["any"] = self._covered["read"] + self._covered["write"]
         self._ways: dict[str, set[str]] = {}
-        for prefix in self._file_prefixes:
+        for prefix in (prefix.rstrip("/") or "/" for prefix in self._covered["any"]):
             for step in (prefix, *paths.ancestors(prefix)):
                 if step != "/":
                     folder, name = paths.split(step)
                     self._ways.setdefault(folder, set()).add(name)
 
-    def matches(self, server: str, tool: str, path: str | None = None) -> list[Permit]:
+    def matches(self, server: str, tool: str, path: str | None = None, parameters: Json | None = None) -> list[Permit]:
         """The permits that cover a call, best first."""
         return [
             permit
-            for permit in self._permits
+            for permit in self.permits
             if permit.tool in (tool, "*")
             and permit.server in (server, "*")
             and (permit.prefix is None or (path is not None and paths.is_under(path, permit.prefix)))
+            and (not (permit.hosts or permit.members) or permit.holds_for(parameters))
         ]
 
-    def covers(self, path: str) -> bool:
-        """Whether `path` is granted for reading or for writing."""
-        return f"{path}/".startswith(self._covered)
+    def covers(self, path: str, access: str = "any") -> bool:
+        """Whether `path` is granted for "read", for "write", or for either."""
+        return f"{path}/".startswith(self._covered[access])
 
     def ways_from(self, folder: str) -> set[str]:
         """The names in `folder` that lead to a granted prefix."""
@@ -57,19 +75,34 @@ class Scope:
 
 def _compile(position: int, grant: ToolGrant) -> Permit | None:
     """None for a grant that matches no call, as one with a condition that we don't enforce must."""
-    if "invoke" not in grant.operations or grant.dpop_required:
+    total = grant.max_total_cost
+    if "invoke" not in grant.operations or grant.max_cost_per_invocation or (total and total.currency != "USD"):
         return None
-    if grant.max_cost_per_invocation is not None or grant.max_total_cost is not None:
-        return None
-    prefixes = []
+    prefixes, hosts, members = [], [], []
     for constraint in grant.constraints:
-        if constraint.type != "path_prefix" or not isinstance(constraint.value, str):
-            return None
-        prefix = paths.normalise(paths.from_wire(constraint.value))
-        if prefix is None:
-            return None
-        prefixes.append(prefix)
+        match constraint.type, constraint.value:
+            case "path_prefix", str(text) if prefix := paths.normalise(paths.from_wire(text)):
+                prefixes.append(prefix)
+            case "domain_exact", str(host) if "*" not in host:
+                hosts.append(host)
+            case "domain_glob", str(pattern):
+                hosts.append(pattern)
+            case "custom", [str(name), str(text)]:
+                members.append((name, text))
+            case _:
+                return None
     narrowest = max(prefixes, key=len, default=None)
     if narrowest and not all(paths.is_under(narrowest, prefix) for prefix in prefixes):
         return None
-    return Permit(position, grant.server_id, grant.tool_name, narrowest, grant.max_invocations)
+    return Permit(
+        position,
+        grant.server_id,
+        grant.tool_name,
+        narrowest,
+        tuple(hosts),
+        tuple(members),
+        grant.max_invocations,
+        total.units * money.PER_CENT if total else None,
+        grant.dpop_required,
+        "delegate" in grant.operations,
+    )

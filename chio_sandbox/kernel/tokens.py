@@ -1,12 +1,10 @@
-"""Capability tokens: their shape, how a root is issued, and the checks that need no state."""
+"""Capability tokens: their shape, and the checks that need no state."""
 
-from collections.abc import Collection, Mapping
 from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 import msgspec
 
-from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.canonical import Json, canonical
 from chio_sandbox.kernel.errors import FormatError
 from chio_sandbox.kernel.signing import Signer, signature_holds
@@ -15,6 +13,7 @@ SCHEMA = "chio.capability.v1"
 MAX_TOKEN_BYTES = 1 << 20
 MAX_DELEGATION_DEPTH = 16
 MAX_ID_BYTES = 256
+WHOLE_SHARE = 10_000
 
 _Key = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-f]{64}\Z")]
 _Time = Annotated[int, msgspec.Meta(ge=0)]
@@ -71,10 +70,14 @@ class Token(_Closed, frozen=True):
     delegation_chain: Annotated[tuple[Json, ...], msgspec.Meta(max_length=MAX_DELEGATION_DEPTH)] = ()
     attenuation_proof: Json | None = None
     scope_attenuations: tuple[Json, ...] = ()
-    budget_share_bps: Annotated[int, msgspec.Meta(ge=0, le=10_000)] | None = None
+    budget_share_bps: Annotated[int, msgspec.Meta(ge=0, le=WHOLE_SHARE)] | None = None
     aggregate_invocation_budget: CallBudget | None = None
     caveats: tuple[Any, ...] = ()
     algorithm: str | None = None
+
+    @property
+    def share_bps(self) -> int:
+        return WHOLE_SHARE if self.budget_share_bps is None else self.budget_share_bps
 
 
 def decode(wire: Json) -> Token:
@@ -89,42 +92,6 @@ def decode(wire: Json) -> Token:
     if len(token.id.encode()) > MAX_ID_BYTES:
         raise FormatError(f"the token's id is longer than {MAX_ID_BYTES} bytes")
     return token
-
-
-def issue_root(
-    issuer: Signer,
-    *,
-    token_id: str,
-    subject: str,
-    files: Mapping[str, Collection[str]],
-    issued_at: int,
-    expires_at: int,
-    max_calls: int | None = None,
-) -> Json:
-    """A token to launch a worker and to use `files`, which maps a path prefix to "read", "write" or both."""
-    grants: list[Json] = [{"server_id": "process", "tool_name": "launch", "operations": ["invoke"]}]
-    grants += [
-        {
-            "server_id": "fs",
-            "tool_name": access,
-            "operations": ["invoke"],
-            "constraints": [{"type": "path_prefix", "value": paths.to_wire(prefix)}],
-        }
-        for prefix, accesses in files.items()
-        for access in sorted(accesses)
-    ]
-    body: Json = {
-        "schema": SCHEMA,
-        "id": token_id,
-        "issuer": issuer.public_key,
-        "subject": subject,
-        "scope": {"grants": grants},
-        "issued_at": issued_at,
-        "expires_at": expires_at,
-    }
-    if max_calls is not None:
-        body["aggregate_invocation_budget"] = {"scope": "capability", "max_invocations": max_calls}
-    return sign(body, issuer)
 
 
 def sign(body: Json, issuer: Signer) -> Json:

@@ -7,20 +7,25 @@ from collections.abc import Collection
 from typing import Any
 
 from chio_sandbox.kernel.errors import InputError
-from chio_sandbox.sdk.settings import Settings, blaming, checked_operations, missing_broker, resource_path
-from chio_sandbox.sdk.toml_values import MAX_ENTRIES, string, strings, table
-from chio_sandbox.supervisor.spec import GUARD_NAMES, Rule
+from chio_sandbox.sdk import allowances
+from chio_sandbox.sdk.settings import Settings, blaming
+from chio_sandbox.sdk.toml_values import MAX_ENTRIES, boolean, string, strings, table
+from chio_sandbox.supervisor.spec import GUARD_NAMES, HomeFile, Rule
 
 MAX_BYTES = 256 << 10
 
 _VALUES = {
     "grant": ("expires", "max_calls", "budget"),
-    "limits": ("memory", "pids", "timeout", "scratch", "log", "refusals"),
-    "run": ("agent", "home"),
+    "limits": ("memory", "pids", "timeout", "scratch", "log", "refusals", "subworkers"),
+    "run": ("agent", "home", "approval_timeout"),
 }
 _LISTS = ("command", "env", "read", "write", "runtime", "no_guards")
-_KEYS = {**_VALUES, "grant": (*_VALUES["grant"], "resources"), "run": (*_VALUES["run"], *_LISTS)}
-_NOT_YET = ("models", "tools", "profiles")
+_KEYS = {
+    **_VALUES,
+    "grant": (*_VALUES["grant"], "resources", "delegable", "require_proof"),
+    "run": (*_VALUES["run"], *_LISTS, "profile", "files", "seed"),
+}
+_BY_NAME = ("models", "tools", "profiles", "gate", "people", "private")
 
 
 def read(path: str, home: str) -> Settings:
@@ -52,12 +57,11 @@ def parse(content: bytes, path: str, home: str) -> Settings:
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid TOML: {error}; {_syntax_cure(source, str(error))}") from None
     settings = Settings(path, os.path.dirname(path), home)
-    if parts := _unenforceable(document):
-        raise InputError(
-            f"{path}: this version confines files only, and can't enforce {', '.join(parts)}; "
-            f"remove {'them' if parts[1:] else 'it'} to run with no model, tool or network"
-        )
-    _section(document, path, known=("resources", "rules", *_VALUES))
+    _section(document, path, known=("resources", "rules", *_VALUES, *_BY_NAME))
+    if tables := {name: table(document[name], f"{path}: {name}") for name in _BY_NAME if name in document}:
+        from chio_sandbox.sdk import named_tables
+
+        named_tables.read(settings, tables)
     for name, folder in _section(document.get("resources", {}), f"{path}: resources").items():
         origin = f"{path}: resources.{name!r}"
         settings.declare(name, string(folder, origin), origin)
@@ -88,21 +92,14 @@ def _syntax_cure(source: str, complaint: str) -> str:
     return 'correct it there, and put paths and values with units in quotes, as in "20m"'
 
 
-def _unenforceable(document: dict[str, Any]) -> list[str]:
-    """All at once, so that one edit is enough."""
-    grant = document.get("grant")
-    granted = grant.get("resources") if isinstance(grant, dict) else None
-    return [
-        *(f"[{name}]" for name in _NOT_YET if name in document),
-        *(f"the grant of {path}" for path in (granted if isinstance(granted, dict) else ()) if missing_broker(path)),
-    ]
-
-
 def _read_grant(settings: Settings, grant: dict[str, Any]) -> None:
     where = f"{settings.source}: grant.resources"
     for prefix, operations in _section(grant.get("resources", {}), where).items():
         settings.allow(prefix, strings(operations, f"{where}.{prefix!r}"), f"{where}.{prefix!r}")
     settings.limits_workspace |= grant.get("resources") == {}
+    settings.is_delegable, settings.needs_proof = (
+        boolean(grant.get(name, False), f"{settings.source}: grant.{name}") for name in ("delegable", "require_proof")
+    )
 
 
 def _read_run(settings: Settings, run: dict[str, Any]) -> None:
@@ -116,6 +113,15 @@ def _read_run(settings: Settings, run: dict[str, Any]) -> None:
     for name, granted in (("read", {"read"}), ("write", {"read", "write"})):
         settings.host_paths += [(settings.host_path(path, origin[name]), frozenset(granted)) for path in items[name]]
     settings.runtime = [settings.host_path(path, origin["runtime"]) for path in items["runtime"]]
+    if "profile" in run:
+        where = f"{settings.source}: run.profile"
+        settings.use_profile(string(run["profile"], where), where)
+    for kind in ("seed", "files"):
+        for path, content in table(run.get(kind, {}), f"{settings.source}: run.{kind}").items():
+            where = f"{settings.source}: run.{kind}.{path!r}"
+            if "\0" in path or {"", ".", ".."} & set(path.split("/")):
+                raise InputError(f"{where}: not a file in HOME; write its path from there, such as .config/tool.toml")
+            settings.home_files.append(HomeFile(path, string(content, where), replaces=kind == "files"))
 
 
 def _read_rule(value: object, path: str, origin: str) -> Rule:
@@ -130,8 +136,11 @@ def _read_rule(value: object, path: str, origin: str) -> Rule:
             f"{origin}: {name[:100]!r} can't be a rule's name; choose a short, printable one that no guard has"
         )
     with blaming(origin):
-        denied = checked_operations(strings(rule["deny"], f"{origin}: deny"))
-        return Rule(name, denied, tuple(map(resource_path, strings(rule["paths"], f"{origin}: paths"))), path)
+        denied = allowances.checked_operations(strings(rule["deny"], f"{origin}: deny"), allowances.FILE_OPERATIONS)
+        named = tuple(map(allowances.resource_path, strings(rule["paths"], f"{origin}: paths")))
+        if brokered := next(filter(allowances.is_brokered, named), None):
+            raise InputError(f"{brokered} is not a file; rules are about files, and a profile narrows tools")
+        return Rule(name, denied, named, path)
 
 
 def _section(value: object, origin: str, known: Collection[str] | None = None) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """The flags that would have permitted a refused call."""
 
 import os
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -9,9 +10,10 @@ from chio_sandbox.brokers.files.facts import HostFacts
 from chio_sandbox.brokers.files.host import Host
 from chio_sandbox.brokers.files.provenance import Provenance
 from chio_sandbox.brokers.files.view import Resource
-from chio_sandbox.kernel import admission, paths
+from chio_sandbox.kernel import judge, meter, network, paths
 from chio_sandbox.kernel.calls import Action, Files, Guard, Touch
 from chio_sandbox.sdk import workspace
+from chio_sandbox.sdk.allowances import flag_for
 from chio_sandbox.sdk.resolve import Resolved
 from chio_sandbox.sdk.resources import obstacle
 from chio_sandbox.sdk.text import quoted, shown
@@ -30,14 +32,13 @@ class Cures:
         self._plan = plan
 
     def of(self, refusal: RefusedPath) -> str:
-        if refusal.reason == admission.NO_CALLS_LEFT:
-            return "permit with a higher --max-calls"
-        if refusal.reason == admission.EXPIRED:
-            return "permit with a longer --expires"
+        """Empty where the reason names its own cure."""
+        if (cure := self._by_term(refusal)) is not None:
+            return cure
         if refusal.path is None:
             return _NO_FLAG
         holder = self._plan.view.holder_of(refusal.path)
-        is_ungranted = refusal.reason == admission.OUTSIDE_THE_GRANT
+        is_ungranted = refusal.reason == judge.OUTSIDE_THE_GRANT
         if is_ungranted and holder is None:
             return self._further_path(self._plan.view.host_path_of(refusal.path), refusal.writes)
 
@@ -52,6 +53,45 @@ class Cures:
         # A name outside the grant is refused when it is looked up, before the worker can say what it wants with it.
         hint = " (:read,write to change it too)" if is_ungranted and not refusal.writes else ""
         return f"permit with {' '.join(flags)}{hint}"
+
+    def _by_term(self, refusal: RefusedPath) -> str | None:
+        spec, resource = self._plan.spec, refusal.path or ""
+        permit = "permit with a new grant that has" if spec.token else "permit with"
+        match refusal.term:
+            case "calls":
+                return f"{permit} a higher --max-calls"
+            case "time":
+                return f"{permit} a longer --expires"
+            case "budget":
+                return f"{permit} {'a' if refusal.reason == meter.NO_BUDGET else 'a higher'} --budget"
+            case "revocation":
+                return "permit with a new grant"
+            case "subject":
+                return "permit with a grant issued to this agent"
+            case "host scope":
+                return f"permit with: chioctl account {spec.agent} --host {quoted(spec.workspace)}"
+            case "profile":
+                return "permit by adding it to that profile's tools"
+            case "tier":
+                return f"permit with --gate {refusal.reason.split()[-1]}=ask, or =allow"
+            case "approval":
+                return "answer with 'chioctl approve' while the call waits"
+            case "consent":
+                needed = next(
+                    (each.resource for each in spec.private if paths.is_under(resource, each.resource)), resource
+                )
+                return (
+                    f"that person can give it with: chioctl consent give {quoted(needed)} --to {spec.agent} --key FILE"
+                )
+            case "request":
+                return ""
+            case "scope" if refusal.operation in ("invoke", "connect"):
+                if address := re.search(r"leads to (\S+),", refusal.reason):
+                    resource = f"/net/{network.show_target(address[1], int(resource.rpartition(':')[2]))}"
+                return "" if resource.endswith(":0") else f"{permit} {flag_for(resource)}"
+            case "scope" if spec.token and self._plan.view.holder_of(resource):
+                return f"{permit} --allow {quoted(f'{resource}:{refusal.operation}')}"
+        return None
 
     @cached_property
     def _judges(self) -> tuple[list[Guard], Files]:

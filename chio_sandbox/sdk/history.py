@@ -11,6 +11,7 @@ from msgspec import Struct
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError, StateError
 from chio_sandbox.sdk.listed_receipt import Receipt
+from chio_sandbox.sdk.recovery import recover
 from chio_sandbox.store import logs
 from chio_sandbox.store.database import RunRecord
 from chio_sandbox.store.state import StateFolder
@@ -43,7 +44,11 @@ def no_runs(folder: StateFolder) -> InputError:
 def stored_runs(store: Store) -> list[RunRecord]:
     """Oldest first. A log that the database doesn't know, as after losing the database, is still a run."""
     # The folder is listed first: a run enters the database before its log appears.
-    logged = sorted(name.removesuffix(".jsonl") for name in os.listdir(store.folder.logs) if name.endswith(".jsonl"))
+    names = os.listdir(store.folder.logs)
+    logged = sorted(name.removesuffix(".jsonl") for name in names if name.endswith(".jsonl"))
+    for name in names:
+        if name.endswith(logs.JOURNAL_SUFFIX):
+            recover(store, name.partition(".")[0])
     known = store.database.runs()
     ids = {record.id for record in known}
     return [RunRecord(run, "", None, None) for run in logged if run not in ids] + known

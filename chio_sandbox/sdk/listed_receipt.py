@@ -3,6 +3,7 @@
 import msgspec
 
 from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.calls import Call, resource_of
 from chio_sandbox.sdk.text import quoted, shown
 
 
@@ -23,6 +24,10 @@ class _Parameters(msgspec.Struct):
     policy: _Policy | None = None
     status: int | None = None
     ended_by: str = ""
+    host: str | None = None
+    port: int | None = None
+    model: str | None = None
+    cost: str | None = None
 
 
 class _Action(msgspec.Struct):
@@ -52,9 +57,24 @@ class Receipt(msgspec.Struct):
 
     def touched_paths(self) -> list[str]:
         parameters = self.action.parameters
-        return [
-            paths.from_wire(path) for path in (parameters.path, parameters.target, self.metadata.refused_path) if path
-        ]
+        named = (parameters.path, parameters.target, self.metadata.refused_path)
+        return [paths.from_wire(path) for path in named if path] or [self.resource]
+
+    @property
+    def resource(self) -> str:
+        """What grants call the thing that the call was about."""
+        parameters = self.action.parameters
+        if parameters.path:
+            return paths.from_wire(parameters.path)
+        return resource_of(
+            Call(self.tool_server, self.tool_name, {"host": parameters.host or "", "port": parameters.port})
+        )
+
+    @property
+    def operation(self) -> str:
+        if self.action.parameters.op == "settle":
+            return "settle"
+        return self.tool_name if self.tool_server in ("fs", "net", "process") else "invoke"
 
     def names_for(self, host_path: str) -> list[str]:
         """For a launch receipt, what the rest of its run calls a host path and all that lies under it."""
@@ -73,14 +93,18 @@ class Receipt(msgspec.Struct):
 
     def describe(self) -> str:
         parameters, decision = self.action.parameters, self.decision
-        if self.tool_server != "process":
+        if self.tool_server == "fs":
             ends = (paths.from_wire(path) for path in (parameters.path, parameters.target) if path)
             what = f"{parameters.op:8} {' -> '.join(ends)}"
-        elif self.tool_name == "launch":
+        elif self.tool_server != "process":
+            what = " ".join(
+                filter(None, (self.resource, parameters.model, parameters.cost and f"USD {parameters.cost}"))
+            )
+        elif self.tool_name != "exit":
             what = " ".join(quoted(paths.from_wire(word)) for word in parameters.command)
         else:
             what = f"status {parameters.status} ({parameters.ended_by})"
         if decision.verdict != "allow":
             by = "" if decision.guard == "kernel" else f"{decision.guard}: "
             what += f"  [{by}{paths.from_wire(decision.reason)}{', routine' if self.metadata.routine else ''}]"
-        return shown(f"{self.metadata.run} {self.metadata.seq:6} {decision.verdict:5} {self.tool_name:6} {what}")
+        return shown(f"{self.metadata.run} {self.metadata.seq:6} {decision.verdict:5} {self.operation:6} {what}")

@@ -6,36 +6,46 @@ file that isn't trusted is the exception: of all that it says, only what narrows
 
 import os
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.kernel.guards.rules import is_pattern
-from chio_sandbox.sdk import bundled, config_file, workspace
+from chio_sandbox.kernel.rights import Rights
+from chio_sandbox.sdk import bundled, config_file, connections, merged_grant, restrictions, workspace
+from chio_sandbox.sdk.allowances import is_brokered
 from chio_sandbox.sdk.resources import Resources, is_on_host
-from chio_sandbox.sdk.settings import BOUNDS, OPERATIONS, Settings, from_flags
+from chio_sandbox.sdk.settings import BOUNDS, Settings, blaming, from_flags
 from chio_sandbox.store.state import StateFolder, home_folder, xdg_folder
 from chio_sandbox.supervisor.spec import DEFAULT_LIFETIME, GUARD_NAMES, Limits, RunSpec
 
-Grant = dict[str, frozenset[str]]
+Purpose = Literal["run", "judge", "issue"]  # only a run needs a command, keys and programs
 
 
 class Resolved(Struct, frozen=True):
     spec: RunSpec
     notices: tuple[str, ...]
-    untrusted_resources: tuple[str, ...]  # declared by a file that isn't trusted, so they can't be granted
-    grant_is_from_file: bool  # a --allow flag for the workspace would replace it
+    untrusted_resources: tuple[str, ...] = ()  # declared by a file that isn't trusted, so they can't be granted
+    grant_is_from_file: bool = False  # a --allow flag for the workspace would replace it
 
 
-def resolve(flags: Mapping[str, Any], environ: Mapping[str, str], state: StateFolder) -> Resolved:
-    cwd, home = workspace.current_folder(), home_folder(environ)
+def resolve(
+    flags: Mapping[str, Any], environ: Mapping[str, str], state: StateFolder, purpose: Purpose = "run"
+) -> Resolved:
+    """Beside chio-run's options, `flags` may have "cwd", and "exactly": only the flags say what is granted."""
+    cwd, home = flags.get("cwd") or workspace.current_folder(), home_folder(environ)
     typed = from_flags(flags, cwd, home)
     past = workspace.read_past(state)
     root, root_as_typed = workspace.choose(flags.get("workspace"), typed, environ, past.writable)
     resources = Resources(root, home, state, past)
+    presented = None
+    if flags.get("grant") is not None:
+        from chio_sandbox.sdk.presented import present
+
+        presented = present(flags, typed, state)
 
     user_folder = f"{xdg_folder(environ, 'CONFIG', '.config')}/chio"
     user_file = f"{user_folder}/config.toml"
@@ -55,23 +65,24 @@ def resolve(flags: Mapping[str, Any], environ: Mapping[str, str], state: StateFo
     resources.add_trusted(trusted)
     runtime = tuple(resources.checked_runtime(path) for source in trusted for path in source.runtime)
     ignored = [f"the resource {name}" for name in resources.add_untrusted(untrusted, runtime)] if untrusted else []
-    grant = _merge_grants(sources, resources, ignored)
-    resources.refuse_links_in([prefix for prefix, operations in grant.items() if "write" in operations])
+    typed.limits_workspace |= bool(flags.get("exactly"))
+    granting = [typed] if flags.get("exactly") else sources
+    grant: Rights = presented.rights if presented else merged_grant.merge(granting, resources, ignored)
+    writable = [prefix for prefix, operations in grant.items() if "write" in operations]
+    resources.refuse_links_in(writable)
     values = _merge_values(sources, ignored)
-    variables = {name: value for source in trusted for name, value in source.variables.items()}
+    limits = Limits(**{name: values.pop(name) for name in asdict(Limits()) if name in values})
+    values["budget_cents"] = values.pop("budget", None)
+    values["needs_proof"] = any(source.needs_proof for source in sources)
+    values["fork"] = _fork(flags.get("in_fork"), root, state)
     spec = RunSpec(
-        command=_command(trusted, runner, untrusted),
+        command=_command(trusted, runner, untrusted) if purpose == "run" else ("true",),
         cwd=cwd if paths.is_under(cwd, root) else root,
         resources=tuple(resources.view.resources),
         grant=grant,
         host_paths=(root_as_typed, *(path.path for source in trusted for path, _ in source.host_paths)),
         runtime=runtime,
         tainted=past.writable,
-        variables=tuple(
-            (name, environ[name] if value is None else value)
-            for name, value in variables.items()
-            if value is not None or name in environ
-        ),
         rules=tuple(resources.named_rule(rule) for source in sources for rule in source.rules),
         guards=tuple(name for name in GUARD_NAMES if not any(name in source.guards_off for source in trusted)),
         settings_files=(
@@ -79,13 +90,17 @@ def resolve(flags: Mapping[str, Any], environ: Mapping[str, str], state: StateFo
             user_folder,
             *(source.source for source in (user, runner, chosen) if source),
         ),
-        limits=Limits(**{name: values.pop(name) for name in asdict(Limits()) if name in values}),
-        budget_cents=values.pop("budget", None),
-        **values,
+        limits=limits,
+        **restrictions.merge(sources, resources, ignored),
+        **(presented.overriding(values) if presented else values),
     )
     # The user's own file serves every workspace, so its rules may well name resources that this one lacks.
     notices = [notice for source in (local, chosen) if source for notice in _idle_rules(source, resources)]
     notices += _idle_allowances(typed, grant, resources)
+    if purpose == "run":
+        spec = connections.connected(spec, trusted, environ, notices)
+    elif purpose == "judge":
+        spec = replace(spec, servers={name: server for source in trusted for name, server in source.servers.items()})
     if untrusted and (ignored := ignored + _widening_parts(untrusted)):
         notices.append(
             f"{untrusted.source} {'was edited and is no longer' if untrusted.was_trusted else 'is not'} trusted, "
@@ -93,6 +108,19 @@ def resolve(flags: Mapping[str, Any], environ: Mapping[str, str], state: StateFo
         )
     from_file = not typed.limits_workspace and any(source.limits_workspace for source in sources)
     return Resolved(spec, tuple(notices), tuple(resources.untrusted), from_file)
+
+
+def _fork(asked: str | None, root: str, state: StateFolder) -> str | None:
+    if asked is None:
+        return None
+    from chio_sandbox.store import forks
+
+    own = [fork for fork in forks.listing(state) if fork.workspace == root] if asked == "last" else []
+    with blaming("--in-fork"):
+        fork = own[-1] if own else forks.find(state, asked)
+    if fork.workspace != root:
+        raise InputError(f"fork {fork.id} is a fork of {fork.workspace}; change to that folder, or pass --workspace")
+    return fork.id
 
 
 def _command(trusted: list[Settings], runner: Settings | None, untrusted: Settings | None) -> tuple[str, ...]:
@@ -124,45 +152,6 @@ def _merge_values(sources: list[Settings], ignored: list[str]) -> dict[str, Any]
     return values
 
 
-def _merge_grants(sources: list[Settings], resources: Resources, ignored: list[str]) -> Grant:
-    """A source that names any path in the workspace replaces the workspace grant. All else adds up."""
-    in_workspace: Grant = {paths.WORKSPACE: frozenset(OPERATIONS)}
-    added: Grant = {}
-    for source in sources:
-        stated: Grant = {}
-        for prefix, operations, origin in source.allowances:
-            if paths.is_under(prefix, paths.WORKSPACE):
-                _add(stated, prefix, operations)
-            elif source.is_trusted:
-                _add(added, resources.grantable(prefix, origin), operations)
-            else:
-                ignored.append(f"the grant of {prefix}")
-        if source.limits_workspace and source.is_trusted:
-            in_workspace = stated
-        elif source.limits_workspace:
-            in_workspace = _intersect(in_workspace, stated)
-            ignored += [f"part of the grant of {path}" for path, ops in stated.items() if in_workspace.get(path) != ops]
-        for path, operations in source.host_paths if source.is_trusted else ():
-            _add(added, resources.grantable(resources.name_of(path), path.origin), operations)
-    for prefix, operations in added.items():
-        _add(in_workspace, prefix, operations)
-    return in_workspace
-
-
-def _add(grant: Grant, prefix: str, operations: frozenset[str]) -> None:
-    if operations:
-        grant[prefix] = grant.get(prefix, frozenset()) | operations
-
-
-def _intersect(first: Grant, second: Grant) -> Grant:
-    both: Grant = {}
-    for one, operations in first.items():
-        for other, other_operations in second.items():
-            if paths.overlap(one, other):
-                _add(both, max(one, other, key=len), operations & other_operations)
-    return both
-
-
 def _widening_parts(source: Settings) -> list[str]:
     parts = {
         "run.command": source.command,
@@ -171,15 +160,20 @@ def _widening_parts(source: Settings) -> list[str]:
         "run.write": [path for path, operations in source.host_paths if "write" in operations],
         "run.runtime": source.runtime,
         "run.no_guards": source.guards_off,
+        "run.files and run.seed": source.home_files,
+        "grant.delegable": source.is_delegable,
+        "[models]": source.routes,
+        "[tools]": source.servers,
+        "[profiles]": source.profiles,
     }
     return [name for name, value in parts.items() if value]
 
 
-def _idle_allowances(typed: Settings, grant: Grant, resources: Resources) -> Iterator[str]:
+def _idle_allowances(typed: Settings, grant: Rights, resources: Resources) -> Iterator[str]:
     """A path that the worker may write needn't exist yet. One that it may only read is most likely misspelt."""
     writable = [prefix for prefix, operations in grant.items() if "write" in operations]
     for prefix, _, origin in typed.allowances:
-        if not any(paths.overlap(prefix, other) for other in writable):
+        if not is_brokered(prefix) and not any(paths.overlap(prefix, other) for other in writable):
             host_path = resources.view.host_path_of(prefix)
             if not os.path.lexists(host_path):
                 yield f"{origin}: {host_path} does not exist, so there is nothing to read yet; check the path"

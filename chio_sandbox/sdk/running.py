@@ -1,48 +1,106 @@
 """What `chio-run` does."""
 
 import os
+import socket
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
 
-from chio_sandbox.sdk import describe, summary
-from chio_sandbox.sdk.log_copy import LogCopy
+from msgspec.structs import replace
+
+from chio_sandbox.kernel.errors import ChioError, InputError
+from chio_sandbox.sdk import summary
 from chio_sandbox.sdk.resolve import resolve
 from chio_sandbox.store.state import StateFolder
-from chio_sandbox.supervisor.plan import make_plan
-from chio_sandbox.supervisor.streams import plan_streams
+from chio_sandbox.supervisor.outcome import Outcome
+from chio_sandbox.supervisor.plan import Plan, make_plan
+from chio_sandbox.supervisor.streams import StreamPlan, plan_streams
+
+if TYPE_CHECKING:
+    from chio_sandbox.supervisor.authority import Authority
+
+Say = Callable[[str], None]
 
 _REFUSED = 1
 
 
 class PreparedRun:
     def __init__(self, flags: Mapping[str, Any]) -> None:
+        if flags.get("fork") and flags.get("in_fork"):
+            raise InputError("--fork makes a new fork and --in-fork uses an existing one; keep one of them")
         self._flags = flags
         self._streams = plan_streams()
         self._state = StateFolder.from_environment(os.environ)
         self._resolved = resolve(flags, os.environ, self._state)
         self._plan = make_plan(self._resolved.spec, self._state, os.environ)
-        asked = flags.get("receipts")
-        self._copy = None if asked is None else LogCopy(asked, self._plan, self._state)
+        self._copy = None
+        if (asked := flags.get("receipts")) is not None:
+            from chio_sandbox.sdk.log_copy import LogCopy
+
+            self._copy = LogCopy(asked, self._plan, self._state)
         self.notices = self._resolved.notices
+        self.outcome: Outcome | None = None
 
     def plan_lines(self) -> Iterator[str]:
-        return describe.plan_lines(self._plan)
+        from chio_sandbox.sdk import describe
 
-    def run(self, say: Callable[[str], None]) -> int:
+        return describe.plan_lines(self._in_fork("a new one") if self._flags.get("fork") else self._plan)
+
+    def run(self, say: Say, on_launch: Callable[[Outcome], None] = lambda outcome: None) -> int:
         """Becomes the supervisor, and returns the exit status."""
-        from chio_sandbox.supervisor.run import supervise
-
         flags, copy = self._flags, self._copy
         if copy:
             copy.prepare()
-        outcome = supervise(self._plan, self._state, self._streams)
-        if ending := summary.ending(self._plan.spec, outcome):
-            say(ending)
-        fails = bool(flags.get("fail_on_deny") and outcome.tally.refused)
-        has_news = outcome.tally.refused or outcome.ended_by not in ("no_exec", "no_start", "failure")
+        with self._new_fork() if flags.get("fork") else nullcontext(self._plan) as plan:
+            self.outcome = outcome = supervised(plan, self._state, self._streams, say, on_launch)
+        fails = bool(flags.get("fail_on_deny") and outcome.refused)
+        has_news = outcome.refused or outcome.ended_by not in ("no_exec", "no_start", "failure", "refused")
         if fails or (has_news and not flags.get("quiet")):
-            for line in summary.lines(self._resolved, self._plan, outcome):
+            for line in summary.lines(self._resolved, plan, outcome):
                 say(line)
+        if (fork := plan.spec.fork) and not flags.get("quiet"):
+            say(f"the project is untouched, and the work is in fork {fork}: chioctl diff {fork}, then apply or discard")
         if copy:
             copy.write(outcome.log)
         return outcome.status or (_REFUSED if fails else 0)
+
+    @contextmanager
+    def _new_fork(self) -> Iterator[Plan]:
+        from chio_sandbox.store import forks
+
+        fork = forks.create(self._state, self._plan.spec.workspace)
+        try:
+            yield self._in_fork(fork.id)
+        except ChioError:  # nothing was launched, so it is empty
+            from chio_sandbox.sdk.forks import discard
+
+            discard(self._state, fork)
+            raise
+
+    def _in_fork(self, fork: str) -> Plan:
+        return replace(self._plan, spec=replace(self._plan.spec, fork=fork))
+
+
+def supervised(
+    plan: Plan, state: StateFolder, streams: StreamPlan, say: Say, on_launch: Callable[[Outcome], None]
+) -> Outcome:
+    from chio_sandbox.supervisor.run import Hooks, supervise
+
+    umask = os.umask(0o077)
+    os.umask(umask)
+
+    def serve_worker(authority: "Authority", connection: socket.socket) -> None:
+        from chio_sandbox.sdk.coordinating import serve
+
+        serve(authority, connection, umask)
+
+    hooks = Hooks(
+        say,
+        on_launch,
+        lambda asked: say(f"waiting for approval to {asked.summary}; answer with: chioctl approve {asked.id} [--deny]"),
+        serve_worker,
+    )
+    outcome = supervise(plan, state, streams, hooks)
+    if ending := summary.ending(plan.spec, outcome):
+        say(ending)
+    return outcome

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 from msgspec import Struct, field
 
+from chio_sandbox.brokers.models.routes import Route
+from chio_sandbox.brokers.tools.servers import ToolServer
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
-from chio_sandbox.sdk import text, units
+from chio_sandbox.kernel.profiles import TIERS, VERDICTS
+from chio_sandbox.sdk import allowances, text, units
 from chio_sandbox.store.state import checked_name
-from chio_sandbox.supervisor.spec import GUARD_NAMES, Rule
-
-OPERATIONS = ("read", "write")
-_UNBROKERED = {"/models": "model", "/tools": "tool", "/net": "network"}
+from chio_sandbox.supervisor.spec import GUARD_NAMES, HomeFile, Rule
 
 # Settings with one value. Of those that bound a run, the smaller value is the narrower.
 BOUNDS: dict[str, Callable[[Any], Any]] = {
@@ -28,8 +28,9 @@ BOUNDS: dict[str, Callable[[Any], Any]] = {
     "scratch": units.size,
     "log": units.size,
     "refusals": units.count,
+    "subworkers": lambda value: units.count(value, least=0),
 }
-_SINGLE = {**BOUNDS, "agent": checked_name, "home": checked_name}
+_SINGLE = {**BOUNDS, "agent": checked_name, "home": checked_name, "approval_timeout": units.duration}
 
 
 class HostPath(NamedTuple):
@@ -59,6 +60,16 @@ class Settings(Struct):
     guards_off: list[str] = field(default_factory=list)
     command: tuple[str, ...] = ()
     values: dict[str, Any] = field(default_factory=dict)
+    is_delegable: bool = False
+    needs_proof: bool = False
+    profile_names: list[str] = field(default_factory=list)
+    profiles: dict[str, frozenset[str]] = field(default_factory=dict)
+    gate: dict[str, str] = field(default_factory=dict)
+    people: dict[str, str] = field(default_factory=dict)  # a name, and that person's public key
+    private: dict[str, str] = field(default_factory=dict)  # a resource, and whose privacy it touches
+    routes: list[Route] = field(default_factory=list)
+    servers: dict[str, ToolServer] = field(default_factory=dict)
+    home_files: list[HomeFile] = field(default_factory=list)
 
     def set_value(self, name: str, value: object, origin: str) -> None:
         with blaming(origin):
@@ -66,8 +77,8 @@ class Settings(Struct):
 
     def declare(self, name: str, folder: str, origin: str) -> None:
         with blaming(origin):
-            name = resource_path(name, top="")
-            if paths.is_under(name, paths.WORKSPACE) or paths.is_under(name, "/host"):
+            name = allowances.resource_path(name, top="")
+            if paths.is_under_any(name, (paths.WORKSPACE, "/host", *allowances.BROKERED)):
                 raise InputError(f"{name} is reserved; give the resource another name")
             if name in self.resources:
                 raise InputError(f"{name} is declared twice; give each folder its own name")
@@ -75,10 +86,8 @@ class Settings(Struct):
 
     def allow(self, prefix: str, operations: Iterable[str], origin: str) -> None:
         with blaming(origin):
-            prefix = resource_path(prefix)
-            if "*" in prefix:
-                raise InputError("a grant takes whole folders or files, not patterns; name the folder")
-            self.allowances.append(Allowance(prefix, checked_operations(operations), origin))
+            prefix, checked = allowances.checked(prefix, operations)
+            self.allowances.append(Allowance(prefix, checked, origin))
             self.limits_workspace |= paths.is_under(prefix, paths.WORKSPACE)
 
     def set_variable(self, assignment: str, origin: str) -> None:
@@ -91,6 +100,16 @@ class Settings(Struct):
         if guard not in GUARD_NAMES:
             raise InputError(f"{origin}: unknown guard {guard!r}; {text.choices(guard, list(GUARD_NAMES))}")
         self.guards_off.append(guard)
+
+    def set_gate(self, tier: str, verdict: str, origin: str) -> None:
+        for word, known, kind in ((tier, TIERS, "tier"), (verdict, VERDICTS, "answer")):
+            if word not in known:
+                raise InputError(f"{origin}: unknown {kind} {word[:80]!r}; {text.choices(word, list(known))}")
+        self.gate[tier] = verdict
+
+    def use_profile(self, name: str, origin: str) -> None:
+        with blaming(origin):
+            self.profile_names.append(checked_name(name))
 
     def host_path(self, path: str, origin: str) -> HostPath:
         if not path:
@@ -120,6 +139,17 @@ def from_flags(flags: Mapping[str, Any], cwd: str, home: str) -> Settings:
         if not found or not operations.strip():
             raise InputError(f"--allow {item}: write it as PATH:OPERATIONS, such as /workspace/src:read,write")
         settings.allow(prefix, operations.split(","), f"--allow {item}")
+    for name, top in (("model", "/models"), ("tool", "/tools"), ("net", "/net")):
+        for item in flags.get(name, ()):
+            settings.allow(f"{top}/{item}", [allowances.BROKERED[top]], f"--{name} {item}")
+    for item in flags.get("gate", ()):
+        tier, found, verdict = item.partition("=")
+        if not found:
+            raise InputError(f"--gate {item}: write it as TIER=ANSWER, such as normal_change=ask")
+        settings.set_gate(tier.strip(), verdict.strip().lower(), f"--gate {item}")
+    if flags.get("profile") is not None:
+        settings.use_profile(flags["profile"], "--profile")
+    settings.is_delegable, settings.needs_proof = bool(flags.get("delegable")), bool(flags.get("require_proof"))
     for flag, name, granted in (("-r", "read", {"read"}), ("-w", "write", {"read", "write"})):
         settings.host_paths += [
             (settings.host_path(path, f"{flag} {path}"), frozenset(granted)) for path in flags.get(name, ())
@@ -130,28 +160,6 @@ def from_flags(flags: Mapping[str, Any], cwd: str, home: str) -> Settings:
     for guard in flags.get("no_guard", ()):
         settings.switch_off(guard, "--no-guard")
     return settings
-
-
-def resource_path(path: str, top: str = paths.WORKSPACE) -> str:
-    """`top` is where a relative path was most likely meant to start."""
-    normal = paths.normalise(path)
-    if normal is None or normal == "/":
-        example = (top + (paths.normalise(f"/{path}") or "")).rstrip("/") or "/data"
-        raise InputError(f"{path!r} is not a path in a resource; write it from the top, such as {example}")
-    if kind := missing_broker(normal):
-        raise InputError(f"this version has no {kind} broker, so {normal} can't be used; remove it")
-    return normal
-
-
-def missing_broker(path: str) -> str | None:
-    return next((kind for prefix, kind in _UNBROKERED.items() if paths.is_under(path, prefix)), None)
-
-
-def checked_operations(words: Iterable[str]) -> frozenset[str]:
-    operations = frozenset(word.strip().lower() for word in words)
-    for word in sorted(operations.difference(OPERATIONS)):
-        raise InputError(f"unknown operation {word!r}; files take read and write")
-    return operations
 
 
 @contextmanager

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
+from chio_sandbox.kernel import money
+from chio_sandbox.kernel.judge import ANOTHER_PLACE, PARENT_REVOKED, REVOKED
 from chio_sandbox.sdk import units
 from chio_sandbox.sdk.resolve import Resolved
-from chio_sandbox.sdk.text import plural, shown
+from chio_sandbox.sdk.text import plural, quoted, shown
 from chio_sandbox.supervisor.outcome import Outcome
 from chio_sandbox.supervisor.plan import Plan
 from chio_sandbox.supervisor.spec import GUARD_NAMES, RunSpec
@@ -26,10 +28,19 @@ def ending(spec: RunSpec, outcome: Outcome) -> str | None:
         case "no_exec":
             return f"{spec.command[0]}: can't be run ({outcome.detail}); check that it is an executable file"
         case "no_start":
-            return f"can't start in {spec.cwd} ({outcome.detail}); grant it, or run from the workspace's top"
+            folder = spec.start_in or spec.cwd
+            return f"can't start in {folder} ({outcome.detail}); grant it, or run from the workspace's top"
         case "timeout":
             also = f", or --pids: it had met its limit of {limits.pids}" if outcome.met_pids else ""
             return f"timed out after {units.show_duration(limits.timeout or 0)}; raise --timeout{also}"
+        case "expiry" if spec.token:
+            return f"{outcome.detail}; a signed lifetime can't be extended, so issue a new grant"
+        case "revocation" if outcome.detail in (REVOKED, PARENT_REVOKED):
+            return f"{outcome.detail}; issue a new grant to go on"
+        case "revocation":
+            return f"{outcome.detail}; see 'chioctl account {spec.agent}'"
+        case "refused":
+            return f"the launch was refused: {outcome.detail}; {_launch_cure(spec, outcome)}"
         case "expiry":
             return f"the grant expired after {units.show_duration(spec.expires)}; raise --expires"
         case "memory":
@@ -52,16 +63,49 @@ def lines(resolved: Resolved, plan: Plan, outcome: Outcome) -> Iterator[str]:
     tally = outcome.tally
     refused = f"{tally.refused:,} refused" if tally.refused else "none refused"
     yield f"{plural(tally.allowed, 'call')} allowed, {refused} (run {outcome.run})"
+    for run in outcome.subworkers[:_MAX_SHOWN]:
+        counts = f"{plural(run.allowed, 'call')} allowed, {run.refused or 'none'} refused"
+        yield f"sub-worker {shown(run.agent)}: {counts} (run {run.id})"
+    if len(outcome.subworkers) > _MAX_SHOWN:
+        yield f"and {plural(len(outcome.subworkers) - _MAX_SHOWN, 'more sub-worker')}"
+    if plan.spec.routes:
+        yield _spending(plan.spec, outcome)
+    if not tally.refusals:
+        return
     from chio_sandbox.sdk.cures import Cures  # it loads the broker, which --plan and bad input don't need
 
     cures, refusals = Cures(resolved, plan), list(tally.refusals.values())
     for refusal in refusals[:_MAX_SHOWN]:
-        what = f"{'write' if refusal.writes else 'read'} {shown(refusal.path)}" if refusal.path else "further calls"
+        unnamed = "a sub-worker" if refusal.operation == "delegate" else "further calls"
+        what = f"{refusal.operation} {shown(refusal.path)}" if refusal.path else unnamed
         times = f" ({refusal.count:,} times)" if refusal.count > 1 else ""
         by = f"{refusal.guard} guard: " if refusal.guard in GUARD_NAMES else ""
-        yield f"refused {what}{times}: {by}{shown(refusal.reason)}; {cures.of(refusal)}"
+        yield "; ".join(filter(None, (f"refused {what}{times}: {by}{shown(refusal.reason)}", cures.of(refusal))))
     if len(refusals) > _MAX_SHOWN:
         yield f"see the rest with: chioctl receipts --run {outcome.run} --outcome deny"
+
+
+def _spending(spec: RunSpec, outcome: Outcome) -> str:
+    of_budget = "" if spec.budget_cents is None else f" of {units.show_money(spec.budget_cents)}"
+    ran_out = any(refusal.term == "budget" for refusal in outcome.tally.refusals.values())
+    ending = ": the budget ran out" + (", which ended the run" if outcome.status else "") if ran_out else ""
+    return f"spent USD {money.as_text(outcome.spent)}{of_budget}{ending}"
+
+
+def _launch_cure(spec: RunSpec, outcome: Outcome) -> str:
+    match outcome.term:
+        case "scope" if outcome.detail == ANOTHER_PLACE:
+            return f"'chioctl grants {outcome.grant_id}' shows where it holds"
+        case "subject":
+            return f"{spec.agent} needs a grant of its own, from 'chioctl grant' or 'chioctl delegate'"
+        case "host scope":
+            return f"permit with: chioctl account {spec.agent} --host {quoted(spec.workspace)}"
+        case "profile":
+            known = f" (there is {', '.join(spec.profiles)})" if spec.profiles else ""
+            return f"define it under [profiles] in trusted settings, or correct its name{known}"
+        case "token":
+            return "use a grant that this state folder issued, exactly as it was issued"
+    return "check the clock, then run 'chioctl doctor'"
 
 
 def _is_on_host(command: str) -> bool:

@@ -32,3 +32,9 @@ def strings(value: object, origin: str) -> list[str]:
     if not isinstance(value, list) or len(value) > MAX_ENTRIES:
         raise InputError(f'{origin}: expected a list in square brackets, such as ["a", "b"], of at most {MAX_ENTRIES}')
     return [string(item, origin) for item in value]
+
+
+def boolean(value: object, origin: str) -> bool:
+    if not isinstance(value, bool):
+        raise InputError(f"{origin}: expected true or false, without quotes")
+    return value

@@ -1,9 +1,10 @@
-"""Grants, runs, call counts and trusted files, in SQLite. No SQL leaves this module."""
+"""The SQLite file: its schema, its settings and trusted files, and its runs. No SQL leaves this package."""
 
 import fcntl
 import os
 import sqlite3
-from collections.abc import Iterable, Iterator, Mapping
+import threading
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -23,8 +24,34 @@ _MIGRATIONS = (
                grant_id TEXT NOT NULL REFERENCES grants, started_at INTEGER NOT NULL,
                receipts INTEGER, head TEXT)""",
     ),
+    (
+        *(
+            f"ALTER TABLE grants ADD COLUMN {column}"
+            for column in (
+                "parent TEXT",
+                "share INTEGER",
+                "expires_at INTEGER",
+                "revoked_at INTEGER",
+                "revoked_by TEXT",
+            )
+        ),
+        "CREATE INDEX children ON grants (parent) WHERE parent IS NOT NULL",
+        *(
+            f"ALTER TABLE runs ADD COLUMN {column}"
+            for column in ("computer BLOB", "fork TEXT", "parent TEXT", "pid INTEGER", "command TEXT")
+        ),
+        *(f"ALTER TABLE runs ADD COLUMN {name} INTEGER NOT NULL DEFAULT 0" for name in ("allowed", "refused", "spent")),
+        "CREATE TABLE holds (counter TEXT, run TEXT, id TEXT, PRIMARY KEY (counter, run, id)) WITHOUT ROWID",
+        "CREATE TABLE nonces (nonce TEXT PRIMARY KEY, until INTEGER NOT NULL) WITHOUT ROWID",
+        """CREATE TABLE accounts (
+               public_key TEXT PRIMARY KEY, name TEXT NOT NULL, role TEXT NOT NULL, hosts TEXT, profile TEXT)""",
+        "CREATE TABLE consents (id TEXT PRIMARY KEY, agent TEXT NOT NULL, consent TEXT NOT NULL, withdrawn_at INTEGER)",
+        """CREATE TABLE questions (
+               id TEXT PRIMARY KEY, run TEXT NOT NULL, summary TEXT NOT NULL, tier TEXT NOT NULL,
+               preview TEXT NOT NULL, deadline REAL NOT NULL, allows INTEGER, answered_by TEXT)""",
+    ),
 )
-_SMALLEST_PAGE = 512
+_PAGE = 4096
 
 
 class RunRecord(NamedTuple):
@@ -32,6 +59,23 @@ class RunRecord(NamedTuple):
     agent: str
     receipts: int | None  # these two are None until the run has sealed its log
     head: str | None
+
+
+class RunStatus(NamedTuple):
+    """What a run started as, and how far it has come."""
+
+    id: str
+    agent: str
+    grant_id: str
+    started_at: int
+    computer: str | None = None
+    fork: str | None = None
+    parent: str | None = None  # the coordinator's run, for a sub-worker
+    pid: int | None = None
+    command: str | None = None
+    allowed: int = 0
+    refused: int = 0
+    spent: int = 0  # nano-dollars
 
 
 class Past(NamedTuple):
@@ -44,7 +88,8 @@ class Past(NamedTuple):
 class Database:
     def __init__(self, path: str, *, was_used: bool = False) -> None:
         """`was_used` says that an empty file is one that lost its content, not one that never had any."""
-        self._path = path
+        self.path = path
+        self._lock = threading.RLock()
         with self._explained():
             # SQLite does not wait its turn when several processes switch a new file to WAL mode.
             folder = os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY)
@@ -54,7 +99,7 @@ class Database:
                     self._check_size(was_used)
                 else:
                     os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
-                self._db = sqlite3.connect(path, timeout=30, isolation_level=None)
+                self._db = sqlite3.connect(path, timeout=30, isolation_level=None, check_same_thread=False)
                 try:
                     self._migrate()
                 except BaseException:
@@ -67,100 +112,117 @@ class Database:
         self._db.close()
 
     def setting(self, name: str) -> str | None:
-        value: str | None = self._one("SELECT value FROM settings WHERE name = ?", name)
+        value: str | None = self.one("SELECT value FROM settings WHERE name = ?", name)
         return value
 
     def set_once(self, name: str, value: str) -> None:
-        self._run("INSERT OR IGNORE INTO settings VALUES (?, ?)", name, value)
-
-    def used(self, counter: str) -> int:
-        return self._one("SELECT used FROM counts WHERE counter = ?", counter) or 0
-
-    def take(self, caps: Mapping[str, int]) -> bool:
-        with self._transaction():
-            if any(self.used(counter) >= cap for counter, cap in caps.items()):
-                return False
-            for counter in caps:
-                self._run(
-                    "INSERT INTO counts VALUES (?, 1) ON CONFLICT (counter) DO UPDATE SET used = used + 1", counter
-                )
-        return True
+        self.rows("INSERT OR IGNORE INTO settings VALUES (?, ?)", name, value)
 
     def trusted_hash(self, path: str) -> str | None:
-        digest: str | None = self._one("SELECT sha256 FROM trusted_files WHERE path = ?", os.fsencode(path))
+        digest: str | None = self.one("SELECT sha256 FROM trusted_files WHERE path = ?", os.fsencode(path))
         return digest
 
     def trust(self, path: str, digest: str) -> None:
-        self._run("INSERT OR REPLACE INTO trusted_files VALUES (?, ?)", os.fsencode(path), digest)
+        self.rows("INSERT OR REPLACE INTO trusted_files VALUES (?, ?)", os.fsencode(path), digest)
 
     def distrust(self, path: str) -> None:
-        self._run("DELETE FROM trusted_files WHERE path = ?", os.fsencode(path))
+        self.rows("DELETE FROM trusted_files WHERE path = ?", os.fsencode(path))
 
     def note_places(self, workspace: str, writable: Iterable[str]) -> None:
-        self._run("INSERT OR IGNORE INTO workspaces VALUES (?)", os.fsencode(workspace))
+        self.rows("INSERT OR IGNORE INTO workspaces VALUES (?)", os.fsencode(workspace))
         for path in writable:
-            self._run("INSERT OR IGNORE INTO writable_paths VALUES (?)", os.fsencode(path))
+            self.rows("INSERT OR IGNORE INTO writable_paths VALUES (?)", os.fsencode(path))
 
     def past(self) -> Past:
-        tables = (self._run(f"SELECT path FROM {table}") for table in ("workspaces", "writable_paths"))
+        tables = (self.rows(f"SELECT path FROM {table}") for table in ("workspaces", "writable_paths"))
         return Past(*(frozenset(os.fsdecode(path) for (path,) in rows) for rows in tables))
 
-    def begin_run(self, run: str, agent: str, grant_id: str, token: str, now: int) -> None:
-        with self._transaction():
-            self._run("INSERT OR IGNORE INTO grants VALUES (?, ?)", grant_id, token)
-            self._run(
-                "INSERT INTO runs (id, agent, grant_id, started_at) VALUES (?, ?, ?, ?)",
-                run,
-                agent,
-                grant_id,
-                now,
-            )
+    def begin_run(self, run: RunStatus) -> None:
+        stored = {**run._asdict(), "computer": run.computer and os.fsencode(run.computer)}
+        self.rows(f"INSERT INTO runs ({', '.join(stored)}) VALUES ({', '.join('?' * len(stored))})", *stored.values())
+
+    def note_progress(self, run: str, allowed: int, refused: int, spent: int) -> None:
+        self.rows("UPDATE runs SET allowed = ?, refused = ?, spent = ? WHERE id = ?", allowed, refused, spent, run)
 
     def finish_run(self, run: str, receipts: int, head: str | None) -> None:
-        self._run("UPDATE runs SET receipts = ?, head = ? WHERE id = ?", receipts, head, run)
+        self.rows("UPDATE runs SET receipts = ?, head = ? WHERE id = ?", receipts, head, run)
 
     def runs(self) -> list[RunRecord]:
         """Oldest first."""
-        return [RunRecord(*row) for row in self._run("SELECT id, agent, receipts, head FROM runs ORDER BY number")]
+        return [RunRecord(*row) for row in self.rows("SELECT id, agent, receipts, head FROM runs ORDER BY number")]
+
+    def status_of(self, run: str) -> RunStatus | None:
+        return next(iter(self._statuses("id = ?", run)), None)
+
+    def unsealed_runs(self) -> list[RunStatus]:
+        """Those that are live, and those that were interrupted."""
+        return self._statuses("receipts IS NULL")
+
+    def runs_on(self, computer: str) -> list[RunStatus]:
+        return self._statuses("computer = ?", os.fsencode(computer))
+
+    def runs_under(self, grant_id: str) -> list[RunStatus]:
+        return self._statuses("grant_id = ?", grant_id)
+
+    def subworkers_of(self, run: str) -> list[RunStatus]:
+        return self._statuses("parent = ?", run)
+
+    def _statuses(self, condition: str, *values: object) -> list[RunStatus]:
+        rows = self.rows(f"SELECT {', '.join(RunStatus._fields)} FROM runs WHERE {condition} ORDER BY number", *values)
+        return [run._replace(computer=run.computer and os.fsdecode(run.computer)) for run in map(RunStatus._make, rows)]
 
     def check_integrity(self) -> None:
-        if (result := self._one("PRAGMA quick_check(1)")) != "ok":
+        if (result := self.one("PRAGMA quick_check(1)")) != "ok":
             raise self._damaged(result)
 
     def _check_size(self, was_used: bool) -> None:
         # SQLite would take the shortest stumps for a new database, and read zeros for the rest of a cut page.
-        size = os.stat(self._path).st_size
-        if os.path.isfile(self._path) and (size % _SMALLEST_PAGE or (was_used and not size)):
+        size = os.stat(self.path).st_size
+        if os.path.isfile(self.path) and (size % _PAGE or (was_used and not size)):
             raise self._damaged("it was cut short, or is no database")
 
     def _migrate(self) -> None:
-        version = self._one("PRAGMA user_version")
+        version = self.one("PRAGMA user_version")
         if version > len(_MIGRATIONS):
-            raise StateError(f"{self._path}: made by a newer chio-sandbox (version {version}); upgrade this one")
-        if version < 0 or (version == 0 and self._one("SELECT count(*) FROM sqlite_master")):
+            raise StateError(f"{self.path}: made by a newer chio-sandbox (version {version}); upgrade this one")
+        if version < 0 or (version == 0 and self.one("SELECT count(*) FROM sqlite_master")):
             raise self._damaged("its tables are not chio-sandbox's")
-        self._run("PRAGMA synchronous = NORMAL")
+        self.rows("PRAGMA synchronous = NORMAL")
         if version < len(_MIGRATIONS):
-            self._run("PRAGMA journal_mode = WAL")
-            with self._transaction():
+            self.rows(f"PRAGMA page_size = {_PAGE}")
+            self.rows("PRAGMA journal_mode = WAL")
+            with self.transaction():
                 for statements in _MIGRATIONS[version:]:
                     for statement in statements:
-                        self._run(statement)
-                self._run(f"PRAGMA user_version = {len(_MIGRATIONS)}")
+                        self.rows(statement)
+                self.rows(f"PRAGMA user_version = {len(_MIGRATIONS)}")
 
-    def _run(self, sql: str, *values: object) -> list[Any]:
-        with self._explained():
+    def rows(self, sql: str, *values: object) -> list[Any]:
+        with self._lock, self._explained():
             return self._db.execute(sql, values).fetchall()
 
-    def _one(self, sql: str, *values: object) -> Any:
-        rows = self._run(sql, *values)
+    def changed(self, sql: str, *values: object) -> bool:
+        with self._lock, self._explained():
+            return self._db.execute(sql, values).rowcount > 0
+
+    def one(self, sql: str, *values: object) -> Any:
+        rows = self.rows(sql, *values)
         return rows[0][0] if rows else None
 
     @contextmanager
-    def _transaction(self) -> Iterator[None]:
-        self._run("BEGIN IMMEDIATE")
-        with self._explained(), self._db:
-            yield
+    def transaction(self) -> Iterator[None]:
+        """One inside another is part of it."""
+        with self._lock:
+            if self._db.in_transaction:
+                yield
+                return
+            self.rows("BEGIN IMMEDIATE")
+            try:
+                yield
+                self.rows("COMMIT")
+            finally:
+                if self._db.in_transaction:
+                    self.rows("ROLLBACK")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -173,12 +235,12 @@ class Database:
             if code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR):
                 raise self._damaged(error) from None
             raise StateError(
-                f"{self._path}: can't use the database ({_brief(error)}); check its permissions and the free disk space"
+                f"{self.path}: can't use the database ({_brief(error)}); check its permissions and the free disk space"
             ) from None
 
     def _damaged(self, detail: object) -> StateError:
         return StateError(
-            f"{self._path}: the database is damaged ({_brief(detail)}); restore it, or move it aside to start a new "
+            f"{self.path}: the database is damaged ({_brief(detail)}); restore it, or move it aside to start a new "
             "one (keys and receipt logs are separate files)"
         )
 

@@ -16,6 +16,7 @@ class StateFolder:
         self.path = os.path.realpath(path)
         self.database = f"{self.path}/state.db"
         self.kernel_key = f"{self.path}/keys/kernel.json"
+        self.changes = f"{self.path}/changes"
         self.logs = f"{self.path}/runs"
 
     @classmethod

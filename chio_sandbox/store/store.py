@@ -1,11 +1,13 @@
 """An open state folder."""
 
 import os
+from collections.abc import Callable
 from types import TracebackType
 from typing import TYPE_CHECKING, Self
 
 from chio_sandbox.kernel.errors import StateError
 from chio_sandbox.store.database import Database
+from chio_sandbox.store.registry import Registry
 from chio_sandbox.store.state import StateFolder
 
 if TYPE_CHECKING:
@@ -17,26 +19,45 @@ class Store:
         folder.create()
         self.folder = folder
         self.database = Database(folder.database, was_used=os.path.lexists(folder.kernel_key))
+        self._signers: dict[str, Signer] = {}
+        self.registry = Registry(self.database, folder.changes)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, trace: TracebackType | None) -> None:
+        self.registry.close()
         self.database.close()
 
     def kernel_signer(self) -> "Signer":
         """A key is made only for a new store: a fresh one would silently disown every earlier receipt."""
-        return self._pinned_signer("kernel_key", self.folder.kernel_key, must_exist=self.folder.has_logs())
+        return self._pinned_signer("kernel_key", self.folder.kernel_key, must_exist=self.folder.has_logs)
 
     def agent_signer(self, agent: str) -> "Signer":
         """An agent keeps its key, since grants and receipts know it by nothing else."""
-        return self._pinned_signer(f"agent_key:{agent}", self.folder.agent_key(agent), must_exist=False)
+        return self._pinned_signer(f"agent_key:{agent}", self.folder.agent_key(agent), must_exist=lambda: False)
 
-    def _pinned_signer(self, setting: str, path: str, *, must_exist: bool) -> "Signer":
+    def agents(self) -> dict[str, str]:
+        """The name of each agent that has a key here, by that key."""
+        rows = self.database.rows("SELECT value, name FROM settings WHERE name GLOB 'agent_key:*' ORDER BY name")
+        return {key: name.removeprefix("agent_key:") for key, name in rows}
+
+    def is_live(self, run: str) -> bool:
+        from chio_sandbox.store.logs import is_being_written
+
+        try:
+            with open(self.folder.log(run), "rb") as log:
+                return is_being_written(log)
+        except FileNotFoundError:
+            return False
+
+    def _pinned_signer(self, setting: str, path: str, *, must_exist: Callable[[], bool]) -> "Signer":
         from chio_sandbox.store import keys
 
+        if setting in self._signers:
+            return self._signers[setting]
         known = self.database.setting(setting)
-        signer = (keys.load if known or must_exist else keys.load_or_create)(path)
+        signer = (keys.load if known or must_exist() else keys.load_or_create)(path)
         if known is None:
             self.database.set_once(setting, signer.public_key)
         elif known != signer.public_key:
@@ -44,4 +65,5 @@ class Store:
                 f"{path}: not the key that this folder's receipts name; "
                 "restore the original, or set CHIO_HOME to a new folder"
             )
+        self._signers[setting] = signer
         return signer

@@ -3,73 +3,77 @@
 import math
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 from msgspec.structs import asdict
 
-from chio_sandbox.kernel import paths, tokens
-from chio_sandbox.kernel.admission import Kernel, Policy
+from chio_sandbox.kernel import paths, proofs
+from chio_sandbox.kernel.admission import Kernel
 from chio_sandbox.kernel.calls import Call, Files
 from chio_sandbox.kernel.canonical import Json, canonical, sha256_hex
 from chio_sandbox.kernel.chain import Recorder
+from chio_sandbox.kernel.errors import DelegationError
+from chio_sandbox.kernel.issuing import Terms
+from chio_sandbox.store.database import RunStatus
+from chio_sandbox.store.desk import Desk, Question
+from chio_sandbox.store.ledger import Ledger
 from chio_sandbox.store.logs import LogWriter
 from chio_sandbox.store.store import Store
-from chio_sandbox.supervisor import policy
+from chio_sandbox.supervisor import grants, policy
 from chio_sandbox.supervisor.plan import Plan
+from chio_sandbox.supervisor.spec import RunSpec
 from chio_sandbox.supervisor.tally import Tally
+
+_MAX_LISTED_COMMAND = 200
 
 
 class Authority:
-    def __init__(self, plan: Plan, store: Store, run: str, files: Files, tally: Tally) -> None:
+    def __init__(
+        self, plan: Plan, store: Store, run: str, files: Files, tally: Tally, on_asking: Callable[[Question], None]
+    ) -> None:
         spec = plan.spec
-        self._plan = plan
-        self._store = store
-        self._run = run
-        signer = store.kernel_signer()
-        agent_key = store.agent_signer(spec.agent).public_key
+        self.plan = plan
+        self.store = store
+        self.run = run
+        self._tally = tally
+        self._progress = (0, 0, 0)
+        self._policy = _policy_record(spec)
         guards = policy.build_guards(plan)
-        now = int(time.time())
-        self._token = tokens.issue_root(
-            signer,
-            token_id=f"cap-{_uuid7()}",
-            subject=agent_key,
-            files=spec.grant,
-            issued_at=now,
-            expires_at=now + math.ceil(spec.expires),
-            max_calls=spec.max_calls,
-        )
-        self._policy = _wire(
-            {
-                "guards": list(spec.guards),
-                "rules": [{"name": r.name, "deny": sorted(r.deny), "paths": list(r.paths)} for r in spec.rules],
-                "resources": [{"name": resource.name, "host": resource.host} for resource in spec.resources],
-            }
-        )
+        self._token = grants.root_for(store, spec) if spec.token is None else spec.token
+        ledger = Ledger(store, run)
         writable = [plan.view.host_path_of(path) for path, ops in spec.grant.items() if "write" in ops]
-        store.database.note_places(spec.workspace, writable)
-        store.database.begin_run(run, spec.agent, self._token["id"], canonical(self._token).decode(), now)
+        with store.database.transaction():
+            if spec.token is None:
+                store.registry.register(self._token)
+            judge = grants.judge(store, spec, self._token, ledger, files, guards, [*policy.workspace_parents(plan)])
+            store.database.note_places(spec.workspace, writable)
+            command = paths.to_wire(" ".join(spec.command)[:_MAX_LISTED_COMMAND])
+            where = spec.workspace, spec.fork, spec.parent_run, os.getpid(), command
+            store.database.begin_run(RunStatus(run, spec.agent, judge.token.id, int(time.time()), *where))
         self.log = LogWriter(store.folder.log(run))
-        self._recorder = Recorder(
-            signer,
+        self.recorder = Recorder(
+            store.kernel_signer(),
             self.log.append,
+            journal=self.log.journal,
             run=run,
             agent=spec.agent,
             policy_hash=sha256_hex(canonical(self._policy)),
         )
+        agent = store.agent_signer(spec.agent)
         self.kernel = Kernel(
-            self._token,
-            agent_key,
-            Policy([signer.public_key], guards, policy.workspace_parents(plan)),
-            files=files,
-            ledger=store.database,
-            recorder=self._recorder,
+            judge,
+            ledger=ledger,
+            desk=Desk(store, run, on_asking),
+            recorder=self.recorder,
             clock=time.time,
+            prove=lambda call: proofs.make(agent, judge.token.id, call, os.urandom(16).hex(), int(time.time())),
             on_decision=tally.note,
         )
 
     def admit_launch(self, memory_limiter: str) -> None:
         """The launch receipt holds the grant and the policy, so that a log can be understood on its own."""
-        plan, spec = self._plan, self._plan.spec
+        plan, spec = self.plan, self.plan.spec
         limits = {**asdict(spec.limits), "budget_cents": spec.budget_cents}
         if timeout := limits.pop("timeout"):
             limits["timeout_ms"] = math.ceil(timeout * 1000)
@@ -79,35 +83,71 @@ class Authority:
             "command": list(spec.command),
             "cwd": spec.cwd,
             "runtime": sorted((*plan.runtime.folders, *plan.runtime.files)),
-            "variables": sorted(plan.variables),
+            "variables": sorted(plan.all_variables),
             "limits": {name: value for name, value in limits.items() if value is not None},
             **({"home": spec.home} if spec.home else {}),
+            **({"parent_run": spec.parent_run} if spec.parent_run else {}),
         }
-        self.kernel.admit(
-            Call("process", "launch", {**_wire(parameters), "grant": self._token, "policy": self._policy})
-        )
+        stated = {"place": grants.launch_place(spec), "grant": self._token, "policy": self._policy}
+        self.kernel.admit(Call("process", "launch", {**_wire(parameters), **stated}))
+
+    def delegate(self, asked: Json, terms: Callable[[], Terms]) -> Json:
+        """A child of this run's grant. Raises Refused, with a receipt, if it or `terms` asks for too much."""
+        kernel = self.kernel
+        with kernel.lock, self.store.database.transaction():
+            try:
+                child = grants.child_of(self.store, kernel.judge.lineage, terms())
+            except DelegationError as error:
+                kernel.admit(Call("process", "delegate", _wire(asked), defect=str(error)))
+                raise
+            kernel.admit(Call("process", "delegate", {**_wire(asked), "child": child["id"]}))
+            self.store.registry.register(child)
+        return child
+
+    def keep_up(self) -> None:
+        """Learn of revocations even if whoever made one died before announcing it, and say how far the run is."""
+        self.kernel.refresh()
+        self._note_progress()
 
     def close(self, status: int, ended_by: str) -> None:
         try:
             self.kernel.close({"status": status, "ended_by": ended_by})
             self.log.sync()
-            self._store.database.finish_run(self._run, self._recorder.chain.receipts, self._recorder.chain.head)
+            with self.store.database.transaction():
+                self._note_progress()
+                self.store.database.finish_run(self.run, self.recorder.chain.receipts, self.recorder.chain.head)
         finally:
             self.log.close()
+
+    def _note_progress(self) -> None:
+        progress = (self._tally.allowed, self._tally.refused, self.kernel.spent)
+        if progress != self._progress:
+            self._progress = progress
+            self.store.database.note_progress(self.run, *progress)
+
+
+def _policy_record(spec: RunSpec) -> Json:
+    always = {
+        "guards": list(spec.guards),
+        "rules": [{"name": rule.name, "deny": sorted(rule.deny), "paths": list(rule.paths)} for rule in spec.rules],
+        "resources": [{"name": resource.name, "host": resource.host} for resource in spec.resources],
+    }
+    if_any = {
+        "profile": list(spec.profile_names),
+        "profiles": {name: sorted(tools) for name, tools in spec.profiles.items()},
+        "gate": dict(spec.gate),
+        "tiers": {name: server.tiers for name, server in spec.servers.items() if server.tiers},
+        "private": [privacy._asdict() for privacy in spec.private],
+    }
+    return _wire(always | {name: value for name, value in if_any.items() if value})
 
 
 def _wire(value: Json) -> Json:
     def convert(item: Any) -> Any:
         if isinstance(item, dict):
-            return {name: convert(member) for name, member in item.items()}
+            return {paths.to_wire(name): convert(member) for name, member in item.items()}
         if isinstance(item, list):
             return [convert(member) for member in item]
         return paths.to_wire(item) if isinstance(item, str) else item
 
     return {name: convert(member) for name, member in value.items()}
-
-
-def _uuid7() -> str:
-    random = os.urandom(10).hex()
-    millis = f"{time.time_ns() // 10**6:012x}"
-    return f"{millis[:8]}-{millis[8:]}-7{random[:3]}-{'89ab'[int(random[3], 16) % 4]}{random[4:7]}-{random[7:19]}"

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 _MAX_BYTES = 1 << 16
-_MAX_DESCRIPTORS = 8
+_MAX_DESCRIPTORS = 253  # the most that Linux passes at once
 
 
 class Message(NamedTuple):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 HOME = "/home/chio-worker"
 HOSTNAME = "chio-sandbox"
+CONTROL_FOLDER = "/run/chio"
 
 # None of these has a reason to hold a credential.
 _PASSED_ON = """
@@ -41,7 +42,7 @@ def variables(environ: Mapping[str, str], who: Identity, cwd: str, is_visible: C
     shell = environ.get("SHELL", "")
     return {
         **{name: environ[name] for name in _PASSED_ON if name in environ},
-        "PATH": ":".join(dict.fromkeys(folders)) or _FALLBACK_PATH,
+        "PATH": f"{CONTROL_FOLDER}/bin:{':'.join(dict.fromkeys(folders)) or _FALLBACK_PATH}",
         "HOME": HOME,
         "PWD": cwd,
         "USER": who.user,

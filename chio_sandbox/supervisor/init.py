@@ -12,7 +12,7 @@ import time
 from contextlib import suppress
 
 from chio_sandbox.linux import landlock, process, seccomp
-from chio_sandbox.supervisor import diagnosis, lending, streams, worker_root
+from chio_sandbox.supervisor import diagnosis, lending, listeners, streams, worker_root
 from chio_sandbox.supervisor.channel import Channel, step
 from chio_sandbox.supervisor.environment import HOSTNAME
 from chio_sandbox.supervisor.plan import Plan
@@ -29,7 +29,7 @@ class Init:
     def __init__(self, plan: Plan, stream_plan: StreamPlan, run: str, channel: Channel) -> None:
         self._plan = plan
         self._stream_plan = stream_plan
-        self._variables = {**plan.variables, "CHIO_RUN": run}
+        self._variables = {**plan.all_variables, "CHIO_RUN": run}
         self._channel = channel
         self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
 
@@ -52,6 +52,7 @@ class Init:
             socket.sethostname(HOSTNAME)
             process.bring_up_loopback()
         worker_root.build(self._plan, self._channel, lent)
+        listeners.open_all(self._plan.ports, self._channel)
         with step("drop capabilities"):
             process.forbid_inspection()  # our memory holds the caller's environment
             process.drop_capabilities(keep=process.WAKE_ALARM)
@@ -93,9 +94,10 @@ class Init:
             landlock.restrict(worker_root.landlock_rights(plan))
         with step("apply the system call filter"):
             seccomp.install()  # last, as it forbids much of the above
-        worker_root.link_into_home(plan)
+        with step("write the runner's files into HOME"):
+            worker_root.furnish_home(plan)
         try:
-            os.chdir(plan.spec.cwd)
+            os.chdir(plan.spec.start_in or plan.spec.cwd)
         except OSError as error:
             self._channel.send("no_start", code=error.errno)
             os._exit(125)

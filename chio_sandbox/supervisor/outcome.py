@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct, field
 
+from chio_sandbox.store.database import RunStatus
 from chio_sandbox.supervisor.tally import Tally
 
 Ending = Literal[
@@ -13,6 +14,8 @@ Ending = Literal[
     "no_start",
     "timeout",
     "expiry",
+    "revocation",
+    "refused",
     "memory",
     "pids",
     "refusals",
@@ -24,6 +27,8 @@ TIMED_OUT, SANDBOX_FAILED, KILLED = 124, 125, 137
 STATUS_OF: dict[Ending, int] = {
     "timeout": TIMED_OUT,
     "expiry": TIMED_OUT,
+    "revocation": TIMED_OUT,
+    "refused": SANDBOX_FAILED,
     "memory": KILLED,
     "pids": KILLED,
     "refusals": KILLED,
@@ -31,6 +36,8 @@ STATUS_OF: dict[Ending, int] = {
     "no_start": SANDBOX_FAILED,
     "failure": SANDBOX_FAILED,
 }
+# The terms of admission whose failure ends a run that is under way.
+ENDING_OF: dict[str, Ending] = {"time": "expiry", "revocation": "revocation", "host scope": "revocation"}
 
 
 class Outcome(Struct):
@@ -41,7 +48,15 @@ class Outcome(Struct):
     detail: str = ""
     memory_limiter: str = "watchdog"
     met_pids: bool = False
+    grant_id: str = ""
+    term: str = ""  # the term of admission that refused the launch, or ended the run
+    spent: int = 0  # nano-dollars, by this run and its sub-workers
+    subworkers: list[RunStatus] = field(default_factory=list)
     tally: Tally = field(default_factory=Tally)
+
+    @property
+    def refused(self) -> int:
+        return self.tally.refused + sum(run.refused for run in self.subworkers)
 
     def fail(self, detail: str) -> None:
         """The first failure is the one to report."""

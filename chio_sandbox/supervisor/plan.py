@@ -5,13 +5,15 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
+import chio_sandbox
 from chio_sandbox.brokers.files.view import Entry, Resource, View
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
+from chio_sandbox.kernel.rights import DELEGATE
 from chio_sandbox.linux.mounts import host_mounts
 from chio_sandbox.store.state import StateFolder, home_folder, usual_folder
-from chio_sandbox.supervisor import environment, runtime, toolchains
-from chio_sandbox.supervisor.environment import HOME, Identity
+from chio_sandbox.supervisor import control, environment, listeners, runtime, toolchains
+from chio_sandbox.supervisor.environment import CONTROL_FOLDER, HOME, Identity
 from chio_sandbox.supervisor.links import trace
 from chio_sandbox.supervisor.runtime import Runtime
 from chio_sandbox.supervisor.spec import RunSpec
@@ -21,7 +23,7 @@ DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom",
 SPECIAL_FOLDERS = ("/proc", "/sys", "/dev")
 
 _CURATED = ("/etc", "/run", *SPECIAL_FOLDERS)
-_EMPTY = ("/dev/pts", "/dev/mqueue", "/opt")
+_EMPTY = ("/dev/pts", "/dev/mqueue", "/opt", CONTROL_FOLDER)
 _LINKS = {
     "/dev/fd": "/proc/self/fd",
     "/dev/stdin": "/proc/self/fd/0",
@@ -58,9 +60,18 @@ class Plan(Struct, frozen=True):
     scratch: tuple[str, ...]
     kept_home: str | None
     home_links: dict[str, str]
-    variables: dict[str, str]
+    variables: dict[str, str]  # those that neither a broker nor the user's settings give
     hidden: tuple[str, ...]  # host paths that no worker may see, whatever its grant
     host_home: str
+    control_files: dict[str, bytes]
+
+    @property
+    def ports(self) -> list[tuple[str, int]]:
+        return listeners.ports(self.spec)
+
+    @property
+    def all_variables(self) -> dict[str, str]:
+        return listeners.with_variables(self.variables, self.spec)
 
 
 def make_plan(spec: RunSpec, state: StateFolder, environ: Mapping[str, str]) -> Plan:
@@ -80,11 +91,13 @@ def make_plan(spec: RunSpec, state: StateFolder, environ: Mapping[str, str]) -> 
     view = View(list(spec.resources))
     shown = _placements(spec, view)
     scratch = tuple(path for path in SCRATCH if path not in shown)
-    made_up = environment.etc_files(who)
+    made_up = {**environment.etc_files(who), **listeners.files(spec)}
     hosts = [resource.host for resource in spec.resources]
     tools = toolchains.detect(spec, environ, home)
+    # A coordinator may start chio-run by its host path, and an editable install keeps its code elsewhere.
+    own = chio_sandbox.__path__ if any(DELEGATE in operations for operations in spec.grant.values()) else []
     mounted = runtime.assemble(
-        [*runtime.system_paths(), *filter(_is_mountable, tools.paths), *spec.runtime],
+        [*runtime.system_paths(), *filter(_is_mountable, (*tools.paths, *own)), *spec.runtime],
         hidden={*hidden, *hosts, *spec.settings_files, *made_up, *_LINKS},
         mount_points={*(mount.path for mount in mounts), *scratch, *shown},
     )
@@ -127,13 +140,10 @@ def make_plan(spec: RunSpec, state: StateFolder, environ: Mapping[str, str]) -> 
             for path in sorted((*spec.host_paths, *spec.runtime))
             if path.startswith(home + "/") and not paths.is_under(path, spec.workspace)
         },
-        variables={
-            **environment.variables(environ, who, spec.cwd, is_visible),
-            **tools.variables,
-            **dict(spec.variables),
-        },
+        variables={**environment.variables(environ, who, spec.cwd, is_visible), **tools.variables},
         hidden=hidden,
         host_home=home,
+        control_files=control.files(),
     )
 
 

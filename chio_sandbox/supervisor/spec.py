@@ -5,6 +5,11 @@ from collections.abc import Mapping
 from msgspec import Struct
 
 from chio_sandbox.brokers.files.view import Resource
+from chio_sandbox.brokers.models.routes import Route
+from chio_sandbox.brokers.tools.servers import ToolServer
+from chio_sandbox.kernel.canonical import Json
+from chio_sandbox.kernel.consent import Privacy
+from chio_sandbox.kernel.rights import Rights
 
 GUARD_NAMES = ("secrets", "host-executed")
 DEFAULT_LIFETIME = 8 * 3600
@@ -24,13 +29,20 @@ class Limits(Struct, frozen=True):
     scratch: int = 4 << 30
     log: int = 4 << 30
     refusals: int = 20_000
+    subworkers: int = 16  # at once
+
+
+class HomeFile(Struct, frozen=True):
+    path: str  # relative to the worker's HOME
+    content: str
+    replaces: bool  # whether it is written over one that a kept home has already
 
 
 class RunSpec(Struct, frozen=True):
     command: tuple[str, ...]
     cwd: str
     resources: tuple[Resource, ...]  # the workspace comes first
-    grant: Mapping[str, frozenset[str]]  # path prefix to operations
+    grant: Rights
     host_paths: tuple[str, ...] = ()  # -r and -w as typed, so that the same spelling works inside
     runtime: tuple[str, ...] = ()
     tainted: frozenset[str] = frozenset()  # host paths under which earlier workers could write
@@ -43,7 +55,20 @@ class RunSpec(Struct, frozen=True):
     expires: float = DEFAULT_LIFETIME
     max_calls: int | None = None
     budget_cents: int | None = None
+    needs_proof: bool = False
     limits: Limits = Limits()
+    token: Json | None = None  # one issued earlier; `grant` and the bounds above then only repeat what it says
+    fork: str | None = None
+    parent_run: str | None = None  # the coordinator's
+    start_in: str | None = None  # a coordinator's choice, in the worker's view; guards go by `cwd`
+    profile_names: tuple[str, ...] = ()
+    profiles: Mapping[str, frozenset[str]] = {}
+    gate: Mapping[str, str] = {}
+    approval_timeout: float = 300
+    private: tuple[Privacy, ...] = ()
+    routes: Mapping[str, Route] = {}  # these two hold only what the grant names
+    servers: Mapping[str, ToolServer] = {}
+    home_files: tuple[HomeFile, ...] = ()
 
     @property
     def workspace(self) -> str:

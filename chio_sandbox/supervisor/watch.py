@@ -10,13 +10,13 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from chio_sandbox.brokers.files.server import FileBroker
-from chio_sandbox.kernel.admission import EXPIRED
 from chio_sandbox.kernel.errors import ChioError
 from chio_sandbox.supervisor import diagnosis
 from chio_sandbox.supervisor.authority import Authority
 from chio_sandbox.supervisor.channel import Message
+from chio_sandbox.supervisor.gateways import Gateways
 from chio_sandbox.supervisor.launcher import Sandbox
-from chio_sandbox.supervisor.outcome import STATUS_OF, Ending, Outcome
+from chio_sandbox.supervisor.outcome import ENDING_OF, STATUS_OF, Ending, Outcome
 from chio_sandbox.supervisor.relay import Relay
 from chio_sandbox.supervisor.spec import Limits
 from chio_sandbox.supervisor.streams import StreamPlan
@@ -39,9 +39,11 @@ class Watch:
         streams: StreamPlan,
         outcome: Outcome,
         signals: int,
+        gateways: Gateways,
     ) -> None:
         self.relay: Relay | None = None
         self._signals = signals
+        self._gateways = gateways
         self._passed_on: set[int] = set()
         self._sandbox = sandbox
         self._authority = authority
@@ -51,6 +53,7 @@ class Watch:
         self._deadline = time.monotonic() + limits.timeout if limits.timeout else None
         self._give_up_at: float | None = None
         self._poller = select.poll()
+        self._readers: dict[int, Callable[[], None]] = {}
         self._deciding = threading.Lock()  # taken, for good, by whatever first ends the run
 
     def until_gone(self, broker: FileBroker, device: int) -> None:
@@ -67,7 +70,8 @@ class Watch:
 
     def _serve_until_gone(self, broker: FileBroker, device: int) -> None:
         """Serves to the very end, since a dying process may still have pages to write back."""
-        readers: dict[int, Callable[[], None]] = {
+        readers = self._readers
+        readers |= {
             device: lambda: self._serve(broker, device),
             self._signals: self._take_signals,
             self._sandbox.channel.fileno(): self._take_message,
@@ -87,8 +91,10 @@ class Watch:
             if (now := time.monotonic()) >= next_tick:
                 if self._give_up_at and now > self._give_up_at:
                     break
+                self._guarded(self._authority.keep_up)
                 self._check_limits()
-                self._guarded(broker.retry_undecided)
+                with suppress(EOFError):
+                    self._guarded(broker.retry_undecided)
                 if self.relay:  # no signal tells a running job that it has come to the foreground
                     self.relay.claim_terminal()
                 next_tick = now + _TICK_SECONDS
@@ -130,7 +136,7 @@ class Watch:
 
     def _serve(self, broker: FileBroker, device: int) -> None:
         try:
-            self._guarded(broker.serve_one)
+            self._guarded(lambda: broker.serve(after_each=self._check_log))
         except EOFError:
             self._poller.unregister(device)
 
@@ -149,6 +155,12 @@ class Watch:
         message = self._sandbox.channel.receive()
         if message is None:
             self._poller.unregister(self._sandbox.channel.fileno())
+        elif message.kind == "listeners":
+            self._guarded(lambda: self._gateways.take(message.details["names"], message.fds))
+        elif message.kind == "control":
+            self._gateways.control.listen(message.fds[0])
+            self._readers[message.fds[0]] = self._gateways.control.accept
+            self._poller.register(message.fds[0], select.POLLIN)
         elif message.kind == "streams":
             self.relay = Relay(self._streams, dict(zip(message.details["names"], message.fds, strict=True)))
         elif message.kind == "stopped":
@@ -217,8 +229,12 @@ class Watch:
 
     def _check_limits(self) -> None:
         self._check_memory()
-        if self._authority.kernel.why_ended() == EXPIRED:
-            self._end("expiry")
+        self._check_log()
+        kernel = self._authority.kernel
+        if kernel.why_ended() and (ended := kernel.judge.ended) and ended.term in ENDING_OF:
+            self._end(ENDING_OF[ended.term], ended.reason)
+        if self._gateways.failure:
+            self._end("failure", self._gateways.failure)
 
     def _check_log(self) -> None:
         """After every request, since a worker can add megabytes between two ticks."""
@@ -239,6 +255,7 @@ class Watch:
             outcome.tally.is_closed = True
             self._authority.kernel.end("the run is being ended")
             self._sandbox.kill()
+            self._gateways.cut()
             self._give_up_at = time.monotonic() + _SECONDS_TO_DIE
 
 

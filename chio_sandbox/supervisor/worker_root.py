@@ -2,6 +2,7 @@
 
 import errno
 import os
+import socket
 import stat
 from contextlib import ExitStack, suppress
 
@@ -10,7 +11,7 @@ from chio_sandbox.linux import files, landlock, mounts, process
 from chio_sandbox.linux.mounts import NO_DEVICES, NO_EXEC, NO_SUID, READ_ONLY
 from chio_sandbox.supervisor import diagnosis
 from chio_sandbox.supervisor.channel import Channel, step
-from chio_sandbox.supervisor.environment import HOME
+from chio_sandbox.supervisor.environment import CONTROL_FOLDER, HOME
 from chio_sandbox.supervisor.plan import DEVICES, Plan
 
 # The new root is assembled over a folder that surely exists, once we hold all that we need from it.
@@ -51,7 +52,7 @@ def build(plan: Plan, channel: Channel, lent: dict[str, int]) -> None:
     with step(diagnosis.MOUNT_PROC):
         taken["/proc"] = mounts.new("proc", _PLAIN | NO_EXEC)
     with step("make the scratch space"):
-        taken |= _make_scratch(plan, exclude=set(taken))
+        taken |= _make_scratch(plan, channel, exclude=set(taken))
         taken["/dev/pts"] = mounts.new("devpts", NO_SUID | NO_EXEC, ptmxmode="0666", mode="0620", max=1024)
         taken["/dev/mqueue"] = mounts.new("mqueue", _PLAIN | NO_EXEC)
     with step("assemble the worker's view"):
@@ -68,14 +69,22 @@ def landlock_rights(plan: Plan) -> dict[str, int]:
     return {
         "/": landlock.READ | landlock.MAKE,
         "/proc": landlock.WRITE,
+        CONTROL_FOLDER: landlock.RESOLVE_UNIX | landlock.READ,
         "/dev": landlock.WRITE | landlock.IOCTL_DEV,
         **dict.fromkeys((*plan.scratch, "/dev/mqueue", *plan.shown), landlock.USE),
     }
 
 
-def link_into_home(plan: Plan) -> None:
-    """So that ~/data means inside what it meant in -r ~/data. A kept home is a worker's, so call this unprivileged."""
-    for link, target in plan.home_links.items():
+def furnish_home(plan: Plan) -> None:
+    """A kept home is a worker's, links and all, so call this only once confined."""
+    for file in plan.spec.home_files:
+        path = f"{HOME}/{file.path}"
+        if file.replaces or not os.path.lexists(path):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            with open(draft := f"{path}.{os.urandom(4).hex()}", "xb") as written:  # another run may be reading it
+                written.write(os.fsencode(file.content))
+            os.rename(draft, path)
+    for link, target in plan.home_links.items():  # so that ~/data means inside what it meant in -r ~/data
         folder = os.path.dirname(link)
         with suppress(OSError):  # the name is taken already
             if os.path.realpath(folder) == folder:
@@ -134,7 +143,7 @@ def _require_no_channels(source: int, path: str) -> None:
                     raise OSError(errno.ENOTSUP, f"it holds the socket or FIFO {found}, and overlayfs can't cover it")
 
 
-def _make_scratch(plan: Plan, exclude: set[str]) -> dict[str, int]:
+def _make_scratch(plan: Plan, channel: Channel, exclude: set[str]) -> dict[str, int]:
     """One tmpfs serves every scratch folder, so that one limit bounds them all."""
     size = plan.spec.limits.scratch
     space = mounts.new("tmpfs", _PLAIN, size=size, nr_inodes=size // _BYTES_PER_INODE + 1024, mode="0700")
@@ -146,8 +155,23 @@ def _make_scratch(plan: Plan, exclude: set[str]) -> dict[str, int]:
             os.mkdir(folder := f"{_STAGE}/{number}")
             os.chmod(folder, 0o700 if path == HOME else 0o1777)
             made[path] = _bind(folder, 0)
+    made[CONTROL_FOLDER] = _make_control(f"{_STAGE}/control", plan, channel)
     mounts.detach(_STAGE)
     return made
+
+
+def _make_control(folder: str, plan: Plan, channel: Channel) -> int:
+    """The chio-run and chioctl that a worker has, and the socket over which they ask the supervisor."""
+    os.makedirs(f"{folder}/bin")
+    for name, text in plan.control_files.items():
+        with open(os.open(f"{folder}/{name}", os.O_WRONLY | os.O_CREAT), "wb") as file:
+            os.fchmod(file.fileno(), 0o755)
+            file.write(text)
+    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM) as listener:
+        listener.bind(f"{folder}/socket")
+        listener.listen()
+        channel.send("control", [listener.fileno()])
+    return _bind(folder, READ_ONLY)
 
 
 def _assemble(plan: Plan, taken: dict[str, int]) -> None:

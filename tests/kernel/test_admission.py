@@ -4,11 +4,12 @@ import errno
 
 import pytest
 
-from chio_sandbox.kernel.admission import NO_CALLS_LEFT, OUTSIDE_THE_GRANT
 from chio_sandbox.kernel.audit import audit
 from chio_sandbox.kernel.calls import Action, Call, Guard, Refused, Touch, file_call
 from chio_sandbox.kernel.errors import StateError
-from support.kernel_bench import ISSUER, LAUNCH, Bench, Forbid, MemoryLedger, grant, launch, read, token, write
+from chio_sandbox.kernel.judge import OUTSIDE_THE_GRANT
+from chio_sandbox.kernel.meter import NO_CALLS_LEFT
+from support.kernel_bench import ISSUER, LAUNCH, Bench, Forbid, MemoryBooks, grant, launch, read, token, write
 
 
 class Broken(Guard):
@@ -99,8 +100,13 @@ def test_each_grant_has_its_own_count():
 
 
 def test_a_spent_grant_gives_way_to_the_next_that_matches():
-    bench = Bench(token(grant("read", "/w/a", max_invocations=1), grant("read", "/w", max_invocations=1)))
-    assert [bench.refusal(read(path)) for path in ("/w/a", "/w/a", "/w/b")] == [None, None, NO_CALLS_LEFT]
+    bench = Bench(token(grant("read", "/w/a", max_invocations=1), grant("read", "/w", max_invocations=2)))
+    assert [bench.refusal(read(path)) for path in ("/w/a", "/w/a", "/w/b", "/w/b")] == [None] * 3 + [NO_CALLS_LEFT]
+
+
+def test_grants_that_state_one_cap_share_it():
+    bench = Bench(token(*(grant(access, "/workspace", max_invocations=2) for access in ("read", "write"))))
+    assert [bench.refusal(call) for call in (read(), write(), read(), write())] == [None] * 2 + [NO_CALLS_LEFT] * 2
 
 
 def test_a_call_draws_on_all_its_counters_or_none():
@@ -118,23 +124,25 @@ def test_a_refused_call_is_not_counted(wire):
 
 
 def test_counts_belong_to_the_token_and_not_to_the_run():
-    ledger = MemoryLedger()
+    ledger = MemoryBooks()
     wires = (
         capped(1),
         capped(1),
         token(id="cap-2", aggregate_invocation_budget=capped(1)["aggregate_invocation_budget"]),
     )
-    assert [Bench(wire, ledger=ledger).refusal(read()) for wire in wires] == [None, NO_CALLS_LEFT, None]
+    assert [Bench(wire, books=ledger).refusal(read()) for wire in wires] == [None, NO_CALLS_LEFT, None]
 
 
-def test_the_last_call_can_be_lost_to_another_run_while_guards_decide():
-    ledger = MemoryLedger()
+def test_the_last_call_can_be_lost_to_another_run_after_it_was_judged():
+    ledger = MemoryBooks()
 
-    class Overtaken(Guard):
-        def objection(self, touch, files):
-            Bench(capped(1), ledger=ledger).kernel.admit(read())
+    def overtaken():
+        del ledger.atomically
+        Bench(capped(1), books=ledger).kernel.admit(read())
+        return ledger.atomically()
 
-    assert Bench(capped(1), ledger=ledger, guards=[Overtaken()]).refusal(read()) == NO_CALLS_LEFT
+    ledger.atomically = overtaken
+    assert Bench(capped(1), books=ledger).refusal(read()) == NO_CALLS_LEFT
 
 
 def test_a_guard_cannot_widen_and_is_named_when_it_narrows():
@@ -167,11 +175,11 @@ def test_a_call_fails_when_its_receipt_cannot_be_stored(call):
 
 
 def test_a_call_fails_when_it_cannot_be_counted():
-    class Failing(MemoryLedger):
-        def take(self, caps):
+    class Failing(MemoryBooks):
+        def add(self, counter, amount):
             raise StateError("the database is gone")
 
-    bench = Bench(capped(1), ledger=Failing())
+    bench = Bench(capped(1), books=Failing())
     with pytest.raises(StateError):
         bench.kernel.admit(read())
     assert bench.lines == []

@@ -50,8 +50,9 @@ def test_a_prefix_is_decoded_and_normalised(prefix, path):
     "members",
     [
         {"operations": ["read", "delegate"]},
-        {"dpop_required": True},
-        {"max_total_cost": TWO_DOLLARS},
+        {"max_total_cost": {**TWO_DOLLARS, "currency": "EUR"}},
+        {"constraints": [{"type": "custom", "value": ["port", "80"]}]},
+        {"constraints": [{"type": "domain_glob", "value": "*"}]},
         {"max_cost_per_invocation": TWO_DOLLARS},
         {"constraints": [{"type": "path_prefix", "value": "/w"}, {"type": "max_length", "value": 99}]},
         {"constraints": [{"type": "governed_intent_required"}]},

@@ -3,9 +3,9 @@
 import pytest
 from hypothesis import assume, given
 
-from chio_sandbox.kernel import receipts, tokens
-from chio_sandbox.kernel.admission import EXPIRED, OUTSIDE_THE_GRANT
+from chio_sandbox.kernel import issuing, receipts, tokens
 from chio_sandbox.kernel.canonical import canonical
+from chio_sandbox.kernel.judge import EXPIRED, OUTSIDE_THE_GRANT
 from support.json_values import changed, values
 from support.kernel_bench import (
     AGENT,
@@ -52,12 +52,12 @@ BAD_TOKENS = {
     "unknown constraint": (token(grant("*", constraints=[{"type": "weekdays"}])), OUTSIDE_THE_GRANT),
     "empty scope": (token(scope={}), OUTSIDE_THE_GRANT),
     "caveat": (token(caveats=[{"kind": "any"}]), "caveats"),
-    "chain": (token(delegation_chain=[link(STRANGER, AGENT)]), "delegated"),
-    "proof": (token(attenuation_proof={}), "delegated"),
-    "steps": (token(scope_attenuations=[{"type": "shorten_expiry", "new_expires_at": 1}]), "delegated"),
-    "share": (token(budget_share_bps=0), "delegated"),
-    "family budget": (budget(scope="delegation_family"), "delegated"),
-    "root binding": (budget(root_binding={}), "delegated"),
+    "chain": (token(delegation_chain=[link(STRANGER, AGENT)]), "no record of"),
+    "proof": (token(attenuation_proof={}), "does not start at a root"),
+    "steps": (token(scope_attenuations=[{"type": "shorten_expiry", "new_expires_at": 1}]), "steps"),
+    "share": (token(budget_share_bps=0), "does not start at a root"),
+    "family budget": (budget(scope="delegation_family"), "not bound to its root"),
+    "root binding": (budget(root_binding={}), "would not hold for its children"),
     "unknown member": (token(only_on="Sundays"), "malformed"),
     "unknown member of a grant": (token(grant("*", only_on="Sundays")), "malformed"),
     "unknown member with a hostile name": (token(**{"\x1b[2J\n" * 9999: 1}), "malformed"),
@@ -110,8 +110,8 @@ def test_the_window_holds_its_start_and_not_its_end():
 
 def test_an_issued_root_gives_what_was_asked_and_no_more():
     files = {"/w/\udcff%80": {"read"}, "/out": {"write"}}
-    times = {"issued_at": ISSUED_AT, "expires_at": EXPIRES_AT}
-    bench = Bench(tokens.issue_root(ISSUER, token_id="c", subject=AGENT.public_key, files=files, **times))
+    terms = issuing.Terms("c", AGENT.public_key, files, EXPIRES_AT - ISSUED_AT)
+    bench = Bench(issuing.issue_root(ISSUER, terms, {}, ISSUED_AT))
     allowed = (launch(), read("/w/\udcff%80/a"), write("/out/a"))
     refused = (write("/w/\udcff%80/a"), read("/w/\udcff\udc80"), read("/out/a"))
     assert [bench.refusal(call) for call in allowed + refused] == [None] * 3 + [OUTSIDE_THE_GRANT] * 3

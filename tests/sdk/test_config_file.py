@@ -78,9 +78,25 @@ def test_a_mistake_is_named_with_its_file_and_cure(content, words):
     assert [word for word in words if word not in message] == []
 
 
-def test_all_that_this_version_cannot_enforce_is_named_at_once():
-    content = '[grant]\nresources = { "/models/default" = ["invoke"] }\n[models.default]\n[tools.a]\n[profiles.b]'
-    with pytest.raises(InputError, match=r"\[models\], \[tools\], \[profiles\], the grant of /models/default; remove"):
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("models = 3", "models: expected a table"),
+        ('[models."a.b"]', "not a usable name"),
+        ("[profiles.a]", "tools is missing"),
+        ('[profiles.a]\ntools = ["read"]', "names no tool"),
+        ('[profiles.a]\ntool = ["fs.read"]', "did you mean tools"),
+        ('[gate]\nread_only = "maybe"', "unknown answer"),
+        ('[people]\nalice = "alice.key"', "not a public key"),
+        ('[private]\n"/workspace/*.jpg" = "alice"', "name one of those"),
+        ('[grant]\ndelegable = "yes"', "true or false"),
+        ('[run.files]\n"../x" = ""', "not a file in HOME"),
+        ('[[rules]]\nname = "a"\ndeny = ["write"]\npaths = ["/tools/a"]', "a profile narrows tools"),
+        ('[resources]\n"/models" = "."', "reserved"),
+    ],
+)
+def test_a_bad_named_table_is_reported_with_its_cure(content, cause):
+    with pytest.raises(InputError, match=cause):
         parse(content)
 
 

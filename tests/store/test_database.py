@@ -7,7 +7,8 @@ from pathlib import Path
 import pytest
 
 from chio_sandbox.kernel.errors import StateError
-from chio_sandbox.store.database import Database
+from chio_sandbox.store.database import _MIGRATIONS, Database, RunStatus
+from chio_sandbox.store.ledger import Ledger
 from chio_sandbox.store.state import StateFolder
 from chio_sandbox.store.store import Store
 from support.racing import race
@@ -25,15 +26,15 @@ def used(tmp_path):
     folder = StateFolder(str(tmp_path / "state"))
     with Store(folder) as store:
         store.kernel_signer()
-        store.database.begin_run("run-1", "coder", "cap-1", "{}", 1)
-        store.database.take({"cap-1#all": 5})
+        store.database.begin_run(RunStatus("run-1", "coder", "cap-1", 1))
+        Ledger(store).add("cap-1#all", 1)
     return Path(folder.database)
 
 
 def use(file):
     with Store(StateFolder(str(file.parent))) as store:
         store.database.check_integrity()
-        return store.database.runs(), store.database.used("cap-1#all")
+        return store.database.runs(), Ledger(store).used("cap-1#all")
 
 
 def execute(file, sql):
@@ -55,16 +56,18 @@ def test_what_was_stored_is_there_next_time(used):
 
 def test_runs_come_oldest_first_with_their_seals(database):
     for run in ("b", "a"):
-        database.begin_run(run, "coder", "cap-1", "{}", 1)
+        database.begin_run(RunStatus(run, "coder", "cap-1", 1))
     database.finish_run("b", 7, "head")
     assert database.runs() == [("b", "coder", 7, "head"), ("a", "coder", None, None)]
 
 
 def test_a_failed_change_leaves_the_database_as_it_was_and_usable(database):
-    database.begin_run("a", "coder", "cap-1", "{}", 1)
+    database.begin_run(RunStatus("a", "coder", "cap-1", 1))
     with pytest.raises(StateError):
-        database.begin_run("a", "other", "cap-2", "{}", 2)
-    assert database.take({"counter": 1})
+        database.begin_run(RunStatus("a", "other", "cap-2", 2))
+    with pytest.raises(KeyError), database.transaction():
+        database.begin_run(RunStatus("b", "coder", "cap-1", 1))
+        raise KeyError
     assert database.runs() == [("a", "coder", None, None)]
 
 
@@ -83,16 +86,33 @@ def test_trust_is_kept_for_any_path_until_withdrawn(database):
     assert database.trusted_hash(path) is None
 
 
-def test_counters_move_together_or_not_at_all(database):
-    assert [database.take({"wide": 5, "narrow": 2}) for _ in range(3)] == [True, True, False]
-    assert not database.take({"none": 0})
-    assert [database.used(counter) for counter in ("wide", "narrow", "none")] == [2, 2, 0]
+def test_racing_processes_never_pass_a_cap(tmp_path):
+    setup = """
+from chio_sandbox.store.ledger import Ledger
+from chio_sandbox.store.state import StateFolder
+from chio_sandbox.store.store import Store
+ledger = Ledger(Store(StateFolder(sys.argv[1])))
+def take(counter):
+    with ledger.atomically():
+        return ledger.used(counter) < 7 and not ledger.add(counter, 1)
+"""
+    work = "print(sum(take(f'cap-{n // 4}') for n in range(200)))"
+    assert sum(map(int, race(setup, work, tmp_path / "state"))) == 50 * 7
 
 
-def test_racing_processes_never_pass_a_cap(database, tmp_path):
-    setup = "from chio_sandbox.store.database import Database; database = Database(sys.argv[1])"
-    work = "print(sum(database.take({f'cap-{n // 4}': 7, 'all': 9999}) for n in range(200)))"
-    assert sum(map(int, race(setup, work, tmp_path / "state.db"))) == database.used("all") == 50 * 7
+def test_a_database_of_version_1_opens_whole(tmp_path):
+    folder = StateFolder(str(tmp_path))
+    with contextlib.closing(sqlite3.connect(folder.database, isolation_level=None)) as old:
+        for statement in _MIGRATIONS[0]:
+            old.execute(statement)
+        old.execute("""INSERT INTO grants VALUES ('cap-1', '{"id":"cap-1"}')""")
+        old.execute("INSERT INTO runs VALUES (1, 'run-1', 'coder', 'cap-1', 5, 7, 'head')")
+        old.execute("INSERT INTO counts VALUES ('cap-1#all', 3)")
+        old.execute("PRAGMA user_version = 1")
+    with Store(folder) as store:
+        assert store.database.runs() == [("run-1", "coder", 7, "head")]
+        assert store.database.status_of("run-1") == RunStatus("run-1", "coder", "cap-1", 5)
+        assert (store.registry.token("cap-1"), Ledger(store).used("cap-1#all")) == ({"id": "cap-1"}, 3)
 
 
 @pytest.mark.parametrize("size", [1, 20, 4096, 40960])

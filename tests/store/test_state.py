@@ -40,7 +40,7 @@ def test_everything_made_is_private_whatever_the_umask(tmp_path, loose_umask):
         store.agent_signer("coder")
         LogWriter(store.folder.log("run")).close()
         modes = {path.name: mode_of(path) for path in (top, *top.rglob("*"))}
-    files = ("kernel.json", "coder.json", "run.jsonl", "state.db", "state.db-wal", "state.db-shm")
+    files = ("kernel.json", "coder.json", "run.jsonl", "state.db", "state.db-wal", "state.db-shm", "changes")
     assert modes == {**dict.fromkeys(("state", "keys", "agents", "runs"), 0o700), **dict.fromkeys(files, 0o600)}
 
 

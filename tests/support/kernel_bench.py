@@ -1,12 +1,14 @@
 """A kernel with everything around it held in memory."""
 
+import contextlib
 import json
 from collections import Counter
 
 from chio_sandbox.kernel import paths, tokens
-from chio_sandbox.kernel.admission import Kernel, Policy
+from chio_sandbox.kernel.admission import Kernel
 from chio_sandbox.kernel.calls import Action, Call, Guard, Refused, Touch, file_call
 from chio_sandbox.kernel.chain import Recorder
+from chio_sandbox.kernel.judge import Judge, Policy
 from chio_sandbox.kernel.signing import Signer
 
 ISSUER, AGENT, STRANGER = (Signer(bytes([byte]) * 32) for byte in (1, 2, 3))
@@ -67,18 +69,75 @@ class Forbid(Guard):
         return "forbidden" if touch.action in self.actions and paths.is_under(touch.path, self.prefix) else None
 
 
-class MemoryLedger:
+class MemoryBooks:
+    """A ledger, a registry and a desk."""
+
     def __init__(self):
         self.counts = Counter()
+        self.holds, self.tokens, self.accounts, self.questions, self.answers = {}, {}, {}, {}, {}
+        self.nonces, self.revocations, self.consents = set(), set(), []
+
+    def atomically(self):
+        return contextlib.nullcontext()
 
     def used(self, counter):
         return self.counts[counter]
 
-    def take(self, caps):
-        if any(self.counts[counter] >= cap for counter, cap in caps.items()):
-            return False
-        self.counts.update(caps.keys())
+    def add(self, counter, amount):
+        self.counts[counter] += amount
+
+    def open_hold(self, hold, counters):
+        self.holds[hold] = counters
+
+    def close_hold(self, hold):
+        del self.holds[hold]
+
+    def is_held(self, counter):
+        return any(counter in counters for counters in self.holds.values())
+
+    def use_nonce(self, nonce, until, now):
+        is_new = nonce not in self.nonces
+        self.nonces.add(nonce)
+        return is_new
+
+    def has_changed(self):
         return True
+
+    def token(self, grant_id):
+        return self.tokens.get(grant_id)
+
+    def register(self, wire):
+        self.tokens[wire["id"]] = wire
+
+    def revoked(self, grant_ids):
+        return next(filter(self.revocations.__contains__, grant_ids), None)
+
+    def shares_given(self, parent_id, now):
+        return sum(
+            wire["budget_share_bps"]
+            for wire in self.tokens.values()
+            if wire.get("delegation_chain", [{}])[-1].get("capability_id") == parent_id
+            and wire["id"] not in self.revocations
+            and wire["expires_at"] > now
+        )
+
+    def account(self, public_key):
+        return self.accounts.get(public_key)
+
+    def consents_to(self, public_key):
+        return list(self.consents)
+
+    def ask(self, summary, tier, preview, deadline):
+        question = f"ask-{len(self.questions) + len(self.answers)}"
+        self.questions[question] = summary
+        return question
+
+    def answer_to(self, question):
+        return self.answers.get(question)
+
+    def close(self, question):
+        del self.questions[question]
+        self.answers.setdefault(question, None)
 
 
 class MemoryFiles:
@@ -92,18 +151,43 @@ class MemoryFiles:
 class Bench:
     """Set `now` to move the clock, and `log_failure` to an exception to make the log fail."""
 
-    def __init__(self, wire=None, *, guards=(), files=None, ledger=None, run="run-1", signer=ISSUER, parents=()):
+    def __init__(
+        self,
+        wire=None,
+        *,
+        guards=(),
+        files=None,
+        books=None,
+        run="run-1",
+        signer=ISSUER,
+        parents=(),
+        caller=AGENT,
+        prove=lambda call: None,
+        is_registered=True,
+        **policy,
+    ):
         self.now, self.log_failure = NOW, None
         self.lines, self.decisions = [], []
-        self.ledger = ledger or MemoryLedger()
-        self.kernel = Kernel(
-            token() if wire is None else wire,
-            AGENT.public_key,
-            Policy([ISSUER.public_key], guards, parents),
+        self.books = books = books or MemoryBooks()
+        wire = token() if wire is None else wire
+        if is_registered and isinstance(wire, dict) and isinstance(wire.get("id"), str):
+            books.register(wire)
+        judge = Judge(
+            wire,
+            caller.public_key,
+            Policy([ISSUER.public_key], guards, parents, **policy),
             files=files or MemoryFiles(),
-            ledger=self.ledger,
+            ledger=books,
+            registry=books,
+            clock=lambda: self.now,
+        )
+        self.kernel = Kernel(
+            judge,
+            ledger=books,
+            desk=books,
             recorder=Recorder(signer, self._append, run=run, agent="tester", policy_hash="policy"),
             clock=lambda: self.now,
+            prove=prove,
             on_decision=lambda *decision: self.decisions.append(decision),
         )
 

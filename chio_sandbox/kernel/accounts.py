@@ -1,0 +1,29 @@
+"""An agent's account: its role, the computers that it may use, and its profile."""
+
+from typing import NamedTuple
+
+from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.errors import RoleError
+
+ROLES = ("user", "operator", "superuser")  # each may do all that those before it may
+
+
+class Account(NamedTuple):
+    name: str
+    role: str = "user"
+    hosts: tuple[str, ...] | None = None  # folders that hold its computers; None until it is narrowed
+    profile: str | None = None
+
+    def is_at_least(self, role: str) -> bool:
+        return self.role in ROLES[ROLES.index(role) :]
+
+    def objection_to(self, computer: str) -> str | None:
+        if self.role not in ROLES:
+            return f"the role of {self.name} is unknown"
+        if self.hosts is None or self.is_at_least("operator") or paths.is_under_any(computer, self.hosts):
+            return None
+        return f"this computer is outside the host scope of {self.name}"
+
+    def require(self, role: str, deed: str) -> None:
+        if not self.is_at_least(role):
+            raise RoleError(f"{self.name} has the role {self.role}, and it takes the role {role} to {deed}")

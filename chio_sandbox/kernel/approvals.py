@@ -1,0 +1,65 @@
+"""Calls that wait for a person. An answer serves one call, and no answer means no."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from chio_sandbox.kernel.books import Answer, Desk
+from chio_sandbox.kernel.calls import Call, Undecided, resource_of
+from chio_sandbox.kernel.canonical import Json, canonical
+
+_MAX_WAITING = 100
+
+
+class _Question(NamedTuple):
+    id: str
+    deadline: float
+    call: Call
+
+
+class Approvals:
+    def __init__(self, desk: Desk, clock: Callable[[], float], patience: float) -> None:
+        self._desk = desk
+        self._clock = clock
+        self._patience = patience
+        self._open: dict[bytes, _Question] = {}
+
+    @property
+    def waiting(self) -> list[Call]:
+        return [question.call for question in self._open.values()]
+
+    def objection(self, call: Call, tier: str, notes: Json) -> str | None:
+        """Raises Undecided until the call is answered or its time is up."""
+        key = _identity(call)
+        if key not in self._open:
+            if len(self._open) >= _MAX_WAITING:
+                return f"{_MAX_WAITING} calls are waiting for approval already"
+            deadline = self._clock() + self._patience
+            self._open[key] = _Question(self._desk.ask(_summary(call), tier, call.preview, deadline), deadline, call)
+        question = self._open[key]
+        answer: Answer | None = self._desk.answer_to(question.id)
+        if answer is None and self._clock() < question.deadline:
+            raise Undecided(call, lambda: self._is_settled(key, question))
+        notes["approval"] = {"id": question.id, **({"by": answer.by} if answer else {})}
+        if answer is None:
+            return "nobody approved it in time"
+        return None if answer.allows else f"{answer.by} did not approve it"
+
+    def forget(self, call: Call) -> None:
+        if self._open and (question := self._open.pop(_identity(call), None)):
+            self._desk.close(question.id)
+
+    def _is_settled(self, key: bytes, question: _Question) -> bool:
+        is_over = self._open.get(key) is not question or self._clock() >= question.deadline
+        return is_over or self._desk.answer_to(question.id) is not None
+
+
+def _identity(call: Call) -> bytes:
+    return canonical([call.server, call.tool, call.parameters])
+
+
+def _summary(call: Call) -> str:
+    if not call.touches:
+        return f"{'connect' if call.server == 'net' else 'invoke'} {resource_of(call)}"
+    parameters = call.parameters
+    ends = " -> ".join(parameters[name] for name in ("path", "target", "text") if name in parameters)
+    return f"{call.tool} {ends} ({parameters['op']})"

@@ -1,0 +1,72 @@
+"""Scope and guards, for each path that a file call touches, and for each that follows from those."""
+
+from collections.abc import Iterator, Sequence
+
+from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.calls import Action, Files, Guard, Refusal, Touch
+from chio_sandbox.kernel.scope import Scope
+
+
+class TouchJudge:
+    def __init__(self, scope: Scope, guards: Sequence[Guard], files: Files) -> None:
+        self._scope = scope
+        self._guards = guards
+        self._hiding_guards = [guard for guard in guards if guard.hides]
+        self._files = files
+
+    def in_scope(self, touch: Touch) -> bool:
+        if touch.action is Action.SEE:
+            return self._is_visible(touch.path)
+        return self._scope.covers(touch.path, touch.access) and paths.is_normal(touch.path)
+
+    def shows(self, path: str) -> bool:
+        return self._is_visible(path) and not (self._hiding_guards and self.guard_refusal(Touch(Action.SEE, path)))
+
+    def guard_refusal(self, touch: Touch) -> Refusal | None:
+        for guard in self._guards_of(touch):
+            try:
+                reason = guard.objection(touch, self._files)
+            except Exception as error:
+                reason = f"the guard could not decide ({describe(error)})"
+            if reason:
+                return Refusal(guard.name, reason, touch, "guards")
+        return None
+
+    def judges_content(self, path: str) -> bool:
+        try:
+            return any(guard.judges_content(path, self._files) for guard in self._guards)
+        except Exception:
+            return True  # so no write gets past a guard that can't tell
+
+    def implied_by(self, touch: Touch) -> Iterator[Touch]:
+        """A new name must give no more access than the old one, to the thing moved and to all beneath it."""
+        assert touch.source
+        yield from self._exposed(touch.source, touch.path)
+        if touch.kind == "folder":
+            for old, kind in self._files.walk(touch.source):
+                new = paths.rebase(old, touch.source, touch.path)
+                yield Touch(Action.REMOVE, old)
+                yield Touch(Action.PLACE, new, kind, source=old, moved=(touch.source, touch.path))
+                yield from self._exposed(old, new)
+
+    def _is_visible(self, path: str) -> bool:
+        return paths.is_normal(path) and (self._scope.covers(path) or bool(self._scope.ways_from(path)))
+
+    def _guards_of(self, touch: Touch) -> Sequence[Guard]:
+        return self._hiding_guards if touch.action is Action.SEE else self._guards
+
+    def _exposed(self, old: str, new: str) -> Iterator[Touch]:
+        for action in (Action.READ, Action.SEE):
+            if not self._surely_refuses(Touch(action, new)):
+                yield Touch(action, old)
+
+    def _surely_refuses(self, touch: Touch) -> bool:
+        """A guard that looks at the file would judge the one about to be replaced, so its word doesn't count."""
+        return not self.in_scope(touch) or any(
+            guard.by_path and guard.objection(touch, self._files) for guard in self._guards_of(touch)
+        )
+
+
+def describe(error: Exception) -> str:
+    # The message of an arbitrary exception might quote a file's contents, which receipts never hold.
+    return error.strerror if isinstance(error, OSError) and error.strerror else type(error).__name__

@@ -1,0 +1,36 @@
+"""What a child grant is to say, from the flags that ask for it."""
+
+from chio_sandbox.kernel import paths, rights, tokens
+from chio_sandbox.kernel.errors import InputError
+from chio_sandbox.kernel.issuing import Terms
+from chio_sandbox.kernel.lineage import Verified
+from chio_sandbox.kernel.rights import DELEGATE
+from chio_sandbox.sdk import units
+from chio_sandbox.sdk.settings import Settings, blaming
+from chio_sandbox.supervisor import grants
+
+
+def terms(parent: Verified, typed: Settings, share: object, inherits: str | None = paths.WORKSPACE) -> Terms:
+    """For the parent's own agent. It keeps the rights under `inherits`, unless `typed` names something there."""
+    asked: dict[str, frozenset[str]] = {}
+    if inherits and not any(paths.is_under(each.prefix, inherits) for each in typed.allowances):
+        held = rights.of_scope(parent.scope).items()
+        asked = {name: ops - {DELEGATE} for name, ops in held if DELEGATE in ops and paths.is_under(name, inherits)}
+    for prefix, operations, _ in typed.allowances:
+        asked[prefix] = asked.get(prefix, frozenset()) | operations
+    if typed.is_delegable:
+        asked = {name: operations | {DELEGATE} for name, operations in asked.items()}
+    values = typed.values
+    limits = values.get("expires"), values.get("max_calls"), values.get("budget"), _share(share)
+    return Terms(grants.new_id(), parent.token.subject, asked, *limits, typed.needs_proof)
+
+
+def _share(share: object) -> int | None:
+    if share is None:
+        return None
+    with blaming("--share"):
+        if isinstance(share, str) and share.strip().endswith("%"):
+            share = units.count(share.strip().removesuffix("%"), least=0) * tokens.WHOLE_SHARE // 100
+        if (bps := units.count(share, least=0)) > tokens.WHOLE_SHARE:
+            raise InputError(f"{bps} is more than the whole; give from 0 to {tokens.WHOLE_SHARE} basis points")
+    return bps

@@ -1,0 +1,105 @@
+"""Giving a run the model routes, tool servers, variables and HOME files that its trusted settings define."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from chio_sandbox.brokers.files.view import View
+from chio_sandbox.brokers.models import routes
+from chio_sandbox.brokers.tools import servers
+from chio_sandbox.kernel import paths, rights
+from chio_sandbox.kernel.errors import InputError
+from chio_sandbox.sdk import text
+from chio_sandbox.sdk.settings import Settings
+from chio_sandbox.supervisor import listeners
+from chio_sandbox.supervisor.environment import HOME
+from chio_sandbox.supervisor.spec import RunSpec
+
+_Served = TypeVar("_Served")
+
+
+def connected(spec: RunSpec, trusted: list[Settings], environ: Mapping[str, str], notices: list[str]) -> RunSpec:
+    """`trusted` ends with the flags."""
+
+    def usable(top: str, find: Callable[[str], _Served]) -> dict[str, _Served]:
+        found = {}
+        for name in rights.names_under(spec.grant, top):
+            try:
+                found[name] = find(name)
+            except InputError as error:
+                if spec.token is None:
+                    asked = (each for source in reversed(trusted) for each in source.allowances)
+                    origin = next(each.origin for each in asked if paths.is_under(each.prefix, f"{top}/{name}"))
+                    raise InputError(f"{origin}: {error}") from None
+                notices.append(f"this run goes without {top}/{name}: {error}")  # the rest of the grant still serves
+        return found
+
+    _check_forwards(spec)
+    spec = replace(
+        spec,
+        routes=usable("/models", lambda name: _route(name, spec, trusted, environ)),
+        servers=usable("/tools", lambda name: _server(name, spec, trusted, environ)),
+    )
+    places = {"{workspace}": spec.workspace, "{home}": HOME, "{model_origin}": listeners.origin("models")}
+    in_quotes = {mark: json.dumps(value, ensure_ascii=False)[1:-1] for mark, value in places.items()}
+    variables = {
+        name: environ[name] if value is None else value if source is trusted[-1] else _expanded(value, places)
+        for source in trusted
+        for name, value in source.variables.items()
+        if value is not None or name in environ
+    }
+    _refuse_keys_in(variables, spec, environ)
+    files = (replace(file, content=_expanded(file.content, in_quotes)) for each in trusted for file in each.home_files)
+    return replace(spec, variables=tuple(variables.items()), home_files=tuple({f.path: f for f in files}.values()))
+
+
+def _route(name: str, spec: RunSpec, trusted: list[Settings], environ: Mapping[str, str]) -> routes.Route:
+    known = routes.combined(environ, (route for source in trusted for route in source.routes))
+    if name not in known:
+        raise InputError(f"there is no model route {name}; {_cure('models', name, list(known))}")
+    if fault := routes.unusable(known[name], environ):
+        raise InputError(fault)
+    if spec.budget_cents is None and spec.token is None and routes.is_priced(known[name]):
+        raise InputError(f"the model route {name} costs money, so it needs a budget; add one, such as --budget 2")
+    return known[name]
+
+
+def _server(name: str, spec: RunSpec, trusted: list[Settings], environ: Mapping[str, str]) -> servers.ToolServer:
+    known = {name: server for source in trusted for name, server in source.servers.items()}
+    if name not in known:
+        raise InputError(f"there is no tool server {name}; {_cure('tools', name, list(known))}")
+    view = View(list(spec.resources))
+    granted = (view.host_path_of(prefix) for prefix, operations in spec.grant.items() if "write" in operations)
+    writable = {spec.workspace, *spec.tainted, *granted}
+    return servers.located(known[name], environ, lambda path: paths.is_under_any(path, writable))
+
+
+def _cure(kind: str, name: str, known: list[str]) -> str:
+    defining = f"define [{kind}.{name}] in trusted settings"
+    return f"{defining}, or {text.choices(name, known)}" if known else defining
+
+
+def _check_forwards(spec: RunSpec) -> None:
+    forwards = listeners.forwarded(spec.grant)
+    if taken := set(forwards) & set(listeners.PORTS.values()):
+        raise InputError(f"--net localhost:{min(taken)}: the sandbox's brokers use that port; move the host's server")
+    if len(forwards) > listeners.MAX_FORWARDS:
+        raise InputError(f"--net: at most {listeners.MAX_FORWARDS} ports of localhost can be forwarded; name fewer")
+
+
+def _refuse_keys_in(variables: Mapping[str, str], spec: RunSpec, environ: Mapping[str, str]) -> None:
+    for route in spec.routes.values():
+        key = routes.key_of(route, environ)
+        if name := next((name for name, value in variables.items() if key and value.strip() == key), None):
+            raise InputError(
+                f"--env {name} would hand the worker the key of the route {route.name}, and so a way round the "
+                "budget; leave it out, since the broker adds the key"
+            )
+
+
+def _expanded(content: str, places: Mapping[str, str]) -> str:
+    for mark, value in places.items():
+        content = content.replace(mark, value)
+    return content

@@ -1,0 +1,86 @@
+"""A grant that was issued earlier, as --grant names it: in a file, or by its id."""
+
+import os
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from chio_sandbox.kernel import issuing, paths, rights, tokens
+from chio_sandbox.kernel.canonical import Json, parse
+from chio_sandbox.kernel.errors import AuthorityError, FormatError, InputError
+from chio_sandbox.sdk.ids import select
+from chio_sandbox.sdk.settings import HostPath, Settings, blaming
+from chio_sandbox.store.state import StateFolder
+from chio_sandbox.store.store import Store
+from chio_sandbox.supervisor import grants
+
+_SIGNED_FLAGS = ("allow", "read", "write", "model", "tool", "net", "budget", "expires", "max_calls", "delegable")
+
+
+class Presented(NamedTuple):
+    rights: rights.Rights
+    signed: dict[str, Any]  # members of a RunSpec
+    defaults: dict[str, Any]
+
+    def overriding(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {**values, **self.signed, **{name: value for name, value in self.defaults.items() if value}}
+
+
+def present(flags: Mapping[str, Any], typed: Settings, state: StateFolder) -> Presented:
+    """Declares the grant's resources in `typed`. One that fails verification gives nothing but a deny receipt."""
+    for name in (*_SIGNED_FLAGS, "require_proof"):
+        if flags.get(name) not in (None, (), [], False):
+            raise InputError(
+                f"--grant: --{name.replace('_', '-')} can't change a grant that is signed already; "
+                "narrow it with 'chioctl delegate', or leave --grant out"
+            )
+    with Store(state) as store:
+        with blaming("--grant"):
+            token = load(store, flags["grant"], typed.base)
+        holder = store.agents().get(token["subject"])
+        with suppress(AuthorityError):
+            grant = grants.verified(store, token)[-1]
+            place = {paths.from_wire(name): paths.from_wire(text) for name, text in issuing.place_of(grant).items()}
+            _declare(place, typed)
+            signed = {
+                "token": token,
+                "expires": max(grant.token.expires_at - time.time(), 0),
+                "max_calls": issuing.max_calls_of(grant),
+                "budget_cents": issuing.budget_cents_of(grant),
+                "needs_proof": any(permit.needs_proof for permit in grant.scope.permits),
+            }
+            is_elsewhere = flags.get("in_fork") or flags.get("fork")
+            defaults = {"agent": typed.values.get("agent", holder), "fork": None if is_elsewhere else place.get("fork")}
+            return Presented(rights.of_scope(grant.scope), signed, defaults)
+    return Presented({}, {"token": token}, {})
+
+
+def load(store: Store, asked: str, folder: str = ".") -> Json:
+    """Well-formed, and otherwise unverified."""
+    path = os.path.join(folder, os.path.expanduser(asked))
+    if not os.path.exists(path) and "/" not in asked and "." not in asked.replace("...", ""):
+        return (
+            store.registry.token(asked)
+            or store.registry.token(select(store.registry.grant_ids(), asked, "grant"))
+            or {}
+        )
+    try:
+        with open(path, "rb") as file:
+            content = file.read(4 * tokens.MAX_TOKEN_BYTES)
+        token: Json = parse(content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        tokens.decode(token)
+    except OSError as error:
+        raise InputError(f"{asked}: can't read the grant ({error.strerror}); check the path") from None
+    except (FormatError, UnicodeDecodeError) as error:
+        detail = error if isinstance(error, FormatError) else "it is not text"
+        raise InputError(f"{asked}: not a grant: {detail}; write one with 'chioctl grant --out FILE'") from None
+    return token
+
+
+def _declare(place: Mapping[str, str], typed: Settings) -> None:
+    for name, folder in place.items():
+        if name in (folder, f"/host{folder}"):
+            typed.host_paths.append((HostPath(folder, "--grant"), frozenset()))
+        elif name.startswith("/"):
+            typed.resources[name] = HostPath(folder, "--grant")

@@ -1,0 +1,133 @@
+"""Grants, revocations, accounts and consents."""
+
+import json
+import os
+from collections.abc import Collection
+from typing import NamedTuple
+
+from chio_sandbox.kernel.accounts import Account
+from chio_sandbox.kernel.canonical import Json, canonical
+from chio_sandbox.kernel.errors import StateError
+from chio_sandbox.store.database import Database
+
+_MARK_BYTES = 8
+
+
+class GrantRecord(NamedTuple):
+    token: Json
+    revoked_at: int | None
+    revoked_by: str | None
+
+
+class Registry:
+    """Whoever narrows a live run's authority then rewrites a mark in a small file, which every call reads.
+
+    That costs a tenth of a query. A run also reads the tables twenty times a second, in case the writer died first.
+    """
+
+    def __init__(self, database: Database, marks: str) -> None:
+        self._db = database
+        try:
+            self._marks = os.open(marks, os.O_RDWR | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise StateError(f"{marks}: can't be opened ({error.strerror}); check its permissions") from None
+        self._mark = b""
+
+    def close(self) -> None:
+        fd, self._marks = self._marks, -1
+        if fd >= 0:
+            os.close(fd)
+
+    def has_changed(self) -> bool:
+        earlier, self._mark = self._mark, os.pread(self._marks, _MARK_BYTES, 0)
+        return earlier != self._mark
+
+    def token(self, grant_id: str) -> Json | None:
+        record = self.grant(grant_id)
+        return record and record.token
+
+    def grant(self, grant_id: str) -> GrantRecord | None:
+        return next(iter(self._grants("id = ?", grant_id)), None)
+
+    def grants(self) -> list[GrantRecord]:
+        """Oldest first."""
+        return self._grants("1")
+
+    def children(self, parent_id: str) -> list[GrantRecord]:
+        return self._grants("parent = ?", parent_id)
+
+    def grant_ids(self) -> list[str]:
+        return [grant_id for (grant_id,) in self._db.rows("SELECT id FROM grants ORDER BY rowid")]
+
+    def register(self, token: Json) -> None:
+        links = token.get("delegation_chain")
+        self._db.rows(
+            "INSERT INTO grants (id, token, parent, share, expires_at) VALUES (?, ?, ?, ?, ?)",
+            token["id"],
+            canonical(token).decode(),
+            links[-1]["capability_id"] if links else None,
+            token.get("budget_share_bps"),
+            token["expires_at"],
+        )
+
+    def revoke(self, grant_id: str, by: str, now: int) -> None:
+        sql = "UPDATE grants SET revoked_at = ?, revoked_by = ? WHERE id = ? AND revoked_at IS NULL"
+        self._announce(sql, now, by, grant_id)
+
+    def revoked(self, grant_ids: Collection[str]) -> str | None:
+        sql = f"SELECT id FROM grants WHERE revoked_at IS NOT NULL AND id IN ({', '.join('?' * len(grant_ids))})"
+        found: str | None = self._db.one(sql, *grant_ids)
+        return found
+
+    def shares_given(self, parent_id: str, now: int) -> int:
+        sql = "SELECT sum(share) FROM grants WHERE parent = ? AND revoked_at IS NULL AND expires_at > ?"
+        return self._db.one(sql, parent_id, now) or 0
+
+    def account(self, public_key: str) -> Account | None:
+        for name, role, hosts, profile in self._db.rows(
+            "SELECT name, role, hosts, profile FROM accounts WHERE public_key = ?", public_key
+        ):
+            return Account(name, role, None if hosts is None else tuple(json.loads(hosts)), profile)
+        return None
+
+    def set_account(self, public_key: str, account: Account) -> None:
+        hosts = None if account.hosts is None else json.dumps(account.hosts)
+        sql = "INSERT OR REPLACE INTO accounts VALUES (?, ?, ?, ?, ?)"
+        self._announce(sql, public_key, account.name, account.role, hosts, account.profile)
+
+    def consents_to(self, public_key: str) -> list[Json]:
+        rows = self._db.rows("SELECT consent FROM consents WHERE agent = ? AND withdrawn_at IS NULL", public_key)
+        return [self._parsed(text) for (text,) in rows]
+
+    def consents(self) -> list[tuple[Json, int | None]]:
+        """Each with when it was withdrawn. Oldest first."""
+        rows = self._db.rows("SELECT consent, withdrawn_at FROM consents ORDER BY rowid")
+        return [(self._parsed(text), withdrawn_at) for text, withdrawn_at in rows]
+
+    def add_consent(self, consent: Json) -> None:
+        """Adding it again does not undo its withdrawal."""
+        body = consent["body"]
+        sql = "INSERT OR IGNORE INTO consents VALUES (?, ?, ?, NULL)"
+        self._announce(sql, body["id"], body["agent"], canonical(consent).decode())
+
+    def withdraw_consent(self, consent_id: str, now: int) -> None:
+        self._announce("UPDATE consents SET withdrawn_at = ? WHERE id = ? AND withdrawn_at IS NULL", now, consent_id)
+
+    def _grants(self, condition: str, *values: object) -> list[GrantRecord]:
+        sql = f"SELECT token, revoked_at, revoked_by FROM grants WHERE {condition} ORDER BY rowid"
+        return [GrantRecord(self._parsed(token), *rest) for token, *rest in self._db.rows(sql, *values)]
+
+    def _parsed(self, text: str) -> Json:
+        try:
+            parsed: Json = json.loads(text)
+        except ValueError:
+            raise StateError(f"{self._db.path}: a stored grant or consent is damaged; restore the database") from None
+        return parsed
+
+    def _announce(self, sql: str, *values: object) -> None:
+        """Never inside a transaction: a run that saw the mark before the commit would miss the change."""
+        self._db.rows(sql, *values)
+        try:
+            os.pwrite(self._marks, os.urandom(_MARK_BYTES), 0)
+        except OSError:  # a full disk must not undo a revocation; runs find it at their next look
+            return

@@ -1,0 +1,63 @@
+"""The socket over which a worker asks who it is, or for a sub-worker. It offers nothing else."""
+
+import os
+import socket
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+from chio_sandbox.supervisor.environment import CONTROL_FOLDER
+
+_SPARE_CONNECTIONS = 8
+_SECONDS_TO_STOP = 10
+
+
+def files() -> dict[str, bytes]:
+    """What the worker finds in the control folder. Our own Python is always in its view."""
+    python = os.path.realpath(sys.executable).replace("'", "'\\''")
+    starters = {
+        f"bin/{name}": os.fsencode(f"#!/bin/sh\nexec '{python}' -I -S {CONTROL_FOLDER}/inside.py {name} \"$@\"\n")
+        for name in ("chio-run", "chioctl")
+    }
+    with open(f"{os.path.dirname(__file__)}/inside.py", "rb") as client:
+        return {**starters, "inside.py": client.read()}
+
+
+class Control:
+    """Each connection gets a thread, which lasts as long as any sub-worker that it starts."""
+
+    def __init__(self, serve: Callable[[socket.socket], None], subworkers: int) -> None:
+        self._serve = serve
+        self._room = subworkers + _SPARE_CONNECTIONS
+        self._listener: socket.socket | None = None
+        self._served: dict[threading.Thread, socket.socket] = {}
+
+    def listen(self, fd: int) -> None:
+        self._listener = socket.socket(fileno=fd)
+        self._listener.setblocking(False)
+
+    def accept(self) -> None:
+        assert self._listener
+        with suppress(OSError):
+            connection, _ = self._listener.accept()
+            self._served = {thread: served for thread, served in self._served.items() if thread.is_alive()}
+            if len(self._served) >= self._room:
+                connection.close()
+                return
+            thread = threading.Thread(target=self._serve_and_close, args=[connection], daemon=True)
+            self._served[thread] = connection
+            thread.start()
+
+    def close(self) -> None:
+        """A sub-worker ends with its connection. Each gets the time to seal its log."""
+        for connection in self._served.values():
+            with suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+        for thread in self._served:
+            thread.join(_SECONDS_TO_STOP)
+
+    def _serve_and_close(self, connection: socket.socket) -> None:
+        # A descriptor that a worker sends is dropped unseen. Closing one of its files would wait on our own broker.
+        with connection, suppress(OSError):
+            self._serve(connection)

@@ -1,0 +1,87 @@
+"""Issuing and delegating stored grants, and setting a judge up for one. Runs, chioctl and the SDK all come here."""
+
+import os
+import time
+from collections.abc import Sequence
+
+from chio_sandbox.kernel import issuing, lineage, paths
+from chio_sandbox.kernel.calls import Files, Guard
+from chio_sandbox.kernel.canonical import Json
+from chio_sandbox.kernel.errors import DelegationError
+from chio_sandbox.kernel.issuing import Terms
+from chio_sandbox.kernel.judge import Judge, Policy
+from chio_sandbox.kernel.lineage import Lineage
+from chio_sandbox.store.ledger import Ledger
+from chio_sandbox.store.store import Store
+from chio_sandbox.supervisor.spec import RunSpec
+
+
+def new_id() -> str:
+    """With a UUID of version 7, which starts with the time."""
+    random = os.urandom(10).hex()
+    millis = f"{time.time_ns() // 10**6:012x}"
+    return f"cap-{millis[:8]}-{millis[8:]}-7{random[:3]}-{'89ab'[int(random[3], 16) % 4]}{random[4:7]}-{random[7:19]}"
+
+
+def place(spec: RunSpec) -> dict[str, str]:
+    """What a grant's names stand for. "/workspace" must not come to mean another project, nor a fork its original."""
+    stated = {"computer": spec.workspace, **({"fork": spec.fork} if spec.fork else {})}
+    for resource in spec.resources[1:]:
+        if any(paths.overlap(resource.name, granted) for granted in spec.grant):
+            stated[resource.name] = resource.host
+    return {paths.to_wire(name): paths.to_wire(text) for name, text in stated.items()}
+
+
+def launch_place(spec: RunSpec) -> dict[str, str]:
+    """As `place`, with every resource: a child's token names all that its root did."""
+    return place(spec) | {paths.to_wire(each.name): paths.to_wire(each.host) for each in spec.resources[1:]}
+
+
+def root_for(store: Store, spec: RunSpec) -> Json:
+    """Signed, and not yet registered."""
+    issuer = store.kernel_signer()
+    subject = store.agent_signer(spec.agent).public_key
+    terms = Terms(
+        new_id(), subject, spec.grant, spec.expires, spec.max_calls, spec.budget_cents, None, spec.needs_proof
+    )
+    return issuing.issue_root(issuer, terms, place(spec), int(time.time()))
+
+
+def verified(store: Store, token: Json) -> Lineage:
+    return lineage.verify(token, [store.kernel_signer().public_key], store.registry.token)
+
+
+def child_of(store: Store, parent: Lineage, terms: Terms) -> Json:
+    """Signed, and not yet registered. Do both in one transaction, or siblings could race for a share."""
+    holder = store.agents().get(parent[-1].token.subject)
+    if holder is None:
+        raise DelegationError("the key of the grant's agent is not in this state folder; delegate where it is")
+    signers = store.kernel_signer(), store.agent_signer(holder)
+    return issuing.issue_child(*signers, parent, terms, store.registry, int(time.time()))
+
+
+def judge(
+    store: Store,
+    spec: RunSpec,
+    token: Json,
+    ledger: Ledger,
+    files: Files,
+    guards: Sequence[Guard] = (),
+    workspace_parents: Sequence[str] = (),
+) -> Judge:
+    policy = Policy(
+        [store.kernel_signer().public_key],
+        guards,
+        frozenset(workspace_parents),
+        computer=spec.workspace,
+        profile_names=spec.profile_names,
+        profiles=spec.profiles,
+        gate=spec.gate,
+        tiers={
+            f"tools.{name}.{tool}": tier for name, server in spec.servers.items() for tool, tier in server.tiers.items()
+        },
+        private=spec.private,
+        approval_seconds=spec.approval_timeout,
+    )
+    caller = store.agent_signer(spec.agent).public_key
+    return Judge(token, caller, policy, files=files, ledger=ledger, registry=store.registry, clock=time.time)
