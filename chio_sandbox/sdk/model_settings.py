@@ -72,7 +72,9 @@ def _key_env(value: object, origin: str) -> str:
 
 def _billionths(value: object, origin: str) -> int:
     if isinstance(value, float):
-        value = f"{value:.12f}".rstrip("0")
+        from decimal import Decimal
+
+        value = f"{Decimal(repr(value)):f}"
     written = str(value).strip() if isinstance(value, str) or (type(value) is int and abs(value) < 10**9) else ""
     if not (match := re.fullmatch(r"\$?([0-9]{1,6})(?:\.([0-9]{0,9}))?", written)):
         raise InputError(f'{origin}: expected a number such as "3.00", with a dot, no sign and at most nine decimals')
@@ -90,8 +92,8 @@ def _price(value: object, origin: str) -> Price:
         if value is False or value not in (0, "0", "0.00"):
             raise InputError(f'{origin}: expected 0, or USD per million tokens, as {{ input = "3", output = "15" }}')
         value = {"input": 0, "output": 0}
-    if value and all(isinstance(entry, dict) for entry in value.values()) and origin.endswith(".price"):
-        raise InputError(f"{origin}: this is one price for every model; put those of single models under prices")
+    if any(isinstance(entry, dict) for name, entry in value.items() if name != "long_context"):
+        raise InputError(f"{origin}: expected input and output; models go under prices, each with its name in quotes")
     given = toml_values.table(value, origin, (*_RATES, "long_context"))
     tiers = [_tier(given, origin, above=0)]
     if "long_context" in given:

@@ -1,0 +1,91 @@
+"""Which price applies to a request, and whether the route's settings let it be made at all."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
+
+from msgspec.structs import astuple, replace
+
+from chio_sandbox.brokers.models.endpoints import COUNT_TOKENS, Fault
+from chio_sandbox.brokers.models.quote import Quote
+from chio_sandbox.brokers.models.request import Request
+from chio_sandbox.brokers.models.routes import Price, Route, Tier
+
+_Lookup = Callable[[str, str, str, Mapping[str, str]], Price | None]
+_ONLY_COSTLY = {"audio", "compaction", "documents", "extended_reasoning", "prediction", "video"}  # they reach nothing
+_FREE = Price((Tier(0, 0, 0, 0, 0),))
+
+
+class Pricer:
+    def __init__(self) -> None:
+        self._table: _Lookup | None = None
+
+    async def quote(self, route: Route, request: Request) -> Quote | None:
+        """None for a call that costs nothing."""
+        if not any(_matches(request.model, pattern) for pattern in route.allow):
+            raise Fault(f"the model {request.model} is not in allow; add it under {_place(route)}")
+        price, source = (_FREE, "") if request.endpoint is COUNT_TOKENS else await self._price(route, request)
+        features = request.features - _ONLY_COSTLY if price.is_free else request.features
+        if missing := sorted(features - route.ceilings.keys())[:5]:
+            raise Fault(
+                f"nothing bounds the cost or reach of {', '.join(missing)}; to permit it, add "
+                + " and ".join(f'{name} = "USD"' for name in missing)
+                + f" under {_place(route, '.ceilings')}, with the most that it may add to one call"
+            )
+        ceilings = {name: route.ceilings[name] for name in features}
+        if request.endpoint is COUNT_TOKENS or (price.is_free and not any(ceilings.values())):
+            return None
+        return Quote(request, price, source, ceilings, route.max_output_tokens)
+
+    async def _price(self, route: Route, request: Request) -> tuple[Price, str]:
+        modes = {f"{name}={value}": (name, value) for name, value in request.modes.items()}
+        factors = [route.multipliers[mode] for mode in modes if mode in route.multipliers]
+        others = dict(modes[mode] for mode in modes if mode not in route.multipliers)
+        price, source = _best_match(route.prices, request.model) or route.price, "settings"
+        if price is None:
+            # On a thread, so that streams and the other brokers go on meanwhile.
+            table = self._table = self._table or await asyncio.to_thread(_load_table)
+            if others and (price := table(route.api, route.base_url, request.model, others)):
+                others = {}
+            price, source = price or table(route.api, route.base_url, request.model, {}), "genai-prices"
+        if price is None:
+            price, source = _best_match(route.fallback_prices, request.model), "fallback"
+        if price is None:
+            raise Fault(
+                f'the model {request.model} has no price; add "{request.model}" = {{ input = "USD", output = "USD" }} '
+                f"under {_place(route, '.prices')}, with its prices for a million tokens"
+            )
+        for name, value in others.items():
+            if not price.is_free and value != "flex":  # which is never dearer
+                raise Fault(
+                    f'{name} "{value}" has no price for {request.model}; add "{name}={value}" = "FACTOR" '
+                    f"under {_place(route, '.multipliers')}, with how many times the usual price it costs"
+                )
+        for factor in factors:
+            price = replace(price, tiers=tuple(_scaled(tier, factor) for tier in price.tiers))
+        return price, source
+
+
+def _load_table() -> _Lookup:
+    from chio_sandbox.brokers.models.price_table import price
+
+    return price
+
+
+def _matches(model: str, pattern: str) -> bool:
+    return fnmatchcase(model, pattern.replace("[", "[[]"))
+
+
+def _best_match(prices: Mapping[str, Price], model: str) -> Price | None:
+    """Blind to case, as some servers are: a change of case must not lead to a cheaper entry."""
+    patterns = [pattern for pattern in prices if _matches(model.lower(), pattern.lower())]
+    return prices[max(patterns, key=lambda pattern: ("*" not in pattern, len(pattern)))] if patterns else None
+
+
+def _scaled(tier: Tier, billionths: int) -> Tier:
+    plain, output, read, write, long = (-(-rate * billionths // 10**9) for rate in astuple(tier)[:5])
+    return Tier(plain, output, read, write, long, tier.above)
+
+
+def _place(route: Route, table: str = "") -> str:
+    return f"[models.{route.name}{table}] in {route.source or '~/.config/chio/config.toml'}"

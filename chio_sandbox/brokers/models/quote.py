@@ -1,0 +1,98 @@
+"""The arithmetic of one call: the most it can cost, the cap that a hold pays for, and the bill. All in integers."""
+
+import re
+
+from chio_sandbox.brokers.models.endpoints import MESSAGES, RESPONSES
+from chio_sandbox.brokers.models.meters import Usage
+from chio_sandbox.brokers.models.request import LEAST_THINKING, Request
+from chio_sandbox.brokers.models.routes import Price, Tier
+from chio_sandbox.kernel.calls import Cost
+from chio_sandbox.kernel.canonical import Json
+
+_MILLION = 10**6
+_USEFUL_CAP = 256
+# A call that would get fewer tokens than these waits for other holds to settle.
+_AMPLE_CAP = 16_384
+_AMPLE_UNASKED = 4096
+_IN_USAGE = {"documents", "extended_reasoning", "prediction", "stored_input", "url_input"}  # they cost only tokens
+
+
+class Quote:
+    def __init__(self, request: Request, price: Price, source: str, ceilings: dict[str, int], limit: int | None):
+        self._request, self._price, self._source, self._ceilings = request, price, source, ceilings
+        self._tiers = [tier for tier in price.tiers if tier.above < request.input_tokens or ceilings]
+        input_rate = max(map(self._dearest_input, self._tiers))
+        # These two are in millionths of a nano-dollar, so that there is only one rounding.
+        self._fixed = request.input_tokens * input_rate + sum(ceilings.values()) * _MILLION
+        self._per_token = request.replies * max(tier.output for tier in self._tiers)
+        asked = (limit or _usual_cap(request)) if request.cap is None else request.cap
+        self._most_tokens = min(asked, limit or asked)
+
+    @property
+    def cost(self) -> Cost:
+        least = _USEFUL_CAP + (LEAST_THINKING if self._request.thinking else 0)
+        enough = _AMPLE_UNASKED if self._request.cap is None else _AMPLE_CAP
+        return Cost(self._worst(least), self._worst(enough), self._worst(self._most_tokens))
+
+    def cap_for(self, held: int) -> int:
+        if not self._per_token:
+            return self._most_tokens
+        return min(self._most_tokens, (held * _MILLION - self._fixed) // self._per_token)
+
+    def bill(self, usage: Usage, held: int) -> int:
+        tier = [tier for tier in self._price.tiers if tier.above < usage.all_input][-1]
+        tokens = _rounded_up(
+            usage.input * tier.input
+            + usage.output * tier.output
+            + usage.cache_read * tier.cache_read
+            + usage.cache_write * tier.cache_write
+            + usage.cache_write_long * tier.cache_write_long
+        )
+        # A feature whose fees the reply doesn't show is charged its ceiling.
+        unseen = {name: ceiling for name, ceiling in self._ceilings.items() if name not in _IN_USAGE}
+        if self._request.endpoint is MESSAGES:
+            unseen.pop("compaction", None)
+            if self._price.web_search is not None:
+                unseen.pop("web_search", None)
+                tokens += usage.web_searches * self._price.web_search
+        return max(tokens, min(held, tokens + sum(unseen.values())))
+
+    def terms(self) -> Json:
+        """For the receipt: enough to work out the hold and the bill again."""
+        names = ("input", "output", "cache_read", "cache_write", "cache_write_long")
+        rates = [{"above": t.above, **{name: dollars(getattr(t, name)) for name in names}} for t in self._price.tiers]
+        terms: Json = {"rates": rates, "rates_from": self._source, "input_bound": self._request.input_tokens}
+        if self._request.replies > 1:
+            terms["replies"] = self._request.replies
+        if self._request.modes:
+            terms["modes"] = self._request.modes
+        if self._ceilings:
+            terms["ceilings"] = {name: dollars(ceiling) for name, ceiling in self._ceilings.items()}
+        if "web_search" in self._ceilings and self._price.web_search is not None:
+            terms["web_search_fee"] = dollars(self._price.web_search)
+        return terms
+
+    def _worst(self, cap: int) -> int:
+        return _rounded_up(self._fixed + min(cap, self._most_tokens) * self._per_token)
+
+    def _dearest_input(self, tier: Tier) -> int:
+        write = tier.cache_write if self._request.may_cache else 0
+        return max(tier.input, tier.cache_read, write, tier.cache_write_long if self._request.may_cache_long else 0)
+
+
+def dollars(nanos: int) -> str:
+    whole, part = divmod(nanos, 10**9)
+    return f"{whole}.{f'{part:09}'.rstrip('0'):0<2}"
+
+
+def _rounded_up(millionths: int) -> int:
+    return -(-millionths // _MILLION)
+
+
+def _usual_cap(request: Request) -> int:
+    """For a request that has none. A provider rejects a cap above its model's own, which no table gives."""
+    if re.match(r"gpt-(3|4$|4-|4o-2024-05)", request.model):
+        return 4096
+    if re.match(r"gpt-4|.*chat-latest", request.model):
+        return 16_384
+    return 32_000 if request.endpoint is RESPONSES or re.match(r"gpt-\d|o\d|claude-", request.model) else 8192

@@ -1,0 +1,161 @@
+"""Reading a worker's request. What is forwarded is encoded anew from what was read, so it is what was priced."""
+
+import re
+import unicodedata
+from typing import Any
+from urllib.parse import urlsplit
+
+import msgspec
+from msgspec import Struct
+
+from chio_sandbox.brokers.models.endpoints import CHAT, COUNT_TOKENS, MESSAGES, Endpoint, Fault
+from chio_sandbox.brokers.models.routes import Route
+from chio_sandbox.brokers.models.survey import CAP_FIELDS, PLAIN_MODES, REPLY_COUNTS, survey
+
+LEAST_THINKING = 1024  # Anthropic takes no smaller budget
+_MAX_VALUES = 2_000_000  # each becomes an object of many times its size
+_MAX_COUNT = 1 << 31
+_TEMPLATE_TOKENS = 100
+_PIECE = 1 << 16
+_LONG_LIVED = re.compile(rb'"ttl":"(?!5m"|30m")')
+
+
+class Request(Struct):
+    endpoint: Endpoint
+    model: str
+    stream: bool
+    wants_usage: bool  # false if the chunk with the usage is there only because we asked for it
+    input_tokens: int  # no fewer than the provider can count
+    replies: int
+    cap: int | None  # on the tokens of one reply, as the worker asked
+    thinking: dict[str, Any] | None  # if it has a budget, which must stay under the cap
+    modes: dict[str, str]
+    features: frozenset[str]
+    may_cache: bool
+    may_cache_long: bool
+    caps: dict[str, int | None]  # the fields that carry the cap
+    rest: bytes  # an object of all other fields
+
+    def body(self, cap: int | None) -> bytes:
+        """With None, the worker's own caps stand."""
+        fields: dict[str, Any] = {name: own for name, own in self.caps.items() if own is not None}
+        if cap is not None:
+            fields = {name: cap if own is None else min(own, cap) for name, own in self.caps.items()}
+        if self.thinking:
+            budget = self.thinking["budget_tokens"]
+            if cap is not None and cap != self.cap:
+                budget = min(budget, max(LEAST_THINKING, cap * 3 // 4))
+            fields["thinking"] = {**self.thinking, "budget_tokens": budget}
+        return b"%b,%b" % (self.rest[:-1], msgspec.json.encode(fields)[1:]) if fields else self.rest
+
+
+def read(route: Route, endpoint: Endpoint, body: bytes) -> Request:
+    try:
+        return _read(route, endpoint, _decoded(body))
+    except RecursionError:
+        raise Fault("the request is nested too deeply; flatten it", 400) from None
+
+
+def _decoded(body: bytes) -> dict[str, Any]:
+    if len(body) > _MAX_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > _MAX_VALUES:
+        raise Fault(f"the request has more than {_MAX_VALUES:,} values; send less", 413)
+    try:
+        fields = msgspec.json.decode(body)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        fields = None
+    if not isinstance(fields, dict):
+        raise Fault("the request's body is not a JSON object in UTF-8; correct the client", 400)
+    model = fields.get("model")
+    if not isinstance(model, str) or not re.fullmatch(r"[ !#-\[\]-~]{1,200}", model):
+        raise Fault('the request names no model; give "model" as plain text of at most 200 characters', 400)
+    return fields
+
+
+def _read(route: Route, endpoint: Endpoint, fields: dict[str, Any]) -> Request:
+    found = survey(route.api, fields)
+    stream = fields.get("stream")
+    if not isinstance(stream, bool | None):
+        raise Fault('"stream" must be true or false', 400)
+    wants_usage = _ask_for_usage(fields) if stream and endpoint is CHAT else True
+    caps = {} if endpoint is COUNT_TOKENS else _take_caps(route, endpoint, fields)
+    thinking = fields.get("thinking")
+    has_budget = endpoint is MESSAGES and isinstance(thinking, dict) and _count(thinking, "budget_tokens") is not None
+    if has_budget:
+        del fields["thinking"]
+    replies = 1
+    for name in REPLY_COUNTS:
+        replies *= _count(fields, name) or 1
+    modes = _modes(fields)
+    if _host(route) == "api.openai.com" and "service_tier" not in modes:
+        fields["service_tier"] = "default"  # else a setting of the account could choose a dearer one
+    rest = msgspec.json.encode(fields)
+    return Request(
+        endpoint=endpoint,
+        model=fields["model"],
+        stream=bool(stream),
+        wants_usage=wants_usage,
+        input_tokens=_most_tokens(rest) - found.image_bytes + found.added_tokens,
+        replies=replies,
+        cap=max((own for own in caps.values() if own is not None), default=None),
+        thinking=thinking if has_budget else None,
+        modes=modes,
+        features=frozenset(found.features),
+        may_cache=route.api == "openai" or b'"cache_control":' in rest,
+        may_cache_long=bool(_LONG_LIVED.search(rest)),
+        caps=caps,
+        rest=rest,
+    )
+
+
+def _most_tokens(encoded: bytes) -> int:
+    """A token is at least a byte, once the provider has put spaces into JSON and spelt out compatibility characters."""
+    count = _TEMPLATE_TOKENS + len(encoded) + encoded.count(b",") + encoded.count(b":")
+    text = "" if encoded.isascii() else encoded.decode()
+    for start in range(0, len(text), _PIECE):
+        piece = text[start : start + _PIECE]
+        count += max(0, len(unicodedata.normalize("NFKC", piece).encode()) - len(piece.encode()))
+    return count
+
+
+def _take_caps(route: Route, endpoint: Endpoint, fields: dict[str, Any]) -> dict[str, int | None]:
+    # Anthropic takes 0 to warm its cache. Other servers may read it as no cap at all.
+    given = {name: _count(fields, name, least=0 if endpoint is MESSAGES else 1) for name in CAP_FIELDS}
+    caps: dict[str, int | None] = {name: own for name, own in given.items() if own is not None}
+    for name in CAP_FIELDS:
+        fields.pop(name, None)
+    honoured = endpoint.cap_field
+    if endpoint is CHAT:
+        # OpenAI's newer models reject the older field, and many other servers ignore the newer one.
+        is_openai = _host(route) == "api.openai.com" or _host(route).endswith(".azure.com")
+        honoured = route.cap_field or ("max_completion_tokens" if is_openai else "max_tokens")
+        if "max_tokens" in caps:
+            return caps
+    return {honoured: None} | caps
+
+
+def _ask_for_usage(fields: dict[str, Any]) -> bool:
+    """Returns whether the worker had asked too."""
+    options = fields.get("stream_options") or {}
+    if not isinstance(options, dict):
+        raise Fault('"stream_options" must be an object', 400)
+    fields["stream_options"] = {**options, "include_usage": True}
+    return options.get("include_usage") is True
+
+
+def _modes(fields: dict[str, Any]) -> dict[str, str]:
+    modes = {name: fields[name] for name, plain in PLAIN_MODES.items() if fields.get(name) not in (None, *plain)}
+    for name, value in modes.items():
+        if not isinstance(value, str) or not re.fullmatch("[A-Za-z0-9_.-]{1,40}", value):
+            raise Fault(f'"{name}" must be one short word', 400)
+    return modes
+
+
+def _count(fields: dict[str, Any], name: str, least: int = 1) -> int | None:
+    value = fields.get(name)
+    if value is not None and not (type(value) is int and least <= value < _MAX_COUNT):
+        raise Fault(f'"{name}" must be a whole number from {least} to two billion', 400)
+    return value
+
+
+def _host(route: Route) -> str:
+    return urlsplit(route.base_url).hostname or ""

@@ -1,0 +1,294 @@
+"""The worst case of a request, its price, and its bill."""
+
+import asyncio
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from chio_sandbox.brokers.models import endpoints, request
+from chio_sandbox.brokers.models.endpoints import Fault
+from chio_sandbox.brokers.models.meters import Usage, meter_for
+from chio_sandbox.brokers.models.pricing import Pricer
+from support.model_bench import DOLLAR, ENDPOINTS, PRICE, question, routes_from, settings
+
+PRICER = Pricer()
+PIXEL = "data:image/png;base64,AAAA"
+
+
+def read(endpoint, terms=PRICE, origin="http://127.0.0.1:1", **fields):
+    """Nothing is sent in this file, so the origin is only a name."""
+    route = routes_from(settings(origin, terms))["gpt" if endpoint in ("chat", "responses") else "claude"]
+    body = json.dumps(question(endpoint, **fields)).encode()
+    return route, request.read(route, getattr(endpoints, endpoint.upper()), body)
+
+
+def quote(*asked, **fields):
+    return asyncio.run(PRICER.quote(*read(*asked, **fields)))
+
+
+def refusal(*asked, **fields):
+    with pytest.raises(Fault) as raised:
+        quote(*asked, **fields)
+    return str(raised.value)
+
+
+def sent(*asked, cap, **fields):
+    return json.loads(read(*asked, **fields)[1].body(cap))
+
+
+def saying(*blocks, under="messages"):
+    return {under: [{"role": "user", "content": list(blocks)}]}
+
+
+def tool_result(block):
+    return saying({"type": "tool_result", "tool_use_id": "t", "content": [block]})
+
+
+UNBOUNDED = [
+    ("web_search", "chat", {"web_search_options": {}}),
+    ("web_search", "chat", {"model": "gpt-4o-search-preview"}),
+    ("web_search", "messages", {"tools": [{"type": "web_search_20250305", "name": "web_search"}]}),
+    ("web_search", "responses", {"tools": [{"type": "web_search_preview_2025_03_11"}]}),
+    ("web_search", "responses", {"tools": [{"type": "namespace", "tools": [{"type": "Web_Search"}]}]}),
+    ("mcp", "responses", {"input": [{"type": "additional_tools", "tools": [{"type": "mcp"}]}]}),
+    ("mcp", "messages", {"mcp_servers": [{"type": "url"}]}),
+    ("web_fetch", "messages", saying({"type": "tool_addition", "tool": {"definition": {"type": "web_fetch_2026"}}})),
+    ("shell", "responses", {"tools": [{"type": "shell", "environment": {"type": "container_auto"}}]}),
+    ("tool_search", "responses", {"tools": [{"type": "tool_search"}]}),
+    ("next_year", "responses", {"tools": [{"type": "next-year"}]}),
+    ("untyped_tool", "chat", {"tools": [{"google_search": {}}]}),
+    ("stored_input", "responses", {"previous_response_id": "resp_1"}),
+    ("stored_input", "responses", {"conversation": {"id": "conv_1"}}),
+    ("stored_input", "responses", {"prompt": {"id": "pmpt_1"}}),
+    ("stored_input", "responses", {"input": [{"id": "msg_1"}]}),
+    ("stored_input", "responses", {"input": [{"type": "reasoning", "id": "rs_1", "summary": [{"text": "x"}]}]}),
+    ("stored_input", "responses", saying({"type": "input_image", "file_id": "f"}, under="input")),
+    ("stored_input", "messages", saying({"type": "image", "source": {"type": "file", "file_id": "f"}})),
+    ("stored_input", "messages", {"thread": {"type": "continue", "previous_message_id": "m"}}),
+    ("url_input", "chat", saying({"type": "image_url", "image_url": {"url": "https://a.invalid"}})),
+    ("url_input", "responses", saying({"type": "input_image", "image_url": "https://a.invalid"}, under="input")),
+    ("url_input", "responses", saying({"type": "input_file", "file_url": "https://a.invalid"}, under="input")),
+    ("url_input", "messages", tool_result({"type": "image", "source": {"type": "url", "url": "https://a.invalid"}})),
+    ("documents", "messages", saying({"type": "document", "source": {"type": "base64", "data": "AAAA"}})),
+    ("documents", "chat", saying({"type": "file", "file": {"file_data": "AAAA"}})),
+    ("audio", "chat", saying({"type": "input_audio", "input_audio": {"data": "AAAA"}})),
+    ("audio", "chat", {"modalities": ["text", "audio"]}),
+    ("background", "responses", {"background": True}),
+    ("compaction", "responses", {"context_management": [{"type": "compaction"}]}),
+    ("compaction", "messages", {"context_management": {"edits": [{"type": "compact_20260112"}]}}),
+    ("fallbacks", "messages", {"fallbacks": "default"}),
+    ("prediction", "chat", {"prediction": {"type": "content", "content": "x"}}),
+    ("extended_reasoning", "responses", {"reasoning": {"mode": "pro"}}),
+]
+
+
+@pytest.mark.parametrize(("feature", "endpoint", "fields"), UNBOUNDED)
+def test_what_has_no_bound_needs_a_ceiling_which_is_then_held(feature, endpoint, fields):
+    assert f'add {feature} = "USD" under [models.' in refusal(endpoint, **fields)
+    with_ceiling, without = (quote(endpoint, f"{PRICE}\nceilings.{feature} = {usd}", **fields) for usd in (2, 0))
+    assert with_ceiling.cost.least - without.cost.least == 2 * DOLLAR
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "fields"),
+    [
+        ("messages", {"tools": [{"name": "t", "input_schema": {"type": "url"}}, {"type": "bash_20250124"}]}),
+        ("messages", saying({"type": "tool_use", "id": "t", "input": {"file_id": "f", "Model": "x", "type": "url"}})),
+        ("messages", {"context_management": {"edits": [{"type": "clear_thinking_20251015"}]}}),
+        ("messages", saying({"type": "document", "source": {"type": "text", "data": "x"}})),
+        ("responses", {"background": False, "previous_response_id": None, "service_tier": "auto"}),
+        ("responses", {"input": [{"type": "reasoning", "id": "rs_1", "encrypted_content": "x"}]}),
+        ("responses", {"tools": [{"type": "tool_search", "execution": "client"}, {"type": "custom", "name": "t"}]}),
+        ("chat", {"model": "gpt-rosalind-research", "modalities": ["text"]}),
+    ],
+)
+def test_what_only_looks_unbounded_passes(endpoint, fields):
+    assert "ceilings" not in quote(endpoint, **fields).terms()
+
+
+def test_a_free_call_still_needs_leave_for_what_reaches_out():
+    assert quote("chat", "price = 0", **saying({"type": "file", "file": {"file_data": "AAAA"}})) is None
+    assert "url_input" in refusal("count_tokens", **saying({"type": "image", "source": {"type": "url"}}))
+    assert "web_search" in refusal("responses", "price = 0", tools=[{"type": "web_search"}])
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"Model": "dear"},
+        {"maxTokens": 10**6},
+        {"max_to\u212aen\u017f": 10**6},
+        {"N": 100},
+        {"tools": [{"type": "function", "TYPE": "web_search"}]},
+        {"stream": True, "stream_options": {"Include_Usage": False}},
+        saying({"type": "image_url", "image_url": {"url": PIXEL, "URL": "https://a.invalid"}}),
+    ],
+)
+def test_another_spelling_of_a_judged_field_is_refused(fields):
+    assert "could be taken for" in refusal("chat", **fields)
+
+
+@pytest.mark.parametrize("name", ["max_tokens", "max_completion_tokens", "n_predict", "n", "best_of"])
+def test_a_count_that_a_server_could_read_otherwise_is_refused(name):
+    for value in (-1, 0, "9", 1.5, True, 1 << 70):
+        assert f'"{name}" must be a whole number' in refusal("chat", **{name: value})
+
+
+@given(
+    endpoint=st.sampled_from(ENDPOINTS),
+    rates=st.lists(st.integers(1, 10**11), min_size=4, max_size=4),
+    above=st.integers(1, 500),
+    cap=st.none() | st.integers(1, 200_000),
+    replies=st.integers(1, 8),
+    ttl=st.sampled_from([None, "5m", "1h"]),
+    data=st.data(),
+)
+def test_no_usage_within_the_forwarded_request_costs_more_than_the_hold(
+    endpoint, rates, above, cap, replies, ttl, data
+):
+    a, b, c, d = (f"{rate // 10**9}.{rate % 10**9:09}" for rate in rates)
+    terms = f'price = {{input="{a}", output="{b}", long_context={{above={above}, input="{c}", output="{d}"}}}}'
+    fields = {"max_tokens": cap, "n": replies} | ({"cache_control": {"ttl": ttl}} if ttl else {})
+    quoted = quote(endpoint, terms, **fields)
+    assert quoted.cost.least <= quoted.cost.enough <= quoted.cost.most
+    held = data.draw(st.integers(quoted.cost.least, quoted.cost.most))
+    body = read(endpoint, terms, **fields)[1].body(quoted.cap_for(held))
+    largest_cap = max(value for name, value in json.loads(body).items() if name.startswith("max_"))
+
+    assert min(cap or 256, 256) <= largest_cap <= (cap or 32_000)
+    for kind in ["input", "cache_read", *["cache_write"] * bool(ttl), *["cache_write_long"] * (ttl == "1h")]:
+        for tokens in (min(above, len(body)), len(body)):
+            assert quoted.bill(Usage(0, largest_cap * replies)._replace(**{kind: tokens}), held) <= held
+
+
+def test_the_input_bound_counts_what_the_provider_adds():
+    def bound(**fields):
+        return read("messages", **fields)[1].input_tokens
+
+    def image(size):
+        return {"type": "image", "source": {"type": "base64", "data": "A" * size}}
+
+    assert bound(system="\ufdfa" * 100) > 3300  # eighteen letters each, once normalized
+    assert bound(tools=[{"name": "t"}]) > bound() + 1000
+    assert bound(**tool_result(image(4))) == bound(**tool_result(image(10**6))) > 8000
+    assert bound(**saying({"type": "tool_use", "input": {"content": [image(10**6)]}})) > 10**6
+    assert read("chat", **saying({"type": "image_url", "image_url": {"url": PIXEL}}))[1].input_tokens > 48_169
+
+
+def test_the_cap_goes_in_the_field_that_the_server_honours():
+    def caps(*asked, **fields):
+        return {name: n for name, n in sent("chat", *asked, cap=300, **fields).items() if isinstance(n, int)}
+
+    assert caps() == {"max_tokens": 300}
+    assert caps(max_completion_tokens=900) == {"max_tokens": 300, "max_completion_tokens": 300}
+    assert caps(n_predict=7, max_tokens=900) == {"max_tokens": 300, "n_predict": 7}
+    assert caps(PRICE, "https://api.openai.com") == {"max_completion_tokens": 300}
+    assert caps('cap_field = "max_completion_tokens"') == {"max_completion_tokens": 300}
+    assert sent("responses", cap=300, max_output_tokens=None)["max_output_tokens"] == 300
+    assert sent("responses", PRICE, "https://api.openai.com", cap=300)["service_tier"] == "default"
+
+
+def test_a_call_without_a_cap_leaves_room_for_others():
+    assert quote("responses").cost.most < DOLLAR // 2
+    assert quote("chat", model="gpt-4o").cap_for(DOLLAR) == 16_384
+    assert quote("messages", f"{PRICE}\nmax_output_tokens = 500").cap_for(DOLLAR) == 500
+
+
+def test_a_thinking_budget_stays_under_a_lowered_cap():
+    fields = {"max_tokens": 32_000, "thinking": {"type": "enabled", "budget_tokens": 31_999}}
+    quoted = quote("messages", **fields)
+    for held in (quoted.cost.least, quoted.cost.enough):
+        body = sent("messages", cap=quoted.cap_for(held), **fields)
+        assert 1024 <= body["thinking"]["budget_tokens"] <= body["max_tokens"] - 256
+    assert sent("messages", cap=32_000, **fields) == question("messages", **fields)
+
+
+def rates(*asked, **fields):
+    return [(tier["above"], tier["input"], tier["output"]) for tier in quote(*asked, **fields).terms()["rates"]]
+
+
+def test_the_table_gives_tiers_and_modes():
+    assert rates("messages", "", model="claude-sonnet-4-5-20250929") == [
+        (0, "3.00", "15.00"),
+        (200_000, "6.00", "22.50"),
+    ]
+    assert rates("messages", "", model="claude-opus-5-5", speed="fast") == [(0, "8.00", "40.00")]
+    assert rates("chat", "", model="gpt-5") == [(0, "1.25", "10.00")]
+    assert rates("chat", "", model="gpt-5", service_tier="priority") == [(0, "2.50", "20.00")]
+    assert rates("chat", "", model="gpt-5", service_tier="flex") == [(0, "0.625", "5.00")]
+
+
+@pytest.mark.parametrize("model", ["claude-opus-4-15", "claude-haiku-4-5-pro", "claude-next"])
+def test_an_unpriced_model_is_refused_with_lines_that_cure_it(model):
+    said = refusal("messages", "", model=model)
+    line, _, place = said.partition("; add ")[2].partition(" under ")
+    assert place.startswith("[models.claude.prices] in my.toml,")
+    route = routes_from(settings("http://127.0.0.1:1", "") + f"{place.split()[0]}\n{line.replace('USD', '7')}")[
+        "claude"
+    ]
+    assert asyncio.run(PRICER.quote(route, read("messages", model=model)[1])).terms()["rates"][0]["input"] == "7.00"
+
+
+def test_a_mode_without_a_price_is_refused_until_it_has_a_multiplier():
+    assert 'add "speed=fast" = "FACTOR"' in refusal("messages", speed="fast")
+    assert '"service_tier=Priority"' in refusal("chat", "", model="gpt-5", service_tier="Priority")
+    fields = {"model": "claude-opus-5-5", "speed": "fast", "inference_geo": "us"}
+    assert "has no price" in refusal("messages", "", **fields)
+    assert rates("messages", 'multipliers."inference_geo=us" = 1.1', **fields) == [(0, "8.80", "44.00")]
+
+
+def test_the_most_specific_price_applies():
+    terms = 'prices = { "gpt-*" = {input=1, output=1}, "gpt-5*" = {input=2, output=2}, gpt-5 = {input=3, output=3} }'
+    assert [rates("chat", terms, model=name)[0][1] for name in ("gpt-4", "GPT-5x", "gpt-5")] == ["1.00", "2.00", "3.00"]
+    fallback = 'fallback_prices."*" = {input=9, output=9}'
+    assert [rates("chat", fallback, model=name)[0][1] for name in ("gpt-5", "new")] == ["1.25", "9.00"]
+
+
+def test_only_allowed_models_may_be_asked_for():
+    assert quote("chat", f'{PRICE}\nallow = ["gpt-5*"]', model="gpt-5-mini")
+    assert "not in allow" in refusal("count_tokens", 'allow = ["gpt-5*"]')
+
+
+def metered(endpoint, usage, **fields):
+    meter = meter_for(read(endpoint, **fields)[1])
+    meter.see_reply({"usage": usage})
+    return meter.usage()
+
+
+def test_usage_is_counted_as_each_api_reports_it():
+    chat = {"prompt_tokens": 100, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 60}}
+    assert metered("chat", chat) == Usage(40, 5, 60)
+    assert metered("chat", chat | {"total_tokens": 150}) == Usage(40, 50, 60)
+    details = {"cached_tokens": 60, "cache_write_tokens": 30, "cache_write_tokens_details": {"ttl_30m_tokens": 10}}
+    responses = {"input_tokens": 100, "output_tokens": 5, "input_tokens_details": details}
+    assert metered("responses", responses) == Usage(10, 5, 60, 10, 20)
+    plain = {"input_tokens": 1, "output_tokens": 2, "cache_read_input_tokens": 3, "cache_creation_input_tokens": 9}
+    assert metered("messages", plain) == Usage(1, 2, 3, 9, 0)
+    assert metered("messages", plain, cache_control={"ttl": "1h"}) == Usage(1, 2, 3, 0, 9)
+    assert metered("messages", plain | {"cache_creation": {"ephemeral_5m_input_tokens": 4}}) == Usage(1, 2, 3, 4, 5)
+    steps = [{"type": "compaction", "input_tokens": 100, "output_tokens": 10}, {"type": "message", **plain}]
+    assert metered("messages", plain | {"iterations": steps}) == Usage(101, 12, 3, 9, 0)
+
+
+@pytest.mark.parametrize("tokens", [None, -1, 0, "5", 5.5, True, 1 << 60, 3])
+def test_absurd_usage_counts_as_none(tokens):
+    usage = {"prompt_tokens": tokens, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 4}}
+    assert metered("chat", usage) is None
+
+
+def test_the_bill_has_cache_rates_and_is_rounded_up_once():
+    assert (
+        quote("messages").bill(Usage(1, 10, 100, 1000, 10_000), DOLLAR)
+        == 3000 + 150_000 + 30_000 + 3_750_000 + 60_000_000
+    )
+    assert quote("chat", "price = {input = 0.0004, output = 0.0004}").bill(Usage(1, 2), DOLLAR) == 2
+
+
+def test_a_feature_is_charged_its_ceiling_only_if_the_reply_hides_its_fees():
+    ceilings = "ceilings = { web_search = 1, stored_input = 1 }"
+    search, usage, held = {"tools": [{"type": "web_search"}]}, Usage(1000, 0, web_searches=2), 5 * DOLLAR
+    assert quote("responses", ceilings, model="gpt-5", **search).bill(usage, held) == 1_250_000 + DOLLAR
+    assert quote("responses", ceilings, model="gpt-5", previous_response_id="r").bill(usage, held) == 1_250_000
+    assert quote("messages", ceilings, model="claude-haiku-4-5", **search).bill(usage, held) == 21_000_000
