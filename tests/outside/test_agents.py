@@ -1,0 +1,156 @@
+"""Real agents and a real model server, unmodified. The first run installs them under build/agents, about 3 GB."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+
+import pytest
+
+from support.model_bench import KEY, Say, ScriptedProvider, settings
+from support.project import REPOSITORY, ok
+
+pytestmark = pytest.mark.timeout(1800)
+
+INSTALLED = REPOSITORY / "build/agents"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TASK = "Correct the greeting in greeting.txt, number 4711."
+EDIT = "sed -i s/Helo/Hello/ greeting.txt && git commit -qam Correct && env > /tmp/seen && cp /tmp/seen seen"
+
+
+def installed(name, *packages):
+    folder = INSTALLED / name
+    if not (folder / "installed").exists():
+        if name == "npm":
+            subprocess.run(["npm", "install", "--global", "--prefix", folder, *packages], check=True)
+        else:
+            subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+            subprocess.run([folder / "bin/pip", "install", "--quiet", *packages], check=True)
+        (folder / "installed").touch()
+    return folder / "bin"
+
+
+@pytest.fixture(scope="module")
+def path():
+    npm, mini = installed("npm", "@anthropic-ai/claude-code", "@openai/codex"), installed("mini", "mini-swe-agent")
+    return f"{npm}:{mini}:{os.environ['PATH']}"
+
+
+@pytest.fixture
+def launch(project, path):
+    """Runs an agent as a user would, but with both built-in routes moved to a scripted provider."""
+    project.write("greeting.txt", "Helo\n")
+    ok(
+        project.native(
+            "sh", "-c", "git init -q && git add . && git -c user.name=a -c user.email=a@a.invalid commit -qm A"
+        )
+    )
+    with ScriptedProvider() as provider:
+        project.write("../home/.config/chio/config.toml", settings(provider.origin, "", ("openai", "anthropic")))
+        project.env |= {"PATH": path, "TEST_KEY": KEY}
+
+        def run(runner, *arguments, flags=(), budget="2"):
+            return project.run("--runner", runner, *flags, "--budget", budget, "--expires", "20m", "--", *arguments)
+
+        run.provider = provider
+        yield run
+
+
+def assert_edited(project, launch, run):
+    print(run.stderr[-1500:])
+    assert project.read("greeting.txt") == "Hello\n"
+    assert ok(project.native("git", "log", "-1", "--format=%s")).stdout == "Correct\n"
+    assert KEY not in project.read("seen")
+    assert all(KEY in str(asked.headers) for asked in launch.provider.asked)
+    assert not re.search("chio-run: .*refused ", run.stderr)
+    ok(project.ctl("verify"))
+
+
+def claude_script(asked):
+    has_acted = b'"tool_result"' in asked.raw
+    return Say("Corrected.") if has_acted or not asked.body.get("tools") else Say(tool=("Bash", {"command": EDIT}))
+
+
+def test_claude_code_edits_and_resumes(project, launch):
+    print(ok(launch("claude", "--version")).stdout)
+    launch.provider.script = claude_script
+    assert_edited(project, launch, ok(launch("claude", "-p", TASK)))
+
+    ok(launch("claude", "--continue", "-p", "What did you do?"))
+
+    assert b"4711" in launch.provider.asked[-1].raw
+
+
+def test_claude_code_stops_when_the_budget_is_too_small(launch):
+    run = launch("claude", "-p", TASK, budget="0.01")
+    assert (run.returncode, launch.provider.asked) == (1, [])
+    assert "budget" in run.stdout
+
+
+def codex_script(asked):
+    if b'_call_output"' in asked.raw:
+        return Say("Corrected.")
+    return Say(tool=("exec_command", {"cmd": EDIT}))
+
+
+def test_codex_edits_and_resumes(project, launch):
+    print(ok(launch("codex", "--version")).stdout)
+    launch.provider.script = codex_script
+    assert_edited(project, launch, ok(launch("codex", "exec", TASK)))
+
+    ok(launch("codex", "exec", "resume", "--last", "What did you do?"))
+
+    assert b"4711" in launch.provider.asked[-1].raw
+
+
+@pytest.mark.parametrize("model", ["openai/gpt-5", "anthropic/claude-sonnet-4-5"])
+def test_mini_swe_agent_edits(project, launch, model):
+    steps = iter([EDIT, "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"])
+    launch.provider.script = lambda asked: Say(tool=("bash", {"command": next(steps)}))
+    run = ok(launch("mini-swe-agent", "-m", model, "-t", TASK, flags=("--model", model.partition("/")[0])))
+    print(run.stdout[:100])
+    assert_edited(project, launch, run)
+
+
+@pytest.fixture
+def local_server(tmp_path):
+    programs = installed("server", "torch==2.13.0", "transformers[serving]", "requests", "pillow")
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    command = [programs / "transformers", "serve", SMALL_MODEL, "--host", "127.0.0.1", "--port", str(port)]
+    with open(log := tmp_path / "log", "w") as out, subprocess.Popen(command, stdout=out, stderr=out) as server:
+        try:
+            while True:
+                assert server.poll() is None, log.read_text()
+                with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
+                    break
+                time.sleep(0.5)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            server.kill()
+
+
+def test_a_streamed_call_to_a_real_local_model(project, local_server):
+    route = f'[models.local]\nbase_url = "{local_server}/v1"\nprice = {{ input = "1", output = "2" }}'
+    client = f"""
+        import json, openai
+        messages = [{{"role": "user", "content": "What is the capital of France?"}}]
+        chunks = openai.OpenAI().chat.completions.create(
+            model="{SMALL_MODEL}", messages=messages, stream=True, temperature=0, max_tokens=30
+        )
+        print(json.dumps([chunk.choices[0].delta.content or "" for chunk in chunks]))
+    """
+
+    run = ok(
+        project.python(client, "--config", project.write("../local.toml", route), "--model", "local", "--budget", "1")
+    )
+
+    print(run.stdout, run.stderr)
+    pieces = json.loads(run.stdout)
+    assert "Paris" in "".join(pieces)
+    assert len(pieces) > 3
