@@ -14,6 +14,7 @@ from workloads import Bench
 from chio_sandbox.kernel.calls import Action, Call, Touch, file_call
 from chio_sandbox.kernel.chain import Recorder
 from chio_sandbox.kernel.signing import Signer
+from chio_sandbox.store.database import RunStatus
 from chio_sandbox.store.logs import LogWriter
 from chio_sandbox.store.state import StateFolder
 from chio_sandbox.store.store import Store
@@ -105,7 +106,7 @@ def _repeat_run(folder: StateFolder, count: int) -> None:
         for number in range(count):
             run, workspace = f"earlier-{number}", f"/earlier/project-{number // _RUNS_IN_A_WORKSPACE}"
             store.database.note_places(workspace, [workspace])
-            store.database.begin_run(run, real.agent, f"cap-{number}", "x" * 1000, 0)
+            store.database.begin_run(RunStatus(run, real.agent, f"cap-{number}", 0, workspace))
             store.database.finish_run(run, real.receipts or 0, real.head)
             shutil.copyfile(folder.log(real.id), folder.log(run))
     os.sync()

@@ -102,10 +102,6 @@ class FileBroker:
             if not self._pacer.await_request() or self.locks.has_parked or time.monotonic() > end:
                 return
 
-    def serve_one(self) -> None:
-        if request := self._tree.connection.receive():
-            self._answer(request)
-
     def retry_undecided(self) -> None:
         """A parked request starts over, so it is judged on the files as they are by then."""
         for unique, (request, waiting) in list(self._undecided.items()):

@@ -232,7 +232,8 @@ class Tree:
             node.has_old_pages, skew = False, int(mtime == node.told_mtime)
         node.told_mtime = mtime ^ skew if skew else mtime  # one object for both, in the usual case
         times = (status.st_atime_ns, node.told_mtime, status.st_ctime_ns)
-        packed = fuse.attributes(self.inode_number(*node.inode), mode, links, size, status.st_blocks, times, self.owner)
+        number = self.inode_number(*self.host.shown_inodes.get(node.inode, node.inode))
+        packed = fuse.attributes(number, mode, links, size, status.st_blocks, times, self.owner)
         return 0 if skew or self._has_twin(node, status) else cache_seconds(node.name), packed
 
     def describe_frame(self, node: Node) -> tuple[int, bytes]:
