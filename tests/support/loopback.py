@@ -66,12 +66,11 @@ def files(folder, **options):
     return running(functools.partial(Handler, directory=folder), **options)
 
 
-def certificate(path, *names):
-    """Self-signed, with its key in the same file. It is good for REMOTE and `names`."""
-    alternatives = ",".join((f"IP:{REMOTE}", *(f"DNS:{name}" for name in names)))
+def certificate(path, name):
+    """Self-signed, with its key in the same file."""
     command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN=test -keyout -"
     path.write_bytes(
-        subprocess.check_output([*command.split(), "-addext", f"subjectAltName={alternatives}"], stderr=subprocess.PIPE)
+        subprocess.check_output([*command.split(), "-addext", f"subjectAltName=DNS:{name}"], stderr=subprocess.PIPE)
     )
     return path
 

@@ -6,14 +6,12 @@ import os
 import socket
 import threading
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
 from chio_sandbox.brokers import sockets
+from chio_sandbox.brokers.door import Door
 from chio_sandbox.kernel import network
 from chio_sandbox.kernel.calls import Call, Refused
-
-if TYPE_CHECKING:
-    from chio_sandbox.brokers.door import Door  # type: ignore[import-untyped, unused-ignore]
 
 _MAX_LOOKUPS = 16
 _MAX_ADDRESSES = 3
@@ -39,7 +37,7 @@ def connect_call(host: str, port: int, address: str | None = None, defect: str |
 
 
 class Dialler:
-    def __init__(self, door: "Door", resolve: Resolver) -> None:
+    def __init__(self, door: Door, resolve: Resolver) -> None:
         self._door, self._resolve = door, resolve
         self._lookups = asyncio.Semaphore(_MAX_LOOKUPS)
         self._dead: set[tuple[str, int]] = set()  # tried last, so that a broken route costs one wait and one receipt

@@ -4,26 +4,23 @@ import asyncio
 import re
 import socket
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import h11
 
 from chio_sandbox.brokers import sockets
+from chio_sandbox.brokers.door import Door
 from chio_sandbox.brokers.net import plain_http, tls
 from chio_sandbox.brokers.net.dialling import Dialler, Failure, Resolver, resolve_on_host
 from chio_sandbox.brokers.sockets import Http
 from chio_sandbox.kernel import network
 from chio_sandbox.kernel.errors import InputError
 
-if TYPE_CHECKING:
-    from chio_sandbox.brokers.door import Door  # type: ignore[import-untyped, unused-ignore]
-
 MAX_CONNECTIONS = 256
 _MAX_SERVER_NAMES = 1  # as RFC 6066 has it
 
 
 async def serve(
-    proxy: socket.socket, forwards: Sequence[socket.socket], door: "Door", resolve: Resolver = resolve_on_host
+    proxy: socket.socket, forwards: Sequence[socket.socket], door: Door, resolve: Resolver = resolve_on_host
 ) -> None:
     """Until cancelled. Each of `forwards` leads to the host's localhost port of its own number."""
     broker = _Broker(Dialler(door, resolve))

@@ -3,17 +3,15 @@
 import contextlib
 import hashlib
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 from msgspec import UNSET, DecodeError, Raw, Struct, UnsetType, field, json
 
 from chio_sandbox import __version__
+from chio_sandbox.brokers.door import Door
 from chio_sandbox.brokers.tools.link import Content, Link
 from chio_sandbox.brokers.tools.messages import NOTHING, Failure, Order
 from chio_sandbox.kernel.calls import Call, Refused
-
-if TYPE_CHECKING:
-    from chio_sandbox.brokers.door import Door  # type: ignore[import-untyped, unused-ignore]
 
 WITH_HANDSHAKE = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
 STATELESS = ("2026-07-28",)
@@ -61,7 +59,7 @@ class RpcError(Exception):
 
 
 class Methods:
-    def __init__(self, link: Link, door: "Door") -> None:
+    def __init__(self, link: Link, door: Door) -> None:
         self._link, self._door = link, door
         self._calls = 0
 
@@ -128,9 +126,10 @@ class Methods:
             await self.refuse(server, str(error), INVALID_PARAMS, 200, params.name)
         defect = f"{MAX_CALLS} tool calls are under way already; wait for one" if self._calls >= MAX_CALLS else None
         parameters = {"arguments_hash": hashlib.sha256(arguments).hexdigest()}
+        call = Call(f"tools.{server}", params.name, parameters, defect=defect, preview=arguments.decode())
         self._calls += 1
         try:
-            await self._door.admit(Call(f"tools.{server}", params.name, parameters, defect=defect))
+            await self._door.admit(call)
             return dict(await self._link.ask(Order("call", server, params.name, Raw(arguments)), on_progress))
         except Refused as refused:
             text = f"refused /tools/{server}/{params.name}: {refused}"

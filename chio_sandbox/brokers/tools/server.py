@@ -5,19 +5,16 @@ import os
 import re
 import socket
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
 
 import h11
 from msgspec import UNSET, DecodeError, json
 
 from chio_sandbox.brokers import sockets
+from chio_sandbox.brokers.door import Door
 from chio_sandbox.brokers.sockets import Http
 from chio_sandbox.brokers.tools.link import Content, Link
 from chio_sandbox.brokers.tools.methods import INTERNAL_ERROR, INVALID_REQUEST, MAX_CALLS, Message, Methods, RpcError
 from chio_sandbox.brokers.tools.servers import ToolServer
-
-if TYPE_CHECKING:
-    from chio_sandbox.brokers.door import Door  # type: ignore[import-untyped, unused-ignore]
 
 MAX_BODY = 4 << 20
 MAX_HELD = 128 << 20  # of all requests and unread replies together
@@ -33,7 +30,7 @@ async def serve(
     listener: socket.socket,
     servers: Mapping[str, ToolServer],
     environ: Mapping[str, str],
-    door: "Door",
+    door: Door,
     say: Callable[[str], None],
 ) -> None:
     """Until cancelled."""
