@@ -24,7 +24,7 @@ class ForkConflict(ChioError):
         if all(map(git_files.is_in_git, reasons)):
             cure = "pass --no-git to apply the files without the fork's commits"
         else:
-            cure = f"undo or move those, or merge by hand from 'chioctl diff {fork_id}'"
+            cure = f"merge by hand from 'chioctl diff {fork_id}', or overwrite your files with --force"
         super().__init__(
             f"nothing was applied: since fork {fork_id} was made, the project has changed at {named}; {cure}"
         )
