@@ -100,10 +100,9 @@ def apply(fork: str | None, no_git: bool, force: bool, no_guard: str | None) -> 
     """
     from chio_sandbox.sdk import forks as sdk
 
-    # If the interrupted apply was this very one, going on would apply the fork before it.
-    if any(fork is None or done.startswith(fork) or fork == "last" for done in _recover()):
-        return 0
     state, chosen = sdk.choose(fork, os.environ)
+    if chosen.id in _recover():
+        return 0
     try:
         with _ProgressLine() as progress:
             made = sdk.apply(state, chosen, progress, git=not no_git, force=force, guarded=not no_guard)

@@ -218,7 +218,7 @@ def test_forks_are_listed_chosen_and_discarded(ordinary_project):
     assert "b/second" in ok(ordinary_project.ctl("diff", cwd=ordinary_project.workspace / "sub")).stdout
     assert "there is no fork 'zzz'" in ordinary_project.ctl("discard", first, "zzz").stderr
 
-    assert ok(ordinary_project.ctl("discard", first[:6], second)).stdout.count("discarded") == 2
+    assert ok(ordinary_project.ctl("discard", first[:6], "last")).stdout.count("discarded") == 2
     assert os.listdir(ordinary_project.state / "forks") == [listed[2]["id"]]
 
 

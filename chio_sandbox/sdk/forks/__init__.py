@@ -60,10 +60,10 @@ def exists(state: StateFolder, fork: ForkRecord) -> bool:
 
 
 def choose(asked: str | None, environ: Mapping[str, str]) -> tuple[StateFolder, ForkRecord]:
-    """By default, the latest fork of the innermost project that the current folder lies in."""
+    """By default, and for "last", the latest fork of the innermost project that the current folder lies in."""
     state = StateFolder.from_environment(environ)
-    if asked is not None:
-        return state, forks.find(state, asked)
+    if asked not in (None, "last"):
+        return state, forks.find(state, asked or "")
     from chio_sandbox.sdk import workspace
 
     cwd = workspace.current_folder()
