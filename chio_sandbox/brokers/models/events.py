@@ -24,5 +24,10 @@ class Splitter:
         return events
 
 
+def with_data(event: bytes, data: bytes) -> bytes:
+    others = [line for line in event.splitlines() if line and not line.startswith(b"data:")]
+    return b"\n".join([*others, b"data: " + data]) + b"\n\n"
+
+
 def data_of(event: bytes) -> bytes:
     return b"\n".join(line[5:].strip() for line in event.splitlines() if line.startswith(b"data:"))

@@ -12,7 +12,7 @@ from aiohttp import web
 
 from chio_sandbox.brokers.door import Door
 from chio_sandbox.brokers.models.endpoints import Fault, error_body, error_event
-from chio_sandbox.brokers.models.events import MAX_REPLY_BYTES, Splitter, data_of
+from chio_sandbox.brokers.models.events import MAX_REPLY_BYTES, Splitter, data_of, with_data
 from chio_sandbox.brokers.models.meters import meter_for
 from chio_sandbox.brokers.models.provider import Provider
 from chio_sandbox.brokers.models.quote import Quote, dollars
@@ -37,6 +37,7 @@ class Exchange:
         self._route = provider.route
         self._cap = money[0].cap_for(money[1].amount) if money else None
         self._meter = meter_for(request)
+        self._deltas = provider.scrubber.for_stream()
         self._status: int | None = None
         self._stream: web.StreamResponse | None = None
 
@@ -51,7 +52,8 @@ class Exchange:
             self._settle(str(fault))
             if self._stream is None:
                 return error_reply(self._route.api, fault)
-            await _to_worker(self._stream.write(error_event(self._request.endpoint, fault)))
+            if not self._meter.is_final:
+                await _to_worker(self._stream.write(error_event(self._request.endpoint, fault)))
             return self._stream
         finally:
             self._settle("the call was cut off before its end")
@@ -92,36 +94,42 @@ class Exchange:
             self._meter.see_reply(fields)
         self._settle()
         headers = self._provider.headers_for_worker(reply)
-        return web.Response(status=reply.status, body=self._provider.scrubbed(bytes(body)), headers=headers)
+        return web.Response(status=reply.status, body=self._provider.scrubber.whole(bytes(body)), headers=headers)
 
     async def _relay_stream(self, reply: aiohttp.ClientResponse, incoming: web.BaseRequest) -> web.StreamResponse:
         stream = self._stream = web.StreamResponse(headers=self._provider.headers_for_worker(reply))
         await _to_worker(stream.prepare(incoming))
         splitter = Splitter()
         while chunk := await self._next_chunk(reply):
-            await self._pass_on(stream, [event for event in splitter.feed(chunk) if self._see(event)])
+            await self._pass_on(stream, splitter.feed(chunk))
         # Some servers leave out the last border. Anything else that is left over is half an event.
         last = bytes(splitter.rest) + b"\n\n"
-        if (data_of(last) == b"[DONE]" or _parsed(data_of(last))) and self._see(last):
+        if data_of(last) == b"[DONE]" or _parsed(data_of(last)):
             await self._pass_on(stream, [last])
         if not self._meter.has_ended:
             raise Fault("the provider's stream stopped before the reply was complete; retry", 502)
+        self._meter.see_done()
         self._settle()
         return stream
 
-    def _see(self, event: bytes) -> bool:
+    def _seen(self, event: bytes) -> bytes:
+        """What the worker gets of it."""
         data = data_of(event)
         if data == b"[DONE]":
             self._meter.see_done()
-        fields = _parsed(data)
-        return fields is None or self._meter.see_event(fields)
+        if (fields := _parsed(data)) is None:
+            return event
+        if not self._meter.see_event(fields):
+            return b""
+        return with_data(event, json.dumps(fields).encode()) if self._deltas.clean(fields) else event
 
     async def _pass_on(self, stream: web.StreamResponse, events: list[bytes]) -> None:
+        passed = b"".join(map(self._seen, events))
         # First, since a worker may exit or call again as soon as it has the last event.
         if self._meter.is_final or self._meter.was_rejected:
             self._settle()
-        if events:
-            await _to_worker(stream.write(self._provider.scrubbed(b"".join(events))))
+        if passed:
+            await _to_worker(stream.write(self._provider.scrubber.whole(passed)))
 
     async def _next_chunk(self, reply: aiohttp.ClientResponse) -> bytes:
         async with asyncio.timeout(self._route.timeout):

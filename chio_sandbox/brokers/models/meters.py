@@ -40,7 +40,7 @@ class Meter:
         raise NotImplementedError
 
     def see_done(self) -> None:
-        """The stream has said [DONE]."""
+        """The stream has said [DONE], or has ended in good order."""
 
     def usage(self) -> Usage | None:
         try:
@@ -75,6 +75,8 @@ class _Chat(Meter):
             isinstance(choices, list) and any(isinstance(one, dict) and one.get("finish_reason") for one in choices)
         ):
             self.has_ended = True
+        if event.get("error"):
+            self._reported = None  # a count so far may not be the last word
         if not event.get("usage"):
             return True
         self._reported = event["usage"]

@@ -10,6 +10,7 @@ import aiohttp
 
 from chio_sandbox.brokers.models.endpoints import Endpoint
 from chio_sandbox.brokers.models.routes import Route, key_of
+from chio_sandbox.brokers.models.scrubbing import Scrubber
 
 # Lists of what passes, since gateways have headers of their own that choose the account or the next host.
 _TO_PROVIDER = re.compile(
@@ -23,8 +24,6 @@ _TO_WORKER = re.compile(
     r"|(anthropic-ratelimit|x-ratelimit|x-codex)-[a-z0-9-]+",
     re.IGNORECASE,
 )
-_SHORTEST_SECRET = 8  # local servers take keys such as "x" or "none", which any text may hold
-_IN_ITS_PLACE = b"[key removed]"
 
 
 class Provider:
@@ -32,11 +31,10 @@ class Provider:
         self.route, self._session = route, session
         self._proxy = proxy_for(route.base_url, environ)
         key = key_of(route, environ)
-        credential = {"x-api-key": key} if route.api == "anthropic" else {"authorization": f"Bearer {key}"}
-        self._headers = {"content-type": "application/json", "accept-encoding": "identity"} | (
-            credential if key else {}
-        )
-        self._key = re.compile("".join(map(_spellings, key)).encode()) if len(key) >= _SHORTEST_SECRET else None
+        self._headers = {"content-type": "application/json", "accept-encoding": "identity"}
+        if key:
+            self._headers |= {"x-api-key": key} if route.api == "anthropic" else {"authorization": f"Bearer {key}"}
+        self.scrubber = Scrubber(key)
 
     async def post(
         self, endpoint: Endpoint, is_beta: bool, headers: Mapping[str, str], body: bytes
@@ -50,15 +48,11 @@ class Provider:
             proxy=self._proxy,
         )
 
-    def scrubbed(self, whole: bytes) -> bytes:
-        """`whole` is a reply, an event or a header, so the key can't lie across its border."""
-        return self._key.sub(_IN_ITS_PLACE, whole) if self._key else whole
-
     def headers_for_worker(self, reply: aiohttp.ClientResponse) -> dict[str, str]:
         return {
-            name.lower(): self.scrubbed(value.encode()).decode()
+            name.lower(): self.scrubber.whole(value.encode()).decode()
             for name, value in reply.headers.items()
-            if _TO_WORKER.fullmatch(name) and _is_plain(value) and self.scrubbed(name.encode()) == name.encode()
+            if _TO_WORKER.fullmatch(name) and _is_plain(value) and self.scrubber.whole(name.encode()) == name.encode()
         }
 
 
@@ -99,10 +93,3 @@ def _is_loopback(host: str) -> bool:
 
 def _is_plain(value: str) -> bool:
     return value.isascii() and value.isprintable()
-
-
-def _spellings(character: str) -> str:
-    """As it is, and as JSON and URLs may escape it."""
-    if character.isalnum():
-        return character
-    return rf"(?:\\?{re.escape(character)}|(?i:\\u00{ord(character):02x}|%{ord(character):02x}))"

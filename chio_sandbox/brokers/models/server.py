@@ -23,7 +23,7 @@ from chio_sandbox.kernel.errors import ChioError
 MAX_REQUEST_BYTES = 32 << 20
 MAX_BYTES_IN_FLIGHT = 128 << 20
 MAX_CONNECTIONS = 256
-READ_ON_SECONDS = 30  # for the usage of a call whose worker has hung up
+READ_ON_SECONDS = 120  # for the usage of a call whose worker has hung up
 _READ_ON_THE_LOOP = 256 << 10
 
 

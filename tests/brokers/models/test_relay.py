@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import http.client
 import json
+import re
 import socket
 import threading
 
@@ -11,6 +12,7 @@ import pytest
 
 from chio_sandbox.brokers.models import server
 from chio_sandbox.brokers.models.events import Splitter
+from chio_sandbox.brokers.models.scrubbing import DeltaScrubber
 from support.model_bench import (
     ENDPOINTS,
     KEY,
@@ -296,6 +298,46 @@ def test_an_echoed_key_is_removed_wherever_the_chunks_break(bench, status, strea
     assert b'"[key removed] [key removed] [key removed]"' in reply.body
     assert reply.getheader("request-id") == "for [key removed]"
     assert KEY not in repr((bench.settled(), bench.door.calls))
+
+
+@each_endpoint
+def test_a_key_that_is_spelt_out_in_deltas_is_cut_short(bench, endpoint):
+    def spelling(asked):
+        events = rendered(asked, Say(" ".join(f"<{KEY}>"))).chunks
+        return Raw([event.replace(b': " ', b': "') for event in events], headers=STREAM)
+
+    bench.provider.script = spelling
+    reply = bench.ask(endpoint, stream=True)
+
+    pieces = re.findall(r'"(?:content|delta|text)": "(.|\[key removed\])"', reply.body.decode())
+    assert "".join(pieces) == f"<{KEY[:10]}[key removed]>"
+    assert bench.settled().details["basis"] == "usage"
+
+
+def test_deltas_are_scrubbed_alike_at_any_size_and_a_guess_passes():
+    text = f"{KEY[:9]}? {KEY}{KEY} end"
+    for size in range(1, len(text) + 1):
+        scrubber, events = DeltaScrubber(KEY), [{"delta": text[at : at + size]} for at in range(0, len(text), size)]
+        assert any([scrubber.clean(event) for event in events])  # noqa: C419
+        left = "".join(event["delta"] for event in events)
+        assert (left.startswith(f"{KEY[:9]}? "), left.endswith("] end"), KEY[:11] in left) == (True, True, False)
+
+
+@each_endpoint
+def test_a_connection_that_breaks_after_the_last_event_is_no_error(bench, endpoint):
+    bench.provider.script = lambda asked: Raw(rendered(asked, SAY).chunks, headers=STREAM, cut=True)
+    assert b"chio-sandbox" not in bench.ask(endpoint, stream=True).body
+    assert bench.settled().cost == BILL
+
+
+def test_a_client_that_waits_for_leave_to_send_gets_it(bench):
+    with socket.create_connection(("127.0.0.1", bench.port), TIMEOUT) as connection:
+        connection.sendall(b"POST /gpt/v1/responses HTTP/1.1\r\nhost: a\r\nexpect: 100-continue\r\n")
+        connection.sendall(b"content-length: 13\r\n\r\n")
+        assert connection.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
+        connection.sendall(b'{"model":"m"}')
+        assert connection.recv(100).startswith(b"HTTP/1.1 200")
+    assert bench.settled().cost == BILL
 
 
 def test_events_are_whole_wherever_the_chunks_break():

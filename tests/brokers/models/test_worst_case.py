@@ -1,13 +1,14 @@
 """The worst case of a request, its price, and its bill."""
 
 import asyncio
+import contextlib
 import json
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chio_sandbox.brokers.models import endpoints, request
+from chio_sandbox.brokers.models import endpoints, request, survey
 from chio_sandbox.brokers.models.endpoints import Fault
 from chio_sandbox.brokers.models.meters import Usage, meter_for
 from chio_sandbox.brokers.models.pricing import Pricer
@@ -161,6 +162,28 @@ def test_no_usage_within_the_forwarded_request_costs_more_than_the_hold(
     for kind in ["input", "cache_read", *["cache_write"] * bool(ttl), *["cache_write_long"] * (ttl == "1h")]:
         for tokens in (min(above, len(body)), len(body)):
             assert quoted.bill(Usage(0, largest_cap * replies)._replace(**{kind: tokens}), held) <= held
+
+
+ODD_OBJECTS = st.dictionaries(
+    NAMES := st.sampled_from(sorted({*survey._JUDGED, "choices", "delta", "message", "response", "usage"})),
+    st.recursive(
+        st.sampled_from([None, True, -1, 7, 1.5, "", "image", "document", "shell", "message_delta", PIXEL]),
+        lambda values: st.lists(values, max_size=2) | st.dictionaries(NAMES, values, max_size=3),
+        max_leaves=6,
+    ),
+    max_size=4,
+)
+
+
+@given(st.sampled_from(ENDPOINTS), ODD_OBJECTS, ODD_OBJECTS)
+def test_odd_requests_and_events_raise_nothing_unforeseen(endpoint, fields, event):
+    meter = meter_for(read(endpoint)[1])
+    meter.see_event(event)
+    meter.see_reply(event)
+    assert meter.usage() is None
+    with contextlib.suppress(Fault):
+        asked = read(endpoint, **fields | {"messages": [event], "tools": [event]})[1]
+        assert json.loads(asked.body(300))["model"] == asked.model
 
 
 def test_the_input_bound_counts_what_the_provider_adds():
