@@ -3,17 +3,18 @@
 import contextlib
 import json
 import os
-import re
+import select
 import socket
 import subprocess
 import sys
+import termios
 import time
 import urllib.request
 
 import pytest
 
 from support.model_bench import KEY, Say, ScriptedProvider, settings
-from support.project import REPOSITORY, ok
+from support.project import BIN, REPOSITORY, TIMEOUT, ok
 
 pytestmark = pytest.mark.timeout(1800)
 
@@ -67,7 +68,7 @@ def assert_edited(project, launch, run):
     assert ok(project.native("git", "log", "-1", "--format=%s")).stdout == "Correct\n"
     assert KEY not in project.read("seen")
     assert all(KEY in str(asked.headers) for asked in launch.provider.asked)
-    assert not re.search("chio-run: .*refused ", run.stderr)
+    assert "none refused" in run.stderr
     ok(project.ctl("verify"))
 
 
@@ -106,6 +107,29 @@ def test_codex_edits_and_resumes(project, launch):
     ok(launch("codex", "exec", "resume", "--last", "What did you do?"))
 
     assert b"4711" in launch.provider.asked[-1].raw
+
+
+@pytest.mark.parametrize(("runner", "script"), [("claude", claude_script), ("codex", codex_script)])
+def test_at_a_terminal_an_agent_starts_work_without_a_question(project, launch, runner, script):
+    launch.provider.script = script
+    keyboard, device = os.openpty()
+    termios.tcsetwinsize(keyboard, (40, 120))
+    command = ("setsid", "--ctty", BIN / "chio-run", "--runner", runner, "--budget", "2", "--", TASK)
+    streams, shown = dict.fromkeys(("stdin", "stdout", "stderr"), device), b""
+    deadline = time.monotonic() + TIMEOUT
+    with project.start(*command, env={"TERM": "xterm-256color"}, **streams) as run:
+        try:
+            while b"Corrected." not in shown:
+                assert time.monotonic() < deadline and run.poll() is None, shown[-3000:]
+                if select.select([keyboard], [], [], 1)[0]:
+                    shown += (piece := os.read(keyboard, 1 << 16))
+                    if b"\x1b[6n" in piece:  # it asks where the cursor is
+                        os.write(keyboard, b"\x1b[1;1R")
+        finally:
+            run.kill()
+            os.close(keyboard)
+            os.close(device)
+    assert project.read("greeting.txt") == "Hello\n"
 
 
 @pytest.mark.parametrize("model", ["openai/gpt-5", "anthropic/claude-sonnet-4-5"])
@@ -154,3 +178,5 @@ def test_a_streamed_call_to_a_real_local_model(project, local_server):
     pieces = json.loads(run.stdout)
     assert "Paris" in "".join(pieces)
     assert len(pieces) > 3
+    (settled,) = (r["action"]["parameters"] for r in project.receipts() if "basis" in r["action"]["parameters"])
+    assert 0 < settled["usage"]["output"] <= settled["output_cap"] == 30
