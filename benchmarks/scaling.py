@@ -33,11 +33,14 @@ def many_files(bench: Bench) -> Row:
             (folder / f"module-{number}.js").write_text("found\n")
         os.sync()
 
-    def confined(count: int, *command: str) -> Timing:
-        return timed(bench.tools[OURS].wrap(list(command), trees[count]), trees[count], bench.variables)
+    def confined(count: int, *arguments: str) -> Timing:
+        return timed([BIN / "chio-run", "--workspace", trees[count], *arguments], trees[count], bench.variables)
+
+    def start(count: int, *options: str) -> float:
+        return confined(count, *options, "--", "true").seconds
 
     def read_all(count: int) -> Timing:
-        timing = confined(count, "sh", "-c", "grep -r found . | wc -l")
+        timing = confined(count, "--", "sh", "-c", "grep -r found . | wc -l")
         if timing.output.split() != [str(count)]:
             raise Failed(f"read {timing.output.strip()} files of {count}")
         return timing
@@ -47,10 +50,10 @@ def many_files(bench: Bench) -> Row:
     row = Row(f"read {many:,} files, against {few:,}")
     largest = max(timing.largest_mb for timing in _compare_sizes(row, read_all, few, many, "file", 1.3, bench.rounds))
     row.checks.append(Check("supervisor under 250 MB", f"{largest:.0f} MB", largest < 250))
-    starts = {"the start among few": lambda: confined(few, "true").seconds}
-    starts["the start among many"] = lambda: confined(many, "true").seconds
-    interleave(row, starts, bench.rounds or 9)
-    row.at_most(1.1, *starts)
+    for what, options in (("a start", []), ("a fork", ["--fork"])):
+        starts = {f"{what} among {count:,}": partial(start, count, *options) for count in (few, many)}
+        interleave(row, starts, bench.rounds or 9)
+        row.at_most(1.1, *starts)
     return row
 
 
@@ -95,7 +98,7 @@ def earlier_runs(bench: Bench) -> Row:
         start(full)
         _repeat_run(StateFolder(full), count)
         runs = {"an empty store": partial(start, empty), "a full store": partial(start, full)}
-        interleave(row, dict(runs), bench.rounds or 15)
+        interleave(row, runs, bench.rounds or 15)
     row.at_most(1.1, *runs)
     return row
 

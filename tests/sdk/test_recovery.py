@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -123,3 +125,23 @@ def test_a_read_that_cannot_be_journalled_fails_and_leaves_no_gap(store):
     run.read("b").recorder.sign_next()
     assert json.loads(run.crash().file.read_bytes().splitlines()[1])["metadata"]["seq"] == 2
     assert run.names() == "b"
+
+
+def test_a_read_keeps_its_receipt_when_the_supervisor_is_killed_before_signing(project):
+    project.write("file", "read\n")
+    never_signs = """
+from chio_sandbox.brokers.files.pacing import Pacer
+Pacer.await_request = lambda self: False
+from chio_sandbox.cli.run import main
+main()
+"""
+    command = (sys.executable, "-P", "-c", never_signs, "--", "cat", "file", "-")
+    with project.start(*command, stdin=subprocess.PIPE) as supervisor:
+        try:
+            assert supervisor.stdout.readline() == "read\n"
+        finally:
+            supervisor.kill()
+    (log,) = project.state.glob("runs/*.jsonl")
+    assert b"/workspace/file" not in log.read_bytes()
+    assert project.calls() == [("allow", "open", "/workspace/file")]
+    assert (project.ctl("verify").returncode, list(log.parent.iterdir())) == (3, [log])

@@ -5,7 +5,7 @@ from time import monotonic
 from typing import Protocol
 
 # Waking a sleeping core costs more than most requests do, and a program's requests come in quick runs.
-_WATCH_SECONDS = 100e-6
+_WATCH_SECONDS = 150e-6
 # On a busy machine the worker may be waiting for this very core, so watching in vain soon becomes rare.
 _MISSES_ALLOWED = 4
 _RETRY_EVERY = 16
