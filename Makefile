@@ -26,7 +26,7 @@ test-cpython: .venv/has-test
 	"$(BIN)/pytest" tests/outside/test_cpython.py
 
 bench: .venv/has-test
-	"$(BIN)/python" benchmarks/jinja_suite.py
+	"$(BIN)/python" benchmarks/bench.py $(BENCH)
 
 fuzz: .venv/has-fuzz
 	for target in fuse tokens receipts configuration; do "$(BIN)/python" tests/fuzz/fuzz.py $$target -max_total_time=60 || exit; done

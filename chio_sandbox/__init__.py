@@ -1,6 +1,84 @@
 """A host-enforced sandbox for Linux. Only the names exported here are public; submodules are internal."""
 
-from chio_sandbox.kernel.errors import ChioError
+from chio_sandbox.kernel.errors import (
+    AuthorityError,
+    ChioError,
+    ConsentError,
+    DelegationError,
+    InputError,
+    RoleError,
+    SandboxError,
+    ShareError,
+    StateError,
+)
 
-__all__ = ["ChioError", "__version__"]
+TYPE_CHECKING = False  # chio-run imports this module too, and must not pay for the API
+if TYPE_CHECKING:
+    from chio_sandbox.sdk.api.computer import Computer, Fork
+    from chio_sandbox.sdk.api.grant import Grant
+    from chio_sandbox.sdk.api.people import Agent, Person
+    from chio_sandbox.sdk.api.process import CompletedRun, Process
+    from chio_sandbox.sdk.api.receipts import History, Receipt
+    from chio_sandbox.sdk.api.usd import USD
+    from chio_sandbox.sdk.approving import WaitingCall
+    from chio_sandbox.sdk.consenting import GivenConsent
+    from chio_sandbox.sdk.forks import Change, ForkConflict, ForkRefused
+    from chio_sandbox.sdk.live import LiveRun
+    from chio_sandbox.sdk.why import Explanation
+else:
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        for module, names in _LOADED_LATE.items():
+            if name in names:
+                return getattr(import_module(f"chio_sandbox.sdk.{module}"), name)
+        raise AttributeError(f"module 'chio_sandbox' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__
+
+
+_LOADED_LATE = {
+    "api.computer": ("Computer", "Fork"),
+    "api.grant": ("Grant",),
+    "api.people": ("Agent", "Person"),
+    "api.process": ("CompletedRun", "Process"),
+    "api.receipts": ("History", "Receipt"),
+    "api.usd": ("USD",),
+    "approving": ("WaitingCall",),
+    "consenting": ("GivenConsent",),
+    "forks": ("Change", "ForkConflict", "ForkRefused"),
+    "live": ("LiveRun",),
+    "why": ("Explanation",),
+}
+__all__ = [
+    "USD",
+    "Agent",
+    "AuthorityError",
+    "Change",
+    "ChioError",
+    "CompletedRun",
+    "Computer",
+    "ConsentError",
+    "DelegationError",
+    "Explanation",
+    "Fork",
+    "ForkConflict",
+    "ForkRefused",
+    "GivenConsent",
+    "Grant",
+    "History",
+    "InputError",
+    "LiveRun",
+    "Person",
+    "Process",
+    "Receipt",
+    "RoleError",
+    "SandboxError",
+    "ShareError",
+    "StateError",
+    "WaitingCall",
+    "__version__",
+]
 __version__ = "0.1.0"

@@ -3,11 +3,12 @@
 import io
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 
 import click
 
-from chio_sandbox import ChioError
+from chio_sandbox import AuthorityError, ChioError
 from chio_sandbox.sdk.text import shown
 
 HELP_OPTIONS = {"help_option_names": ["-h", "--help"], "max_content_width": 100}
@@ -19,7 +20,23 @@ def say(program: str, message: str) -> None:
         click.echo(f"{program}: {shown(message)}", err=True)
 
 
-def execute(command: click.Command, program: str, failure: int) -> int:
+def print_table(
+    heads: Sequence[str], rows: Sequence[Sequence[str]], records: Sequence[object] | None, if_empty: str
+) -> None:
+    """Or, if there are `records`, those as JSON Lines."""
+    if records is not None:
+        import json
+
+        click.echo("".join(json.dumps(record) + "\n" for record in records), nl=False)
+    elif not rows:
+        say("chioctl", if_empty)
+    else:
+        lines = [heads, *([shown(cell) for cell in row] for row in rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        click.echo("\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines))
+
+
+def execute(command: click.Command, program: str, failure: int, refusal: int | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -37,7 +54,7 @@ def execute(command: click.Command, program: str, failure: int) -> int:
         status = failure
     except ChioError as error:
         say(program, str(error))
-        status = failure
+        status = refusal if refusal and isinstance(error, AuthorityError) else failure
     except (click.Abort, KeyboardInterrupt):
         status = _INTERRUPTED
     except OSError as error:

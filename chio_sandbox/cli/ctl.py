@@ -9,7 +9,7 @@ from functools import partial
 import click
 
 from chio_sandbox import __version__
-from chio_sandbox.cli import forks, options
+from chio_sandbox.cli import forks, grants, options, people
 from chio_sandbox.cli.common import HELP_OPTIONS, execute, say
 from chio_sandbox.sdk.text import plural, shown
 
@@ -22,7 +22,7 @@ _run_option = click.option("--run", metavar="ID", help="One run: 'last', or the 
 @click.group(context_settings=HELP_OPTIONS)
 @click.version_option(__version__, prog_name=_PROGRAM)
 def chioctl() -> None:
-    """Inspect and verify what chio-run has recorded."""
+    """Govern what chio-run may do, and inspect and verify what it has done."""
 
 
 @chioctl.command()
@@ -129,10 +129,10 @@ def trust(path: str | None, revoke: bool) -> None:
         click.echo(line)
 
 
-for _command in forks.COMMANDS:
+for _command in (*grants.COMMANDS, *people.COMMANDS, *forks.COMMANDS):
     chioctl.add_command(_command)
 
 
 def main() -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # under `| head`, end as other tools do, not with a verdict's status
-    sys.exit(execute(chioctl, _PROGRAM, failure=_BAD_INPUT))
+    sys.exit(execute(chioctl, _PROGRAM, failure=_BAD_INPUT, refusal=_FAILED))

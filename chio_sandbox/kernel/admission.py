@@ -9,7 +9,7 @@
 """
 
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
 from chio_sandbox.kernel import money, paths, proofs
@@ -101,6 +101,13 @@ class Kernel:
     def sees(self, path: str) -> bool:
         """Whether a name is present in the worker's view. Records nothing."""
         return self.why_ended() is None and self.judge.touches.shows(path) and self.judge.shows_files()
+
+    def seen_among(self, folder: str, names: Iterable[str]) -> set[str]:
+        """`sees` for a whole listing."""
+        if self.why_ended() or not self.judge.shows_files():
+            return set()
+        start = paths.join(folder, "")
+        return {name for name in names if self.judge.touches.shows(start + name)}
 
     def offers(self, server: str, tool: str) -> bool:
         """Whether a tool is worth listing. Records nothing, and a call to it is judged all the same."""

@@ -170,7 +170,7 @@ class Judge:
             return None
         if call.server == "fs" or not self.scope.matches(call.server, call.tool, parameters=call.parameters):
             is_bound = call.server == "process" and any(permit.server == "process" for permit in self.scope.permits)
-            is_unreadable = call.server == "net" and not call.parameters.get("port")
+            is_unreadable = call.tool == "-" or (call.server == "net" and not call.parameters.get("port"))
             return _refusal(
                 "scope", ANOTHER_PLACE if is_bound else (is_unreadable and call.defect) or OUTSIDE_THE_GRANT
             )

@@ -56,7 +56,11 @@ def parse(content: bytes, path: str, home: str) -> Settings:
         raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid TOML: {error}; {_syntax_cure(source, str(error))}") from None
-    settings = Settings(path, os.path.dirname(path), home)
+    return from_document(document, path, os.path.dirname(path), home)
+
+
+def from_document(document: dict[str, Any], path: str, base: str, home: str) -> Settings:
+    settings = Settings(path, base, home)
     _section(document, path, known=("resources", "rules", *_VALUES, *_BY_NAME))
     if tables := {name: table(document[name], f"{path}: {name}") for name in _BY_NAME if name in document}:
         from chio_sandbox.sdk import named_tables

@@ -55,6 +55,14 @@ def connected(spec: RunSpec, trusted: list[Settings], environ: Mapping[str, str]
     return replace(spec, variables=tuple(variables.items()), home_files=tuple({f.path: f for f in files}.values()))
 
 
+def as_defined(spec: RunSpec, trusted: list[Settings], environ: Mapping[str, str]) -> RunSpec:
+    """With every route and server, granted or not, for judging calls that nobody will make."""
+    known = routes.combined(environ, (route for source in trusted for route in source.routes))
+    return replace(
+        spec, routes=known, servers={name: each for source in trusted for name, each in source.servers.items()}
+    )
+
+
 def _route(name: str, spec: RunSpec, trusted: list[Settings], environ: Mapping[str, str]) -> routes.Route:
     known = routes.combined(environ, (route for source in trusted for route in source.routes))
     if name not in known:

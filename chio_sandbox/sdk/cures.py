@@ -26,10 +26,21 @@ from chio_sandbox.supervisor.tally import RefusedPath
 _NO_FLAG = "no flag permits it"
 
 
+class ClosingHost(Host):
+    def close(self) -> None:
+        for fd in self._anchors.values():
+            os.close(fd)
+
+
 class Cures:
     def __init__(self, resolved: Resolved, plan: Plan) -> None:
         self._resolved = resolved
         self._plan = plan
+        self._host: ClosingHost | None = None
+
+    def close(self) -> None:
+        if self._host:
+            self._host.close()
 
     def of(self, refusal: RefusedPath) -> str:
         """Empty where the reason names its own cure."""
@@ -85,10 +96,14 @@ class Cures:
                 )
             case "request":
                 return ""
+            case "scope" if refusal.reason == judge.ANOTHER_PLACE:
+                return "use it where it holds, which 'chioctl grants' shows, or issue one here"
+            case "token":
+                return "use a grant that this state folder issued, exactly as it was issued"
             case "scope" if refusal.operation in ("invoke", "connect"):
                 if address := re.search(r"leads to (\S+),", refusal.reason):
                     resource = f"/net/{network.show_target(address[1], int(resource.rpartition(':')[2]))}"
-                return "" if resource.endswith(":0") else f"{permit} {flag_for(resource)}"
+                return "" if resource.endswith((":0", "/-")) else f"{permit} {flag_for(resource)}"
             case "scope" if spec.token and self._plan.view.holder_of(resource):
                 return f"{permit} --allow {quoted(f'{resource}:{refusal.operation}')}"
         return None
@@ -96,7 +111,8 @@ class Cures:
     @cached_property
     def _judges(self) -> tuple[list[Guard], Files]:
         view = self._plan.view
-        return build_guards(self._plan), HostFacts(view, Host(view), Provenance())
+        self._host = ClosingHost(view)
+        return build_guards(self._plan), HostFacts(view, self._host, Provenance())
 
     def _objectors(self, refusal: RefusedPath) -> Iterator[str]:
         assert refusal.path

@@ -48,7 +48,7 @@ def of(store: Store, lineage: Lineage) -> Json:
 def rows(facts: Json) -> Iterator[tuple[str, list[str]]]:
     width = max((18, *map(len, facts["resources"])))
     computer = os.path.basename(facts["computer"] or "any computer")
-    yield "grant", [f"{shortened(facts['id'])}, signed by your kernel"]
+    yield "grant", [f"{shortened(facts['id'])}, signed by your kernel" if facts["id"] else "a new one for each run"]
     yield "from", [shortened(facts["parent"])] if facts["parent"] else []
     yield "to", [f"{facts['agent'] or 'an agent with no key here'}, {short_identity(facts['subject'])}"]
     yield "on", [computer + (f", fork {facts['fork']}" if facts["fork"] else "")]
@@ -63,6 +63,17 @@ def rows(facts: Json) -> Iterator[tuple[str, list[str]]]:
     left = facts["expires_at"] - time.time()
     yield "expires", [f"in {in_words(left)}" if left > 0 else f"{in_words(-left)} ago"]
     yield "status", ["revoked"] if facts["status"] == "revoked" else []
+
+
+def as_row(facts: Json) -> tuple[str, ...]:
+    left = facts["expires_at"] - time.time()
+    return (
+        "  " * facts["depth"] + shortened(facts["id"]),
+        facts["agent"] or "?",
+        f"{in_words(left)} left" if facts["status"] == "live" else facts["status"],
+        (facts["computer"] or "any computer") + (f", fork {facts['fork']}" if facts["fork"] else ""),
+        " ".join(f"{name}:{','.join(operations)}" for name, operations in facts["resources"].items()),
+    )
 
 
 def in_words(seconds: float) -> str:

@@ -54,6 +54,9 @@ class Receipt(msgspec.Struct):
     action: _Action
     decision: _Decision
     metadata: _Metadata
+    id: str = ""
+    capability_id: str = ""
+    timestamp: int = 0
 
     def touched_paths(self) -> list[str]:
         parameters = self.action.parameters
@@ -76,6 +79,19 @@ class Receipt(msgspec.Struct):
             return "settle"
         return self.tool_name if self.tool_server in ("fs", "net", "process") else "invoke"
 
+    @property
+    def subject(self) -> str:
+        """What the call was about, for people."""
+        parameters = self.action.parameters
+        if self.tool_server == "fs":
+            return " -> ".join(paths.from_wire(path) for path in (parameters.path, parameters.target) if path)
+        if self.tool_server != "process":
+            cost = parameters.cost and f"USD {parameters.cost}"
+            return " ".join(filter(None, (self.resource, parameters.model, cost)))
+        if self.tool_name == "exit":
+            return f"status {parameters.status} ({parameters.ended_by})"
+        return " ".join(quoted(paths.from_wire(word)) for word in parameters.command)
+
     def names_for(self, host_path: str) -> list[str]:
         """For a launch receipt, what the rest of its run calls a host path and all that lies under it."""
         policy = self.action.parameters.policy
@@ -93,17 +109,7 @@ class Receipt(msgspec.Struct):
 
     def describe(self) -> str:
         parameters, decision = self.action.parameters, self.decision
-        if self.tool_server == "fs":
-            ends = (paths.from_wire(path) for path in (parameters.path, parameters.target) if path)
-            what = f"{parameters.op:8} {' -> '.join(ends)}"
-        elif self.tool_server != "process":
-            what = " ".join(
-                filter(None, (self.resource, parameters.model, parameters.cost and f"USD {parameters.cost}"))
-            )
-        elif self.tool_name != "exit":
-            what = " ".join(quoted(paths.from_wire(word)) for word in parameters.command)
-        else:
-            what = f"status {parameters.status} ({parameters.ended_by})"
+        what = f"{parameters.op:8} {self.subject}" if self.tool_server == "fs" else self.subject
         if decision.verdict != "allow":
             by = "" if decision.guard == "kernel" else f"{decision.guard}: "
             what += f"  [{by}{paths.from_wire(decision.reason)}{', routine' if self.metadata.routine else ''}]"

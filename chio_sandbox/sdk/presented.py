@@ -50,7 +50,7 @@ def present(flags: Mapping[str, Any], typed: Settings, state: StateFolder) -> Pr
                 "budget_cents": issuing.budget_cents_of(grant),
                 "needs_proof": any(permit.needs_proof for permit in grant.scope.permits),
             }
-            is_elsewhere = flags.get("in_fork") or flags.get("fork")
+            is_elsewhere = flags.get("in_fork") or flags.get("fork") or flags.get("in_place")
             defaults = {"agent": typed.values.get("agent", holder), "fork": None if is_elsewhere else place.get("fork")}
             return Presented(rights.of_scope(grant.scope), signed, defaults)
     return Presented({}, {"token": token}, {})

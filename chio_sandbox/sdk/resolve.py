@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 from msgspec import Struct
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
@@ -35,7 +35,8 @@ class Resolved(Struct, frozen=True):
 def resolve(
     flags: Mapping[str, Any], environ: Mapping[str, str], state: StateFolder, purpose: Purpose = "run"
 ) -> Resolved:
-    """Beside chio-run's options, `flags` may have "cwd", and "exactly": only the flags say what is granted."""
+    """Beside chio-run's options, the Python API gives "cwd"; "settings", a document and the folder that its paths
+    start from; "exactly", if only the flags say what is granted; and "in_place", if a grant may not choose a fork."""
     cwd, home = flags.get("cwd") or workspace.current_folder(), home_folder(environ)
     typed = from_flags(flags, cwd, home)
     past = workspace.read_past(state)
@@ -58,7 +59,12 @@ def resolve(
         chosen = config_file.read(asked.path, home)
     is_chosen = chosen and os.path.realpath(chosen.source) == f"{root}/{workspace.FILE_NAME}"
     local = None if is_chosen else workspace.read_settings(root, home, state)
-    sources = [source for source in (user, runner, local, chosen, typed) if source]
+    given = (
+        config_file.from_document(flags["settings"][0], "config", flags["settings"][1], home)
+        if "settings" in flags
+        else None
+    )
+    sources = [source for source in (user, runner, local, chosen, given, typed) if source]
     trusted = [source for source in sources if source.is_trusted]
     untrusted = local if local and not local.is_trusted else None
 
@@ -100,7 +106,7 @@ def resolve(
     if purpose == "run":
         spec = connections.connected(spec, trusted, environ, notices)
     elif purpose == "judge":
-        spec = replace(spec, servers={name: server for source in trusted for name, server in source.servers.items()})
+        spec = connections.as_defined(spec, trusted, environ)
     if untrusted and (ignored := ignored + _widening_parts(untrusted)):
         notices.append(
             f"{untrusted.source} {'was edited and is no longer' if untrusted.was_trusted else 'is not'} trusted, "

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from chio_sandbox.brokers.files.view import View
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.consent import Privacy
 from chio_sandbox.kernel.errors import InputError
@@ -11,7 +12,7 @@ from chio_sandbox.sdk.allowances import is_brokered
 from chio_sandbox.sdk.resources import Resources, is_on_host
 from chio_sandbox.sdk.settings import Settings
 from chio_sandbox.supervisor.links import trace
-from chio_sandbox.supervisor.spec import Rule
+from chio_sandbox.supervisor.spec import Rule, RunSpec
 
 
 def merge(sources: list[Settings], resources: Resources, ignored: list[str]) -> dict[str, Any]:
@@ -29,6 +30,12 @@ def merge(sources: list[Settings], resources: Resources, ignored: list[str]) -> 
         "gate": gate,
         "private": tuple(dict.fromkeys(_private(sources, resources))),
     }
+
+
+def real_name(resource: str, spec: RunSpec) -> str:
+    """What calls name it, once links are followed."""
+    view = View(list(spec.resources))
+    return resource if is_brokered(resource) else view.name_of(trace(view.host_path_of(resource)).real) or resource
 
 
 def _private(sources: list[Settings], resources: Resources) -> Iterator[Privacy]:

@@ -40,7 +40,10 @@ _MIGRATIONS = (
             f"ALTER TABLE runs ADD COLUMN {column}"
             for column in ("computer BLOB", "fork TEXT", "parent TEXT", "pid INTEGER", "command TEXT")
         ),
-        *(f"ALTER TABLE runs ADD COLUMN {name} INTEGER NOT NULL DEFAULT 0" for name in ("allowed", "refused", "spent")),
+        *(
+            f"ALTER TABLE runs ADD COLUMN {name} INTEGER NOT NULL DEFAULT 0"
+            for name in ("issued", "allowed", "refused", "spent")
+        ),
         "CREATE TABLE holds (counter TEXT, run TEXT, id TEXT, PRIMARY KEY (counter, run, id)) WITHOUT ROWID",
         "CREATE TABLE nonces (nonce TEXT PRIMARY KEY, until INTEGER NOT NULL) WITHOUT ROWID",
         """CREATE TABLE accounts (
@@ -73,6 +76,7 @@ class RunStatus(NamedTuple):
     parent: str | None = None  # the coordinator's run, for a sub-worker
     pid: int | None = None
     command: str | None = None
+    issued: bool = False  # whether it issued its own grant
     allowed: int = 0
     refused: int = 0
     spent: int = 0  # nano-dollars

@@ -2,8 +2,8 @@
 
 import json
 import os
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
 
 from chio_sandbox.kernel.accounts import Account
 from chio_sandbox.kernel.canonical import Json, canonical
@@ -32,6 +32,7 @@ class Registry:
         except OSError as error:
             raise StateError(f"{marks}: can't be opened ({error.strerror}); check its permissions") from None
         self._mark = b""
+        self._supposed: dict[str, Json] = {}
 
     def close(self) -> None:
         fd, self._marks = self._marks, -1
@@ -44,7 +45,15 @@ class Registry:
 
     def token(self, grant_id: str) -> Json | None:
         record = self.grant(grant_id)
-        return record and record.token
+        return record.token if record else self._supposed.get(grant_id)
+
+    def suppose(self, token: Json) -> None:
+        """Answer as if it were registered, to ask what a grant would allow without storing one."""
+        self._supposed[token["id"]] = token
+
+    def of_sealed_runs(self) -> set[str]:
+        """The grants that runs issued for themselves, where those runs have ended."""
+        return {grant_id for (grant_id,) in self._db.rows("SELECT grant_id FROM runs WHERE issued AND receipts")}
 
     def grant(self, grant_id: str) -> GrantRecord | None:
         return next(iter(self._grants("id = ?", grant_id)), None)
@@ -72,7 +81,8 @@ class Registry:
 
     def revoke(self, grant_id: str, by: str, now: int) -> None:
         sql = "UPDATE grants SET revoked_at = ?, revoked_by = ? WHERE id = ? AND revoked_at IS NULL"
-        self._announce(sql, now, by, grant_id)
+        self._db.rows(sql, now, by, grant_id)
+        self._announce()
 
     def revoked(self, grant_ids: Collection[str]) -> str | None:
         sql = f"SELECT id FROM grants WHERE revoked_at IS NOT NULL AND id IN ({', '.join('?' * len(grant_ids))})"
@@ -90,10 +100,13 @@ class Registry:
             return Account(name, role, None if hosts is None else tuple(json.loads(hosts)), profile)
         return None
 
-    def set_account(self, public_key: str, account: Account) -> None:
-        hosts = None if account.hosts is None else json.dumps(account.hosts)
-        sql = "INSERT OR REPLACE INTO accounts VALUES (?, ?, ?, ?, ?)"
-        self._announce(sql, public_key, account.name, account.role, hosts, account.profile)
+    def change_account(self, public_key: str, name: str, changes: Mapping[str, Any]) -> None:
+        with self._db.transaction():
+            changed = (self.account(public_key) or Account(name))._replace(**changes)
+            hosts = None if changed.hosts is None else json.dumps(changed.hosts)
+            sql = "INSERT OR REPLACE INTO accounts VALUES (?, ?, ?, ?, ?)"
+            self._db.rows(sql, public_key, name, changed.role, hosts, changed.profile)
+        self._announce()
 
     def consents_to(self, public_key: str) -> list[Json]:
         rows = self._db.rows("SELECT consent FROM consents WHERE agent = ? AND withdrawn_at IS NULL", public_key)
@@ -108,10 +121,12 @@ class Registry:
         """Adding it again does not undo its withdrawal."""
         body = consent["body"]
         sql = "INSERT OR IGNORE INTO consents VALUES (?, ?, ?, NULL)"
-        self._announce(sql, body["id"], body["agent"], canonical(consent).decode())
+        self._db.rows(sql, body["id"], body["agent"], canonical(consent).decode())
+        self._announce()
 
     def withdraw_consent(self, consent_id: str, now: int) -> None:
-        self._announce("UPDATE consents SET withdrawn_at = ? WHERE id = ? AND withdrawn_at IS NULL", now, consent_id)
+        self._db.rows("UPDATE consents SET withdrawn_at = ? WHERE id = ? AND withdrawn_at IS NULL", now, consent_id)
+        self._announce()
 
     def _grants(self, condition: str, *values: object) -> list[GrantRecord]:
         sql = f"SELECT token, revoked_at, revoked_by FROM grants WHERE {condition} ORDER BY rowid"
@@ -124,9 +139,8 @@ class Registry:
             raise StateError(f"{self._db.path}: a stored grant or consent is damaged; restore the database") from None
         return parsed
 
-    def _announce(self, sql: str, *values: object) -> None:
+    def _announce(self) -> None:
         """Never inside a transaction: a run that saw the mark before the commit would miss the change."""
-        self._db.rows(sql, *values)
         try:
             os.pwrite(self._marks, os.urandom(_MARK_BYTES), 0)
         except OSError:  # a full disk must not undo a revocation; runs find it at their next look

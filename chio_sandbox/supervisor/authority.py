@@ -49,7 +49,7 @@ class Authority:
             judge = grants.judge(store, spec, self._token, ledger, files, guards, [*policy.workspace_parents(plan)])
             store.database.note_places(spec.workspace, writable)
             command = paths.to_wire(" ".join(spec.command)[:_MAX_LISTED_COMMAND])
-            where = spec.workspace, spec.fork, spec.parent_run, os.getpid(), command
+            where = spec.workspace, spec.fork, spec.parent_run, os.getpid(), command, spec.token is None
             store.database.begin_run(RunStatus(run, spec.agent, judge.token.id, int(time.time()), *where))
         self.log = LogWriter(store.folder.log(run))
         self.recorder = Recorder(
@@ -85,6 +85,7 @@ class Authority:
             "runtime": sorted((*plan.runtime.folders, *plan.runtime.files)),
             "variables": sorted(plan.all_variables),
             "limits": {name: value for name, value in limits.items() if value is not None},
+            **({"presented": True} if spec.token else {}),
             **({"home": spec.home} if spec.home else {}),
             **({"parent_run": spec.parent_run} if spec.parent_run else {}),
         }
@@ -129,7 +130,10 @@ class Authority:
 def _policy_record(spec: RunSpec) -> Json:
     always = {
         "guards": list(spec.guards),
-        "rules": [{"name": rule.name, "deny": sorted(rule.deny), "paths": list(rule.paths)} for rule in spec.rules],
+        "rules": [
+            {"name": rule.name, "deny": sorted(rule.deny), "paths": list(rule.paths), "origin": rule.origin}
+            for rule in spec.rules
+        ],
         "resources": [{"name": resource.name, "host": resource.host} for resource in spec.resources],
     }
     if_any = {

@@ -1,0 +1,53 @@
+"""Turning the API's arguments into chio-run's flags, so that both are checked by the same code."""
+
+import os
+from collections.abc import Iterable, Mapping
+from datetime import timedelta
+from decimal import Decimal
+from typing import Any, TypedDict
+
+from chio_sandbox.kernel.errors import InputError
+from chio_sandbox.sdk.api.usd import USD
+
+Resources = Mapping[str, Iterable[str]]
+Duration = str | int | float | timedelta  # a number is seconds
+Amount = USD | int | float | str | Decimal
+Path = str | os.PathLike[str]
+
+
+class Bounds(TypedDict, total=False):
+    """What a grant says beside its agent."""
+
+    resources: Resources | None
+    budget: Amount | None
+    expires_in: Duration | None
+    max_calls: int | None
+    delegable: bool
+    require_proof: bool
+
+
+def grant_flags(bounds: Bounds) -> dict[str, Any]:
+    require_known(bounds, Bounds.__annotations__)
+    resources, budget = bounds.get("resources"), bounds.get("budget")
+    if resources is not None and not isinstance(resources, Mapping):
+        raise InputError('resources: expected a dict; write it like {"/workspace": ["read"]}')
+    listed = {name: [ops] if isinstance(ops, str) else list(ops) for name, ops in (resources or {}).items()}
+    return {
+        "allow": [f"{os.fspath(name)}:{','.join(operations)}" for name, operations in listed.items() if operations],
+        "exactly": resources is not None,
+        "budget": None if budget is None else str(USD(budget).amount),
+        "expires": duration(bounds.get("expires_in")),
+        "max_calls": bounds.get("max_calls"),
+        "delegable": bool(bounds.get("delegable")),
+        "require_proof": bool(bounds.get("require_proof")),
+    }
+
+
+def duration(value: Duration | None) -> str | None:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    return seconds if seconds is None or isinstance(seconds, str) else f"{seconds:.3f}s"
+
+
+def require_known(given: Iterable[str], known: Iterable[str]) -> None:
+    if unknown := sorted(set(given).difference(known)):
+        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")

@@ -1,0 +1,157 @@
+"""A computer, which is a project's folder, and its forks."""
+
+import json
+import os
+import pathlib
+import shutil
+import tempfile
+from collections.abc import Iterable, Mapping
+from types import EllipsisType
+from typing import Any
+
+from chio_sandbox.kernel.errors import InputError
+from chio_sandbox.sdk import approving, bundled, consenting, forks, governing, live
+from chio_sandbox.sdk.api.arguments import Duration, Path, duration
+from chio_sandbox.sdk.api.grant import Grant
+from chio_sandbox.sdk.api.people import Agent, Person, name_of
+from chio_sandbox.sdk.api.place import Place
+from chio_sandbox.sdk.approving import WaitingCall
+from chio_sandbox.sdk.consenting import GivenConsent
+from chio_sandbox.sdk.forks import Change
+from chio_sandbox.sdk.live import LiveRun
+from chio_sandbox.sdk.resolve import resolve
+from chio_sandbox.store import forks as stored_forks
+from chio_sandbox.store.state import StateFolder
+
+_QUICKSTART = "quickstart"
+
+
+class Fork(Place):
+    """A copy-on-write copy of a computer's workspace. Runs in it never change the project."""
+
+    def __init__(self, computer: "Computer", fork_id: str) -> None:
+        super().__init__(computer._state, computer._workspace, computer._settings, fork_id)
+        self.computer = computer
+        self.id = fork_id
+
+    def changes(self) -> list[Change]:
+        return forks.changes(self._state, self.id)
+
+    def diff(self) -> str:
+        """A patch that `git apply` takes. Bytes that aren't UTF-8 are surrogate escapes, which `os.fsencode` undoes."""
+        return forks.diff(self._state, self.id).decode(errors="surrogateescape")
+
+    def apply(self, *, force: bool = False) -> list[Change]:
+        """Make all of its changes in the project, and remove it. Or raise ForkConflict, and change nothing."""
+        return forks.apply(self._state, self.id, force=force)
+
+    def discard(self) -> None:
+        forks.discard(self._state, self.id)
+
+    def __repr__(self) -> str:
+        return f"<Fork {self.id} of {self._workspace}>"
+
+
+class Computer(Place):
+    """Get one with `Computer.open`."""
+
+    @classmethod
+    def open(
+        cls, folder: Path = ".", *, config: Path | Mapping[str, Any] | None = None, state: Path | None = None
+    ) -> "Computer":
+        """`folder` may be "quickstart", for a private copy of the bundled project.
+
+        `config` is a settings file, or a dict shaped like one. `state` stands in for $CHIO_HOME.
+        """
+        state_folder = governing.own_state() if state is None else StateFolder(os.fspath(state))
+        settings: dict[str, Any] = {}
+        if isinstance(config, Mapping):
+            settings["settings"] = [json.loads(json.dumps(config, default=str)), os.getcwd()]
+        elif config is not None:
+            settings["config"] = os.path.abspath(os.path.expanduser(config))
+        path = _copy_of_quickstart() if folder == _QUICKSTART else os.path.abspath(os.path.expanduser(folder))
+        if not os.path.isdir(path):
+            raise InputError(f'{path}: no such folder; give a project\'s folder, or "{_QUICKSTART}"')
+        spec = resolve({**settings, "workspace": path, "cwd": path}, os.environ, state_folder, "issue").spec
+        return cls(state_folder, spec.workspace, settings, None)
+
+    @property
+    def path(self) -> pathlib.Path:
+        return pathlib.Path(self._workspace)
+
+    @property
+    def name(self) -> str:
+        return self.path.name
+
+    def agent(
+        self,
+        name: str,
+        *,
+        role: str | EllipsisType = ...,
+        hosts: "Iterable[Computer | Path] | EllipsisType | None" = ...,
+        profile: str | EllipsisType | None = ...,
+        by: Agent | str | None = None,
+    ) -> Agent:
+        """The agent of that name, which is made if it is new. What is given is changed, for every computer."""
+        if isinstance(hosts, Computer | str | os.PathLike):
+            hosts = [hosts]
+        folders = hosts if hosts is None or hosts is ... else [_folder_of(host) for host in hosts]
+        given = {"role": role, "hosts": folders, "profile": profile}
+        changes = {member: value for member, value in given.items() if value is not ...}
+        return Agent(name, governing.account(self._state, name, changes, name_of(by))[0], self._state)
+
+    def fork(self) -> Fork:
+        return Fork(self, stored_forks.create(self._state, self._workspace).id)
+
+    def forks(self) -> list[Fork]:
+        return [Fork(self, fork.id) for fork in stored_forks.listing(self._state) if fork.workspace == self._workspace]
+
+    def load_grant(self, file_or_id: Path) -> Grant:
+        return Grant(self._state, governing.token_of(self._state, os.fspath(file_or_id))["id"])
+
+    def grants(self) -> list[Grant]:
+        """Those on this computer and its forks that still hold."""
+        listed = governing.listing(self._state)
+        return [Grant(self._state, facts["id"]) for facts in listed if facts["computer"] == self._workspace]
+
+    def ps(self) -> list[LiveRun]:
+        return [run for run in live.runs(self._state) if run.computer == self._workspace]
+
+    def waiting(self) -> list[WaitingCall]:
+        """The calls that a gate has parked."""
+        return [call for call in approving.waiting(self._state) if call.computer == self._workspace]
+
+    def approve(self, call: WaitingCall | str, *, by: Agent | str | None = None) -> None:
+        approving.answer(self._state, call if isinstance(call, str) else call.id, True, name_of(by))
+
+    def deny(self, call: WaitingCall | str, *, by: Agent | str | None = None) -> None:
+        approving.answer(self._state, call if isinstance(call, str) else call.id, False, name_of(by))
+
+    def consent(
+        self, resource: str, *, by: Person | Agent, to: Agent | str, expires_in: Duration = consenting.DEFAULT_LIFETIME
+    ) -> GivenConsent:
+        """Raises ConsentError unless the settings name `by` as the person whose privacy is at stake."""
+        signer = by._signer if isinstance(by, Person) else consenting.agent_key(self._state, by.name)
+        return consenting.give(self._state, self._flags(), resource, name_of(to) or "", signer, duration(expires_in))
+
+    def withdraw(self, consent: GivenConsent | str) -> None:
+        consenting.withdraw(self._state, consent if isinstance(consent, str) else consent.id)
+
+    def consents(self) -> list[GivenConsent]:
+        return [each for each in consenting.listing(self._state) if each.computer == self._workspace]
+
+    def __repr__(self) -> str:
+        return f"<Computer {self._workspace}>"
+
+
+def _folder_of(host: Computer | Path) -> str:
+    return host._workspace if isinstance(host, Computer) else os.fspath(host)
+
+
+def _copy_of_quickstart() -> str:
+    """It stays in the temporary folder, since its forks and receipts may outlive this program."""
+    top, source = tempfile.mkdtemp(prefix="chio-"), f"{bundled.folder('fixtures')}/{_QUICKSTART}"
+    caches = shutil.ignore_patterns("__pycache__", ".pytest_cache")
+    for part, name in (("project", _QUICKSTART), ("secrets", "secrets")):
+        shutil.copytree(f"{source}/{part}", f"{top}/{name}", ignore=caches, copy_function=shutil.copyfile)
+    return f"{top}/{_QUICKSTART}"

@@ -1,0 +1,92 @@
+"""Giving and withdrawing consent. A person's key is a file of their own, outside the state folder."""
+
+import math
+import os
+import time
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from chio_sandbox.kernel import consent, paths
+from chio_sandbox.kernel.errors import ConsentError, InputError, StateError
+from chio_sandbox.kernel.signing import Signer
+from chio_sandbox.sdk import allowances, governing, ids, restrictions, units
+from chio_sandbox.sdk.resolve import resolve
+from chio_sandbox.sdk.settings import blaming
+from chio_sandbox.store import keys
+from chio_sandbox.store.state import StateFolder
+from chio_sandbox.store.store import Store
+
+DEFAULT_LIFETIME = "1h"
+
+
+class GivenConsent(NamedTuple):
+    id: str
+    person: str  # a public key
+    agent: str
+    computer: str
+    resource: str
+    expires_at: int
+    status: str  # live, expired or withdrawn
+
+
+def person_key(path: str, create: bool = False) -> Signer:
+    try:
+        return (keys.load_or_create if create else keys.load)(os.path.abspath(os.path.expanduser(path)))
+    except StateError as error:
+        cause = str(error).rpartition("; ")[0]
+        raise InputError(f"{cause}; check the path, or make a new key with 'chioctl consent key FILE'") from None
+
+
+def agent_key(state: StateFolder, agent: str) -> Signer:
+    with Store(state) as store:
+        governing.known_key(store, agent)
+        return store.agent_signer(agent)
+
+
+def give(
+    state: StateFolder, flags: Mapping[str, Any], resource: str, agent: str, signer: Signer, lifetime: object
+) -> GivenConsent:
+    """The kernel checks whose signature it is at every call. Checking here too tells the signer at once."""
+    with blaming("--expires"):
+        seconds = units.duration(lifetime)
+    resource = allowances.any_resource(resource)
+    spec = resolve(flags, os.environ, state, "judge").spec
+    at_stake = [each for each in spec.private if paths.overlap(each.resource, resource)]
+    if not at_stake:
+        raise ConsentError(f"{resource} is not private to anyone; name its person under [private] in the settings")
+    if all(each.key != signer.public_key for each in at_stake):
+        people = " or ".join(sorted({each.person for each in at_stake}))
+        raise ConsentError(f"only {people} can consent to {resource}, whatever role anyone else has; use their own key")
+    now = int(time.time())
+    with Store(state) as store:
+        whom = store.agent_signer(agent).public_key, spec.workspace, restrictions.real_name(resource, spec)
+        signed = consent.sign(signer, f"consent-{os.urandom(5).hex()}", *whom, now, now + math.ceil(seconds))
+        store.registry.add_consent(signed)
+    return next(each for each in listing(state) if each.id == signed["body"]["id"])
+
+
+def withdraw(state: StateFolder, asked: str) -> GivenConsent:
+    """It takes no key, since it only narrows."""
+    known = {each.id: each for each in listing(state)}
+    chosen = known[ids.select(list(known), asked, "consent")]
+    with Store(state) as store:
+        store.registry.withdraw_consent(chosen.id, int(time.time()))
+    return chosen._replace(status="withdrawn")
+
+
+def listing(state: StateFolder) -> list[GivenConsent]:
+    with Store(state) as store:
+        names, now = store.agents(), time.time()
+        return [
+            GivenConsent(
+                given.id,
+                given.person,
+                names.get(given.agent, given.agent),
+                paths.from_wire(given.computer),
+                paths.from_wire(given.resource),
+                given.expires_at,
+                "withdrawn" if withdrawn_at else "live" if now < given.expires_at else "expired",
+            )
+            for signed, withdrawn_at in store.registry.consents()
+            if (given := consent.verified(signed))
+        ]
