@@ -289,7 +289,7 @@ def test_a_receipt_that_cannot_be_written_stops_the_broker_before_any_dial(proxy
         proxy.ask(f"CONNECT good.test:{echo.port} HTTP/1.0\r\n\r\n")
 
     with pytest.raises(StateError):
-        proxy.stop()
+        proxy.stop(by_itself=True)
     assert echo.connections == 0
 
 

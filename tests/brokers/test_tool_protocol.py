@@ -95,7 +95,7 @@ def shared(tmp_path_factory):
         with made.serving(
             made.scripted("tracker", umask=0o027),
             made.scripted("frail"),
-            made.scripted("slow", timeout=0.2),
+            made.scripted("slow", timeout=1),
             made.scripted("stateless", "stateless"),
             made.scripted("dies", "dies"),
             made.scripted("mute", "mute", start_timeout=0.2),

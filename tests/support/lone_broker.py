@@ -60,9 +60,10 @@ def serving(coroutine):
     thread = threading.Thread(target=loop.run_until_complete, args=[asyncio.wait([task])], daemon=True)
     thread.start()
 
-    def stop():
+    def stop(by_itself=False):
         if not loop.is_closed():
-            loop.call_soon_threadsafe(task.cancel)
+            if not by_itself:
+                loop.call_soon_threadsafe(task.cancel)
             thread.join(SECONDS)
             left = asyncio.all_tasks(loop)
             loop.close()
