@@ -19,15 +19,19 @@ _LONGEST_CALL = timedelta(hours=1)
 
 def price(api: str, base_url: str, name: str, modes: Mapping[str, str]) -> Price | None:
     """None unless the table has this very model, every one of `modes`, and no unit that we can't count."""
-    model = _model(api, base_url, name)
+    return _price(api, base_url, name, tuple(modes.items()), datetime.now(UTC).replace(second=0, microsecond=0))
+
+
+@lru_cache(maxsize=256)
+def _price(api: str, base_url: str, name: str, chosen: tuple[tuple[str, str], ...], now: datetime) -> Price | None:
+    model, modes = _model(api, base_url, name), dict(chosen)
     if model is None:
         return None
-    now = datetime.now(UTC)
     variants = [each for each in model.price_variants or () if not each.constraint or each.constraint.active(now)]
     if not all(any(each.when == {field: value} for each in variants) for field, value in modes.items()):
         return None
     # Some prices follow the time of day, and may rise while the call runs.
-    lists = [model.get_prices(moment, dict(modes)) for moment in (now, now + _LONGEST_CALL)]
+    lists = [model.get_prices(moment, modes) for moment in (now, now + _LONGEST_CALL)]
     if modes and modes.get("service_tier") != "flex":
         lists.append(model.get_prices(now))  # a dearer mode's entry may lack the tiers for long input
     if not all(map(_is_countable, lists)):
@@ -39,7 +43,6 @@ def price(api: str, base_url: str, name: str, modes: Mapping[str, str]) -> Price
     return Price(tuple(tiers), None if per_thousand is None else -(-per_thousand // 1000))
 
 
-@lru_cache(maxsize=256)
 def _model(api: str, base_url: str, name: str) -> ModelInfo | None:
     """A server that the table doesn't know, such as a gateway, is taken to ask what the API's maker asks."""
     known = (provider for provider in providers if re.match(provider.api_pattern, base_url))

@@ -32,6 +32,8 @@ _FEATURE_FIELDS = {
 }
 _PREAMBLE_FIELDS = ("tools", "functions", "response_format", "text", "output_config", "output_format", "thinking")
 _NESTED = ("content", "output", "source", "file", "tool", "tool_changes")
+_PLAIN_TYPES = ("", "input_text", "message", "output_text", "text", "tool_result")
+_PLAIN_FIELDS = {"cache_control", "content", "is_error", "role", "text", "tool_call_id", "tool_use_id", "type"}
 _IMAGE_TYPES = {"anthropic": ("image",), "openai": ("image_url", "input_image", "computer_screenshot")}
 _OWN_TOOLS = ("custom", "function", "namespace")
 _WORKER_RUNS = ("apply_patch", "bash", "local_shell", "memory", "text_editor", "wait")
@@ -55,6 +57,7 @@ def _folded(key: str) -> str:
 
 
 _SPELLINGS = {_folded(key): key for key in _JUDGED}
+_SOUND = _JUDGED | _PLAIN_FIELDS
 
 
 class Survey(Struct):
@@ -92,15 +95,19 @@ def _look_at_blocks(value: object, found: Survey) -> None:
     """Only where the APIs put blocks. A tool's arguments and schema are plain data, whatever they look like."""
     for block in _objects(value):
         kind = _kind(block)
+        if kind in _PLAIN_TYPES and _PLAIN_FIELDS.issuperset(block):  # most of any conversation
+            if not isinstance(content := block.get("content", ""), str):
+                _look_at_blocks(content, found)
+            continue
         if feature := _feature_of(block, kind):
             found.features.add(feature)
         if "image" in kind or kind == "computer_screenshot" or "image_url" in block:
             _look_at_image(block, found)
         _look_at_reasoning(block, found)
-        for key in ("tools", "definition"):
-            _look_at_tools(block.get(key), found)
-        for key in _NESTED:
-            _look_at_blocks(block.get(key), found)
+        for key in block.keys() & ("tools", "definition"):
+            _look_at_tools(block[key], found)
+        for key in block.keys() & _NESTED:
+            _look_at_blocks(block[key], found)
 
 
 def _feature_of(block: dict[str, Any], kind: str) -> str | None:
@@ -173,6 +180,8 @@ def _kind(block: dict[str, Any]) -> str:
 
 def _check_spelling(fields: dict[str, Any]) -> None:
     """Some servers read "Model" or "maxTokens" as the field that we judged under its usual name."""
-    for key in fields.keys() - _JUDGED:
+    if _SOUND.issuperset(fields):
+        return
+    for key in fields.keys() - _SOUND:
         if usual := _SPELLINGS.get(_folded(key)):
             raise Fault(f'the field "{brief(key)}" could be taken for "{usual}"; spell it that way', 400)
