@@ -3,11 +3,17 @@
 import contextlib
 import json
 import re
+import ssl
 import threading
 import time
+from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from ipaddress import ip_address
 
 import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import ed25519
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
 from support.model_bench import KEY, PRICE, Raw, Say, ScriptedProvider, rendered, settings
 from support.project import TIMEOUT, ok
@@ -125,6 +131,27 @@ def test_each_fault_gets_its_error_and_the_ledger_adds_up(each_user, gate):
     assert [Decimal(each["cost"]) for each in settlements(each_user)] == [Decimal("0.1")] * 3 + [0, 0]
     assert spent(run) == Decimal("0.3")
     assert "2 refused" in run.stderr
+
+
+def test_the_key_goes_only_to_a_server_with_a_trusted_certificate(project):
+    key, now = ed25519.Ed25519PrivateKey.generate(), datetime.now(UTC)
+    name = x509.Name.from_rfc4514_string("CN=A test's provider")
+    made = x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(1), now + timedelta(1))
+    made = made.add_extension(x509.SubjectAlternativeName([x509.IPAddress(ip_address("127.0.0.1"))]), critical=False)
+    pem = made.sign(key, None).public_bytes(Encoding.PEM)
+    pem = project.write("../tls.pem", pem + key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption()))
+    context, provider = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ScriptedProvider()
+    context.load_cert_chain(pem)
+    provider.socket = context.wrap_socket(provider.socket, server_side=True)
+    project.write("../home/.config/chio/config.toml", settings(provider.origin.replace("http", "https")))
+    call = (f"{CLIENT}\n    print(*post())", "--model", "gpt", "--budget", "1")
+
+    with provider:
+        unknown = ok(project.python(*call, env={"TEST_KEY": KEY}))
+        trusted = ok(project.python(*call, env={"TEST_KEY": KEY, "SSL_CERT_FILE": str(pem)}))
+
+    assert (unknown.stdout[:3], "certificate is not valid" in unknown.stdout) == ("502", True)
+    assert (trusted.stdout[:3], len(provider.asked)) == ("200", 1)
 
 
 def test_a_call_with_a_huge_cap_does_not_hold_up_the_next(project, provider, gate):
