@@ -58,7 +58,7 @@ class Listings:
         entries = self._next_entries(handle, offset, room, extra=len(fuse.NO_ENTRY))
         wanted = {name for name, _ in entries if self._is_worth_looking_up(node, name)}
         if offset:  # these names were read for an earlier request, and the folder may have moved since
-            wanted = {name for name in wanted if self._tree.kernel.sees(paths.join(node.path, name))}
+            wanted = self._tree.kernel.seen_among(node.path, wanted)
         found = {}
         if wanted and self._listing(handle).admitted:
             with suppress(OSError), self._tree.pin_folder(node, os.X_OK) as pinned:
@@ -130,10 +130,9 @@ class Listings:
         }
         if listing.admitted:
             with tree.pin(node) as pinned:
-                start, device_bits = paths.join(node.path, ""), tree.inode_number(pinned.status.st_dev, 0)
-                for name, number, mode in host.list_folder(pinned):
-                    if tree.kernel.sees(start + name):
-                        entries[name] = number ^ device_bits, mode
+                found = {name: (number, mode) for name, number, mode in host.list_folder(pinned)}
+            seen, device_bits = tree.kernel.seen_among(node.path, found), tree.inode_number(pinned.status.st_dev, 0)
+            entries |= {name: (number ^ device_bits, mode) for name, (number, mode) in found.items() if name in seen}
         elif node.resource:
             for name in tree.kernel.ways_through(node.path) or ():
                 path = paths.join(node.path, name)
