@@ -26,17 +26,11 @@ from chio_sandbox.supervisor.tally import RefusedPath
 _NO_FLAG = "no flag permits it"
 
 
-class ClosingHost(Host):
-    def close(self) -> None:
-        for fd in self._anchors.values():
-            os.close(fd)
-
-
 class Cures:
     def __init__(self, resolved: Resolved, plan: Plan) -> None:
         self._resolved = resolved
         self._plan = plan
-        self._host: ClosingHost | None = None
+        self._host: Host | None = None
 
     def close(self) -> None:
         if self._host:
@@ -111,7 +105,7 @@ class Cures:
     @cached_property
     def _judges(self) -> tuple[list[Guard], Files]:
         view = self._plan.view
-        self._host = ClosingHost(view)
+        self._host = Host(view)
         return build_guards(self._plan), HostFacts(view, self._host, Provenance())
 
     def _objectors(self, refusal: RefusedPath) -> Iterator[str]:

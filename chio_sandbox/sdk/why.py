@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 from typing import Any, NamedTuple
 
 from chio_sandbox.brokers.files.facts import HostFacts
+from chio_sandbox.brokers.files.host import Host
 from chio_sandbox.brokers.files.provenance import Provenance
 from chio_sandbox.brokers.models import routes
 from chio_sandbox.kernel import network, paths, profiles, rights
@@ -15,7 +16,7 @@ from chio_sandbox.kernel.canonical import Json
 from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.kernel.judge import Judge
 from chio_sandbox.sdk import allowances, past_calls, whoami
-from chio_sandbox.sdk.cures import ClosingHost, Cures
+from chio_sandbox.sdk.cures import Cures
 from chio_sandbox.sdk.resolve import Resolved, resolve
 from chio_sandbox.sdk.text import shown
 from chio_sandbox.store.ledger import Ledger
@@ -90,7 +91,7 @@ def _judging(state: StateFolder, resolved: Resolved, token: Json | None = None) 
     """With no grant at hand, under the one that chio-run would issue. That one is never stored."""
     spec = resolved.spec
     plan = make_plan(spec, state, os.environ)
-    with Store(state) as store, closing(ClosingHost(plan.view)) as host:
+    with Store(state) as store, closing(Host(plan.view)) as host:
         if (token := token or spec.token) is None:
             store.registry.suppose(token := grants.root_for(store, spec))
         files, guards = HostFacts(plan.view, host, Provenance()), policy.build_guards(plan)

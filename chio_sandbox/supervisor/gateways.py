@@ -81,7 +81,7 @@ class Gateways:
 
         spec, door, services = self._spec, Door(self._kernel, self.note_failure), []
         if "models" in listeners:
-            from chio_sandbox.brokers.models import server as models  # type: ignore[attr-defined, unused-ignore]
+            from chio_sandbox.brokers.models import server as models
 
             services.append(models.serve(listeners["models"][0], spec.routes, os.environ, door, self._say))
         if "tools" in listeners:

@@ -71,6 +71,10 @@ class Host:
             for resource in view.resources
         }
 
+    def close(self) -> None:
+        while self._anchors:
+            os.close(self._anchors.popitem()[1])
+
     def pin(self, path: str, resource: Resource | None = None) -> Pinned:
         resource = resource or self._view.holder_of(path)
         if resource is None:

@@ -1,0 +1,202 @@
+"""Accounts, profiles, the gate, consent, why and whoami, on real runs."""
+
+import json
+import shlex
+import sys
+from subprocess import PIPE
+
+import pytest
+
+from chio_sandbox import AuthorityError, Computer, ConsentError, InputError, Person, RoleError
+from support.project import ok
+from support.settings import one_line
+from support.waiting import eventually, stored, tell
+
+CAPTURED = {"capture_output": True, "text": True}
+TALKING = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE, "text": True}
+PROFILES = {"profiles": {"reader": {"tools": ["fs.read"]}, "all": {"tools": ["fs.*"]}, "none": {"tools": []}}}
+OBEDIENT = [
+    sys.executable,
+    "-c",
+    """
+import os, sys
+for line in sys.stdin:
+    try:
+        print(eval(line), flush=True)
+    except OSError as error:
+        print(error.strerror, flush=True)
+""",
+]
+
+
+def test_a_user_runs_only_in_its_host_scope_and_an_operator_anywhere(computer, project):
+    computer.agent("kid", hosts=[project.home])
+    one_line(
+        project.sh("echo ran", "--agent", "kid"), 125, "outside the host scope of kid", "chioctl account kid --host"
+    )
+    assert project.denials() == [(None, "kernel", "this computer is outside the host scope of kid")]
+    ok(project.ctl("account", "kid", "--role", "operator"))
+    with computer.start("sleep 100", agent="kid") as worker:
+        computer.agent("kid", role="user")
+        assert worker.wait(60) == 124
+    assert computer.agent("kid", hosts=[computer]).hosts == (str(project.workspace),)
+    computer.run("true", agent="kid", check=True)
+
+
+def test_only_a_superuser_governs_accounts(computer, project):
+    olive, boss = computer.agent("olive", role="operator"), computer.agent("boss", role="superuser")
+    before = stored(project)
+    with pytest.raises(RoleError, match="takes the role superuser"):
+        computer.agent("olive", role="superuser", by=olive)
+    one_line(project.ctl("account", "new", "--role", "user", "--as", "olive"), 1, "superuser")
+    one_line(project.ctl("account", "new", "--role", "operater"), 2, "did you mean operator")
+    one_line(project.ctl("account", "new", "--host", "nowhere"), 2, "no such folder")
+    assert stored(project) == before
+    assert (computer.agent("olive", profile="reader", by=boss).profile, olive.role) == ("reader", "operator")
+
+
+def test_a_profile_narrows_a_live_run_and_a_runs_own_cannot_lift_it(computer, project):
+    computer = Computer.open(computer.path, config=PROFILES)
+    with computer.start(OBEDIENT, agent="kid", profile="all", **TALKING) as worker:
+        assert tell(worker, "open('a', 'w').close()") == "None"
+        computer.agent("kid", profile="reader")
+        assert tell(worker, "open('b', 'w').close()") == "Permission denied"
+        assert tell(worker, "open('src/audit/file').read()") == "audit"
+        worker.communicate()
+    assert [each.reason for each in worker.denied] == ["fs.write is not in the profile reader"]
+    assert computer.run("ls src", profile="none", **CAPTURED).stdout == ""
+    with pytest.raises(AuthorityError, match="the profile raeder is unknown"):
+        computer.run("true", profile="raeder")
+
+
+def test_an_untrusted_file_can_tighten_the_gate_but_not_loosen_it_or_define_a_profile(project):
+    project.write("chio.toml", '[gate]\nread_only = "allow"\nstandard_change = "deny"\n[profiles.p]\ntools = ["fs.*"]')
+    project.write("../home/.config/chio/config.toml", '[gate]\nread_only = "deny"')
+    result = project.sh("cat chio.toml; echo > new")
+    assert result.stdout == "" and "ignored: gate.read_only, [profiles]" in result.stderr
+    assert [reason for _, _, reason in project.denials()] == [
+        f"the gate denies the tier {tier}" for tier in ("read_only", "standard_change")
+    ]
+    assert "profile p is unknown" in project.sh("true", "--profile", "p").stderr
+
+
+def test_ask_parks_one_call_until_it_is_answered_and_the_rest_go_on(computer, project):
+    script = "(echo > a/yes; echo $?; echo > a/no; echo $?) & read go; cat src/audit/file; echo; wait"
+    (project.workspace / "a").mkdir()
+    with computer.start(script, shell=True, agent="kid", gate={"standard_change": "ask"}, **TALKING) as worker:
+        (call,) = eventually(computer.waiting)
+        assert (call.agent, call.call, call.tier) == ("kid", "write /workspace/a/yes (create)", "standard_change")
+        assert tell(worker, "go") == "audit" and not (project.workspace / "a/yes").exists()
+        assert call.id in ok(project.ctl("approve")).stdout
+        eventually(lambda: any(f"chioctl approve {call.id}" in message for message in worker.messages))
+        with pytest.raises(RoleError):
+            computer.approve(call, by="kid")
+        computer.agent("olive", role="operator")
+        ok(project.ctl("approve", call.id[:8], "--as", "olive"))
+        computer.deny(*eventually(computer.waiting))
+        assert worker.communicate()[0].split() == ["0", "2"]
+    allowed, denied = worker.history.receipts(path="a")
+    assert (allowed.wire["metadata"]["approval"]["by"], denied.reason) == ("olive", "the owner did not approve it")
+    assert [path.name for path in (project.workspace / "a").iterdir()] == ["yes"]
+    with pytest.raises(InputError, match="no waiting call"):
+        computer.approve(call)
+
+
+def test_no_answer_means_no_and_a_killed_caller_stops_waiting(computer, project):
+    gate = {"standard_change": "ask"}
+    result = computer.run("touch new", gate=gate, approval_timeout=0.1, **CAPTURED)
+    assert result.denied[0].reason == "nobody approved it in time"
+    with computer.start(
+        "mkdir new & read go; kill -9 $!; wait; echo; read go", shell=True, gate=gate, **TALKING
+    ) as worker:
+        eventually(computer.waiting)
+        assert (tell(worker, "go"), eventually(lambda: not computer.waiting())) == ("", True)
+        worker.communicate("\n")
+    assert "given up" in worker.denied[0].reason and not (project.workspace / "new").exists()
+
+
+def private_to(person, project):
+    project.write("home/photos/a", "smile")
+    project.write("chio.toml", f'[people]\nalice = "{person}"\n[private]\n"/workspace/home/photos" = "alice"')
+
+
+def test_consent_is_the_persons_alone_and_withdrawing_it_reaches_open_files(computer, project):
+    alice = Person(project.top / "alice.key")
+    private_to(alice.public_key, project)
+    boss, stranger = computer.agent("boss", role="superuser"), Person(project.top / "stranger.key")
+    photo = "os.open('home/photos/a', os.O_RDWR | os.O_APPEND)"
+    with computer.start(OBEDIENT, agent=boss, **TALKING) as worker:
+        for attempt in (photo, "os.listdir('home/photos')", "os.rename('home', 'x')", "os.link('home/photos/a', 'x')"):
+            assert tell(worker, attempt) == "Permission denied"
+        for signer in (boss, computer.agent("olive", role="operator"), stranger):
+            with pytest.raises(ConsentError, match="only alice can consent"):
+                computer.consent("/workspace/home/photos", by=signer, to=boss)
+        assert computer.consents() == []
+        given = computer.consent("/workspace/home/photos", by=alice, to=boss, expires_in="5m")
+        fd = tell(worker, photo)
+        assert tell(worker, f"os.pread({fd}, 9, 0)") == "b'smile'"
+        computer.withdraw(given)
+        for attempt in (photo, f"os.pread({fd}, 9, 0)", f"os.write({fd}, b'x')"):
+            assert tell(worker, attempt) == "Permission denied"
+        worker.communicate()
+    assert {each.reason for each in worker.denied} == {"it needs the consent of alice"}
+
+
+def test_consent_from_the_command_line_serves_one_agent_and_grants_nothing(project):
+    key = project.top / "alice.key"
+    private_to(ok(project.ctl("consent", "key", key)).stdout.strip(), project)
+    ok(project.ctl("account", "boss", "--role", "superuser"))
+    giving = ("consent", "give", "/workspace/home/photos", "--to", "helper")
+    before = stored(project)
+    one_line(project.ctl(*giving, "--as", "boss"), 1, "only alice")
+    one_line(project.ctl(*giving, "--key", "missing.key"), 2, "can't read the key")
+    one_line(project.ctl("consent", "give", "/workspace/src", "--to", "helper", "--key", key), 1, "not private")
+    assert stored(project) == before
+    ok(project.ctl(*giving, "--key", key))
+    reading = "cat home/photos/a"
+    assert project.sh(reading, "--agent", "helper").stdout == "smile"
+    assert "chioctl consent give /workspace/home/photos --to boss" in project.sh(reading, "--agent", "boss").stderr
+    assert project.sh(reading, "--agent", "helper", "--allow", "/workspace/src:write").stdout == ""
+    assert "withdrawn" in ok(project.ctl("consent", "withdraw", "last")).stdout
+
+
+def test_why_gives_every_terms_verdict_and_stores_no_grant(computer, project):
+    private_to(Person(project.top / "alice.key").public_key, project)
+    project.write("home/photos/.env")
+    computer = Computer.open(computer.path, config=PROFILES)
+    computer.agent("kid", profile="reader", hosts=[project.home])
+    found = computer.why("home/photos/.env", "write", agent="kid", gate={"standard_change": "deny"}, resources={})
+    refusing = [verdict.term for verdict in found.verdicts if verdict.refusal]
+    assert refusing == ["host scope", "scope", "profile", "tier", "guards", "consent"]
+    assert (
+        len(found.cures) == 5 and "--allow /workspace/home/photos/.env:read,write --no-guard secrets" in found.cures[1]
+    )
+    assert computer.why("src/audit/file").allowed and computer.grants() == []
+    assert [v.term for v in computer.why("/models/default").verdicts if v.refusal] == ["scope", "budget"]
+
+
+def test_the_change_that_why_names_lets_the_call_through(project):
+    project.write(".env", "secret")
+    project.sh("cat .env")
+    receipt = project.receipts("--outcome", "deny")[0]
+    names = (".env", "last", receipt["id"][:10], f"last:{receipt['metadata']['seq']}")
+    answers = [project.ctl("why", name, "--op", "read", "--json") for name in names]
+    assert {answer.returncode for answer in answers} == {1}
+    (cure,) = {cure for answer in answers for cure in json.loads(answer.stdout)["cures"]}
+    flags = shlex.split(cure.removeprefix("permit with"))
+    assert "allowed" in ok(project.ctl("why", ".env", *flags)).stdout
+    assert project.sh("cat .env", *flags).stdout == "secret"
+    one_line(project.ctl("why", "abcdef12"), 2, "there is no receipt")
+
+
+def test_whoami_says_the_same_inside_and_outside(computer, project):
+    computer = Computer.open(computer.path, config=PROFILES)
+    grant = computer.grant(to=computer.agent("kid", profile="reader", hosts=[computer]), max_calls=5)
+    inside = json.loads(computer.run("chioctl whoami --json", grant=grant, **CAPTURED).stdout)
+    assert inside == computer.whoami(grant=grant)
+    assert (inside["role"], inside["hosts"], inside["profiles"]) == (
+        "user",
+        [str(computer.path)],
+        {"reader": ["fs.read"]},
+    )
+    assert "reader: unknown, so it allows nothing" in ok(project.ctl("whoami", "--agent", "kid")).stdout

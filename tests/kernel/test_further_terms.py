@@ -1,0 +1,251 @@
+"""Proofs, accounts, profiles, tiers, approval, consent and money, each as the kernel sees it."""
+
+import pytest
+
+from chio_sandbox.kernel import consent, money, proofs
+from chio_sandbox.kernel.accounts import Account
+from chio_sandbox.kernel.books import Answer
+from chio_sandbox.kernel.calls import Action, Touch, Undecided, file_call
+from chio_sandbox.kernel.consent import Privacy
+from chio_sandbox.kernel.judge import OUTSIDE_THE_GRANT
+from chio_sandbox.kernel.meter import NO_BUDGET
+from chio_sandbox.kernel.signing import Signer
+from support.family import CENT, EVERYTHING, HELPER, Family, model, tool
+from support.kernel_bench import AGENT, NOW, STRANGER, MemoryFiles, launch, read, write
+
+ALICE = Signer(b"\5" * 32)
+TRACKER = {**EVERYTHING, "/tools/tracker": "invoke delegate"}
+PHOTO = "/workspace/home/photos/a.jpg"
+PRIVATE = [
+    Privacy("/workspace/home/photos", "alice", ALICE.public_key),
+    Privacy("/tools/tracker/spy", "alice", ALICE.public_key),
+]
+
+
+@pytest.fixture
+def family():
+    return Family()
+
+
+def proof(call, signer=AGENT, grant="cap-0", nonce="n", made=NOW):
+    return proofs.make(signer, grant, call, nonce, made)
+
+
+@pytest.mark.parametrize(
+    ("presented", "cause"),
+    [
+        (None, "has none"),
+        ({"body": []}, "has none"),
+        (proof(read(), STRANGER), "another agent's"),
+        ({**proof(read()), "signature": proof(read(), STRANGER)["signature"]}, "does not hold"),
+        (proof(read("/workspace/b")), "another call"),
+        (proof(write()), "another call"),
+        (proof(read(), grant="cap-9"), "another call"),
+        (proof(read(), made=NOW - 301), "stale"),
+        (proof(read(), made=NOW + 31), "stale"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_proof_is_refused_and_not_counted(family, presented, cause):
+    bench = family.bench(family.root(needs_proof=True, max_calls=1), prove=lambda call: presented)
+    assert cause in bench.refusal(read())
+    assert not any(family.books.counts.values())
+
+
+def test_a_proof_serves_once_in_any_run_and_is_kept_in_the_receipt(family):
+    wire, made = family.root(needs_proof=True), proof(read(), made=NOW - 300)
+    first, second = (family.bench(wire, prove=lambda call: made) for _ in range(2))
+    assert first.refusal(read()) is None
+    assert first.last["metadata"]["proof"] == made
+    assert "used before" in first.refusal(read()) == second.refusal(read())
+
+
+def test_a_child_cannot_shed_the_need_for_proofs(family):
+    assert "has none" in family.bench(family.child(family.root(needs_proof=True))).refusal(read())
+
+
+@pytest.mark.parametrize(
+    ("account", "is_admitted"),
+    [
+        (None, True),
+        (Account("a"), True),
+        (Account("a", hosts=("/src",)), True),
+        (Account("a", hosts=("/src/ap", "/src/app/inner")), False),
+        (Account("a", hosts=()), False),
+        (Account("a", "operator", hosts=()), True),
+        (Account("a", "superuser", hosts=()), True),
+        (Account("a", "admin"), False),
+    ],
+    ids=str,
+)
+def test_only_a_user_is_held_to_a_host_scope_and_so_are_its_children(family, account, is_admitted):
+    family.books.accounts[AGENT.public_key] = account
+    root = family.root()
+    for wire in (root, family.child(root)):
+        assert (family.bench(wire, computer="/src/app").refusal(read()) is None) is is_admitted
+
+
+def test_a_profile_allows_its_tools_alone_and_adds_none(family):
+    known = {"p": ["fs.read", "tools.tracker.list", "net.connect", "models.big"]}
+    bench = family.bench(family.root(TRACKER), profile_names=["p"], profiles=known)
+    assert [bench.refusal(call) for call in (launch(), read(), tool("list"))] == [None] * 3
+    both = file_call("open", Touch(Action.READ, "/workspace/a"), Touch(Action.EDIT, "/workspace/a"))
+    assert bench.refusal(write()) == bench.refusal(both) == "fs.write is not in the profile p"
+    assert bench.refusal(tool("added_later")) == "tools.tracker.added_later is not in the profile p"
+    assert bench.refusal(model(route="big")) == OUTSIDE_THE_GRANT
+    assert [bench.kernel.offers("tools.tracker", name) for name in ("list", "added_later")] == [True, False]
+
+
+def test_an_unknown_profile_allows_nothing_even_to_a_superuser(family):
+    family.books.accounts[AGENT.public_key] = Account("a", "superuser", profile="reviwer")
+    bench = family.bench(family.root(TRACKER), profiles={"reviewer": ["fs.*"]})
+    assert {bench.refusal(call) for call in (launch(), read(), tool())} == {
+        "the profile reviwer is unknown, so it allows nothing"
+    }
+    assert not bench.kernel.sees("/workspace/a")
+
+
+def test_delegating_to_an_agent_with_no_profile_does_not_shed_ones_own(family):
+    family.books.accounts[AGENT.public_key] = Account("a", profile="p")
+    bench = family.bench(family.child(family.root(), to=HELPER), profiles={"p": ["fs.read"]})
+    assert (bench.refusal(read()), bench.refusal(write())) == (None, "fs.write is not in the profile p")
+
+
+def test_a_tool_with_no_known_tier_has_the_last(family):
+    tiers = {"tools.tracker.list": "read_only", "tools.tracker.odd": "harmless", "fs.write": "read_only"}
+    bench = family.bench(family.root(TRACKER), tiers=tiers, gate={"normal_change": "deny", "standard_change": "deny"})
+    reasons = [bench.refusal(call) for call in (read(), tool("list"), write(), tool("odd"), tool("new"))]
+    assert [reason and reason.split()[-1] for reason in reasons] == [
+        None,
+        None,
+        "standard_change",
+        *["normal_change"] * 2,
+    ]
+
+
+def waiting(bench, call):
+    with pytest.raises(Undecided) as raised:
+        bench.kernel.admit(call)
+    return raised.value
+
+
+def test_an_approval_serves_one_call_and_nothing_is_counted_while_it_waits(family):
+    bench = family.bench(family.root(max_calls=9), gate={"standard_change": "ask"})
+    parked = waiting(bench, write())
+    assert (parked.is_ready(), bench.lines, any(family.books.counts.values())) == (False, [], False)
+    family.books.answers["ask-0"] = Answer(True, "olive")
+    assert parked.is_ready()
+    waiting(bench, write("/workspace/other"))
+    assert bench.refusal(write()) is None
+    assert bench.last["metadata"]["approval"] == {"id": "ask-0", "by": "olive"}
+    waiting(bench, write())
+
+
+def test_no_answer_means_no_and_a_call_that_is_refused_anyway_asks_nobody(family):
+    bench = family.bench(family.root(), gate={"standard_change": "ask"}, approval_seconds=5)
+    assert (bench.refusal(write("/etc/a")), family.books.questions) == (OUTSIDE_THE_GRANT, {})
+    parked = waiting(bench, write())
+    bench.now += 5
+    assert parked.is_ready()
+    assert (bench.refusal(write()), family.books.questions) == ("nobody approved it in time", {})
+
+
+def test_an_approval_does_not_outlive_the_grant_and_waiting_calls_are_bounded(family):
+    bench = family.bench(wire := family.root(), gate={"standard_change": "ask"})
+    for number in range(100):
+        waiting(bench, write(f"/workspace/{number}"))
+    assert "waiting for approval already" in bench.refusal(write())
+    family.books.answers["ask-0"] = Answer(True, "olive")
+    family.books.revocations.add(wire["id"])
+    assert "revoked" in bench.refusal(write("/workspace/0"))
+    assert (len(bench.finish()), family.books.questions) == (1 + 100 + 2, {})
+
+
+def consenting(signer=ALICE, agent=AGENT, computer="/app", resource="/workspace/home/photos", until=NOW + 10):
+    return consent.sign(signer, "consent-1", agent.public_key, computer, resource, NOW, until)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        consenting(STRANGER),
+        {**consenting(), "signature": consenting(STRANGER)["signature"]},
+        {**consenting(until=NOW), "body": consenting()["body"]},
+        consenting(agent=HELPER),
+        consenting(computer="/other"),
+        consenting(resource="/workspace/home/photos/b.jpg"),
+        consenting(until=NOW),
+        {"body": 1},
+    ],
+    ids=[
+        "a superuser's",
+        "forged",
+        "prolonged",
+        "another agent",
+        "another computer",
+        "another file",
+        "expired",
+        "junk",
+    ],
+)
+def test_only_the_persons_own_current_consent_counts(family, given):
+    family.books.accounts |= {signer.public_key: Account("boss", "superuser") for signer in (AGENT, STRANGER)}
+    bench = family.bench(family.root(), private=PRIVATE, computer="/app")
+    family.books.consents = [given]
+    assert (bench.refusal(read(PHOTO)), bench.refusal(read())) == ("it needs the consent of alice", None)
+    family.books.consents.append(consenting())
+    assert (bench.refusal(read(PHOTO)), bench.last["metadata"]["consents"]) == (None, ["consent-1"])
+    assert bench.kernel.keeps_open(PHOTO)
+    bench.now += 10
+    assert not bench.kernel.keeps_open(PHOTO)
+
+
+def test_consent_is_no_authority_and_approval_is_no_consent(family):
+    options = {"private": PRIVATE, "computer": "/app", "gate": {"normal_change": "ask"}}
+    bench = family.bench(family.root({"/tools/tracker": "invoke"}), **options)
+    assert bench.refusal(tool("spy")) == "it needs the consent of alice"
+    family.books.consents = [consenting(), consenting(resource="/tools/tracker/spy")]
+    assert bench.refusal(read(PHOTO)) == OUTSIDE_THE_GRANT
+    waiting(bench, tool("spy"))
+    family.books.answers["ask-0"] = Answer(True, "olive")
+    family.books.consents = []
+    assert bench.refusal(tool("spy")) == "it needs the consent of alice"
+
+
+def test_moving_a_folder_above_what_is_private_needs_consent(family):
+    files = MemoryFiles({"/workspace/home/photos": "folder", PHOTO: "file"})
+    bench = family.bench(family.root(), private=PRIVATE, files=files)
+    moved = Touch(Action.PLACE, "/workspace/loot", "folder", source="/workspace/home")
+    assert (
+        bench.refusal(file_call("rename", Touch(Action.REMOVE, "/workspace/home"), moved))
+        == "it needs the consent of alice"
+    )
+
+
+def test_money_is_held_against_every_ancestor_until_it_is_settled(family):
+    root = family.root(budget_cents=10)
+    first, second = (family.bench(family.child(root, budget_cents=8), run=run) for run in "ab")
+    hold = first.kernel.admit(model(CENT, 7 * CENT))
+    assert first.last["metadata"]["hold"] == {"id": hold.id, "amount": "0.07"}
+    parked = waiting(second, model(CENT, 7 * CENT))
+    first.kernel.settle(hold, 4 * CENT + 1, {})
+    first.kernel.settle(hold, 0, {})
+    assert first.last["action"]["parameters"]["cost"] == "0.040000001"
+    assert parked.is_ready()
+    assert second.kernel.admit(parked.call).amount == 6 * CENT - 1
+    second.finish()
+    assert second.kernel.spent == 6 * CENT - 1
+    assert first.refusal(model(1)) == "the budget is used up: USD 0.00 is left, and this call needs 0.000000001"
+
+
+def test_a_large_cap_leaves_room_for_others_and_a_priced_call_needs_a_budget(family):
+    bench = family.bench(family.root(budget_cents=100))
+    assert [bench.kernel.admit(model(1, 10 * CENT, 999 * CENT)).amount for _ in range(2)] == [50 * CENT, 25 * CENT]
+    assert family.bench(family.root()).refusal(model()) == NO_BUDGET
+
+
+@pytest.mark.parametrize(
+    ("nanos", "text"), [(0, "0.00"), (2 * 10**9, "2.00"), (5 * 10**8, "0.50"), (1230, "0.00000123")]
+)
+def test_amounts_are_written_exactly(nanos, text):
+    assert (money.as_text(nanos), money.from_text(text)) == (text, nanos)

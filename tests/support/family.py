@@ -1,0 +1,53 @@
+"""Tokens issued and delegated by the real code, over books that are held in memory."""
+
+from itertools import count
+
+from chio_sandbox.kernel import issuing, lineage
+from chio_sandbox.kernel.calls import Call, Cost
+from chio_sandbox.kernel.issuing import Terms
+from chio_sandbox.kernel.signing import Signer
+from support.kernel_bench import AGENT, ISSUER, NOW, STRANGER, Bench, MemoryBooks
+
+HELPER = Signer(b"\4" * 32)
+SIGNERS = {signer.public_key: signer for signer in (AGENT, STRANGER, HELPER)}
+EVERYTHING = {"/workspace": "read write delegate", "/models/default": "invoke delegate"}
+CENT = 10**7
+
+
+class Family:
+    def __init__(self):
+        self.books = MemoryBooks()
+        self._ids = count()
+
+    def root(self, rights=EVERYTHING, place=None, lifetime=400, **terms):
+        wire = issuing.issue_root(ISSUER, self._terms(AGENT, rights, lifetime, terms), place or {}, NOW)
+        self.books.register(wire)
+        return wire
+
+    def child(self, parent, rights=EVERYTHING, to=HELPER, lifetime=None, now=NOW, **terms):
+        asked = self._terms(to, rights, lifetime, terms)
+        wire = issuing.issue_child(ISSUER, SIGNERS[parent["subject"]], self.verified(parent), asked, self.books, now)
+        self.books.register(wire)
+        return wire
+
+    def verified(self, wire):
+        return lineage.verify(wire, [ISSUER.public_key], self.books.token)
+
+    def bench(self, wire, **options):
+        return Bench(wire, books=self.books, **{"caller": SIGNERS[wire["subject"]], **options})
+
+    def _terms(self, subject, rights, lifetime, terms):
+        stated = {name: frozenset(ops.split() if isinstance(ops, str) else ops) for name, ops in rights.items()}
+        return Terms(f"cap-{next(self._ids)}", subject.public_key, stated, lifetime, **terms)
+
+
+def model(least=CENT, enough=None, most=None, route="default"):
+    return Call("models", route, {"model": "m"}, cost=Cost(least, enough or least, most or enough or least))
+
+
+def tool(name="list", server="tracker"):
+    return Call(f"tools.{server}", name, {"arguments_hash": "0"})
+
+
+def connect(host, port=443):
+    return Call("net", "connect", {"host": host, "port": port})
