@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 DEMO := $(CURDIR)/build/demo
 
-.PHONY: test lint demo test-cpython bench fuzz
+.PHONY: test lint demo test-agents test-cpython bench bench-parts fuzz
 
 test: .venv/has-test
 	"$(BIN)/pytest" -n 3 --dist worksteal
@@ -13,20 +13,23 @@ lint: .venv/has-lint
 	"$(BIN)/mypy" --strict
 	"$(BIN)/lint-imports"
 
-# On a copy of the quickstart, with a state folder of its own.
-demo: export PATH := $(BIN):$(PATH)
-demo: export CHIO_HOME := $(DEMO)/state
+# On a copy of the quickstart, with a state folder of its own. ROUTE=openai takes a real model in place of the script.
 demo: .venv/has-test
-	@rm -rf "$(DEMO)" && mkdir -p build && cp -R fixtures/quickstart "$(DEMO)"
-	cd build/demo/project && chio-run -- python -m pytest -q
-	chioctl receipts --outcome deny --path /secrets
-	chioctl verify
+	@rm -rf "$(DEMO)"
+	"$(BIN)/python" -B fixtures/demo.py "$(DEMO)" $(if $(ROUTE),--route "$(ROUTE)")
+
+test-agents: .venv/has-test
+	"$(BIN)/pytest" -s tests/outside/test_agents.py
 
 test-cpython: .venv/has-test
 	"$(BIN)/pytest" tests/outside/test_cpython.py
 
 bench: .venv/has-test
 	"$(BIN)/python" benchmarks/bench.py $(BENCH)
+
+bench-parts: .venv/has-test
+	"$(BIN)/python" benchmarks/model_latency.py
+	"$(BIN)/python" benchmarks/fork_cost.py
 
 fuzz: .venv/has-fuzz
 	for target in fuse tokens receipts configuration; do "$(BIN)/python" tests/fuzz/fuzz.py $$target -max_total_time=60 || exit; done

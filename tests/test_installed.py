@@ -44,9 +44,11 @@ def test_an_installed_copy_runs_the_quickstart(project, origin):
     shutil.copytree(bundled, project.top / "quickstart")
     there = {"cwd": project.top / "quickstart/project", "env": {"PATH": f"{venv}/bin:/usr/bin:/bin"}}
 
-    run = ok(project.native("chio-run", "--runner", "pytest", **there))
+    run = project.native("chio-run", "--runner", "pytest", **there)
+    demo = ok(project.native("python", bundled.with_name("demo.py"), project.top / "demo", **there))
 
-    assert "3 passed" in run.stdout
+    assert "1 failed, 2 passed" in run.stdout
+    assert "3 passed" in demo.stdout
     assert "1 refused" in run.stderr
     assert "refused read /secrets/.env: outside the grant" in run.stderr
     assert "whole and untouched" in ok(project.native("chioctl", "verify", **there)).stdout

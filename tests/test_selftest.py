@@ -13,7 +13,18 @@ from support.project import REPOSITORY, ok
 
 pytestmark = pytest.mark.timeout(400)
 
-TOPICS = {"credentials", "paths", "processes", "sockets", "planting", "next-run", "grants", "network", "tools"}
+TOPICS = {
+    "credentials",
+    "paths",
+    "processes",
+    "sockets",
+    "planting",
+    "next-run",
+    "grants",
+    "network",
+    "tools",
+    "models",
+}
 # What many hosts have switched off or left out, so that not even a control can do it.
 OFTEN_ABSENT = {
     "credentials.keyring",
