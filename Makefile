@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 DEMO := $(CURDIR)/build/demo
 
-.PHONY: test lint demo test-agents test-cpython bench bench-parts fuzz
+.PHONY: test lint demo test-agents test-browser test-cpython bench bench-parts fuzz
 
 test: .venv/has-test
 	"$(BIN)/pytest" -n 3 --dist worksteal
@@ -20,6 +20,9 @@ demo: .venv/has-test
 
 test-agents: .venv/has-test
 	"$(BIN)/pytest" -s tests/outside/test_agents.py
+
+test-browser: .venv/has-test
+	"$(BIN)/pytest" tests/outside/test_report_in_a_browser.py tests/outside/test_shell_completion.py
 
 test-cpython: .venv/has-test
 	"$(BIN)/pytest" tests/outside/test_cpython.py

@@ -24,6 +24,7 @@ TOPICS = {
     "network",
     "tools",
     "models",
+    "authority",
 }
 # What many hosts have switched off or left out, so that not even a control can do it.
 OFTEN_ABSENT = {
