@@ -22,6 +22,7 @@ from chio_sandbox.kernel.errors import StateError
 from chio_sandbox.kernel.judge import KERNEL, Judge
 from chio_sandbox.kernel.meter import Exhausted
 from chio_sandbox.kernel.routine import is_routine
+from chio_sandbox.kernel.sightings import Sightings
 
 _ALLOW: Json = {"verdict": "allow"}
 
@@ -43,6 +44,7 @@ class Kernel:
         self.judge = judge
         self.lock = threading.RLock()
         self.spent = 0  # nano-dollars, settled in this run
+        self.sightings = Sightings()
         self._ledger = ledger
         self._recorder = recorder
         self._clock = clock
@@ -147,7 +149,7 @@ class Kernel:
                 self.abandon(call)
             for hold in self.judge.meter.open_holds:
                 self.settle(hold, hold.amount, {"basis": "the run ended before any usage arrived"})
-            self._record(Call("process", "exit", outcome), _ALLOW, self._notes)
+            self._record(Call("process", "exit", outcome), _ALLOW, self._notes | self.sightings.as_notes())
             self._has_exit = True
             self._recorder.seal(int(self._clock()))
 
@@ -193,6 +195,7 @@ class Kernel:
             self._approvals.forget(call)
         if refusal is None:
             self._record(call, _ALLOW, notes)
+            self.sightings.admitted(call)
             self._on_decision(call, None, False)
             return
         notes = {**notes, "term": refusal.term}

@@ -7,7 +7,7 @@ from typing import Literal
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
-Artifact = Literal["token", "link", "receipt", "checkpoint", "family", "proof", "consent"]
+Artifact = Literal["token", "link", "receipt", "checkpoint", "family", "proof", "consent", "bundle"]
 
 _KEY = re.compile("[0-9a-f]{64}")
 _SIGNATURE = re.compile("[0-9a-f]{128}")

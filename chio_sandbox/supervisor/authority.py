@@ -85,6 +85,12 @@ class Authority:
             "runtime": sorted((*plan.runtime.folders, *plan.runtime.files)),
             "variables": sorted(plan.all_variables),
             "limits": {name: value for name, value in limits.items() if value is not None},
+            "asked": {
+                "paths": list(spec.host_paths),
+                "runtime": list(spec.runtime),
+                "variables": [name for name, _ in spec.variables],
+                "settings": list(spec.settings_files),
+            },
             **({"presented": True} if spec.token else {}),
             **({"home": spec.home} if spec.home else {}),
             **({"parent_run": spec.parent_run} if spec.parent_run else {}),

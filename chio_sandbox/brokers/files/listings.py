@@ -47,6 +47,9 @@ class Listings:
             if not node.is_orphan:
                 with tree.pin(node) as pinned:
                     tree.require_access(pinned, os.R_OK)
+        elif node.resource:
+            for name in tree.kernel.ways_through(node.path) or ():
+                tree.kernel.sightings.found(paths.join(node.path, name))
         handle = next(self._ids)
         self._open[handle] = _Listing(node, admitted)
         return fuse.open_reply(handle)

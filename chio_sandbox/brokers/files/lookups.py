@@ -38,6 +38,7 @@ class Lookups:
                 if gone := folder.child(name):
                     tree.nodes.orphan(gone)
                 return fuse.absent_reply(cache_seconds(name))
+        tree.kernel.sightings.found(paths.join(folder.path, name))
         return tree.entry_reply(folder, name, status)[1]
 
     def forget(self, request: Request) -> None:
@@ -75,6 +76,7 @@ class Lookups:
         tree.require_seen("access", node)
         if touches:
             tree.kernel.check(file_call("access", *touches))
+            tree.kernel.sightings.tested(path)
         if not is_made_up:
             with tree.pin_held(node) as pinned:
                 tree.require_access(pinned, mask)
