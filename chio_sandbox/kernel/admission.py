@@ -80,7 +80,8 @@ class Kernel:
         """Like `admit`, for what is not a call of its own: it isn't counted, and only a refusal is recorded."""
         with self.lock:
             self._catch_up()
-            if refusal := self.judge.refusal(call):
+            # A look at a file is free. Any other check comes before a call, such as a look-up before a connection.
+            if refusal := self.judge.refusal(call) or (None if call.touches else self.judge.calls_refusal(call)):
                 self._conclude(call, refusal, self._notes)
 
     def abandon(self, call: Call) -> None:

@@ -79,6 +79,12 @@ def test_a_check_is_not_counted_and_only_its_refusal_is_recorded():
     assert bench.refusal(read()) is None
 
 
+def test_a_check_before_a_connection_fails_once_the_calls_are_used_up():
+    bench = Bench(capped(0, grant("connect", server_id="net")))
+    with pytest.raises(Refused, match=NO_CALLS_LEFT):
+        bench.kernel.check(Call("net", "connect", {"host": "example.org", "port": 443}))
+
+
 def test_a_routine_refusal_is_marked_and_still_refused():
     bench = Bench(parents=["/home"])
     for path, is_routine in (("/home/pyproject.toml", True), ("/home/diary", False)):

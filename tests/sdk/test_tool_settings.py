@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import shutil
 import tomllib
 
 import pytest
@@ -83,6 +84,9 @@ def locate(tmp_path):
         (tmp_path / name).chmod(0o755)
     (tmp_path / "work/way").symlink_to("../safe/bin")
     (tmp_path / "safe/bin/linked").symlink_to("../../work/way/tool")
+    shutil.copytree(tmp_path / "venv", tmp_path / "hooked", symlinks=True, ignore=shutil.ignore_patterns("*.pth"))
+    (record := tmp_path / "hooked/lib/python3.11/site-packages/a-1.dist-info").mkdir(parents=True)
+    (record / "direct_url.json").write_text(f'{{"url": "file://{tmp_path}/work", "dir_info": {{"editable": true}}}}')
     environ = {"PATH": f"{tmp_path}/work/bin:.:{tmp_path}/safe/bin", "EMPTY": ""}
     return lambda source: servers.located(
         read(source, tmp_path), environ, lambda path: f"{path}/".startswith(f"{tmp_path}/work/")
@@ -108,6 +112,9 @@ def test_a_program_is_found_past_the_folders_that_a_worker_can_write(locate, tmp
         'command = ["node", "--no-warnings", "./work"]',
         'command = ["uv", "--quiet", "run", "--directory", "./work", "server"]',
         'command = ["wrapped"]',
+        'command = ["tool", "work/server.py"]\ncwd = "."',
+        'command = ["node", "--title", "name", "./work"]',
+        'command = ["hooked/bin/python", "-m", "server"]',
         'command = ["linked"]',
         'command = ["venv/bin/python", "-m", "server"]',
         'command = ["tool"]\ncwd = "work"',

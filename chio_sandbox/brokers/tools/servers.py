@@ -4,9 +4,9 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
-from msgspec import Struct, json, structs
+from msgspec import DecodeError, Struct, json, structs
 
 from chio_sandbox.kernel.errors import InputError
 
@@ -100,12 +100,21 @@ def host_paths(server: ToolServer) -> list[str]:
     scripts = [word for word in arguments if word.endswith(SCRIPT_SUFFIXES)]
     if re.fullmatch(_RUNS_ITS_ARGUMENT, os.path.basename(program)):
         words = [part for word in arguments for part in (word.split("=", 1) if word.startswith("-") else [word])]
-        scripts += [word for word in words if not word.startswith("-") and word != "run"][:1]
+        scripts += _possible_scripts([word for word in words if word != "run"])
         scripts += [value for option, value in itertools.pairwise(words) if option in _NAMES_A_PROJECT]
     found = []
-    for file in filter(None, (_which(program, server.path), *filter(os.path.isabs, scripts))):
+    for file in filter(None, (_which(program, server.path), *(os.path.join(server.cwd, each) for each in scripts))):
         found += [file, *_interpreter(file, server.path)]
     return list(dict.fromkeys(found))
+
+
+def _possible_scripts(words: list[str]) -> Iterator[str]:
+    """The first word that is no option. One that follows an option may be its value, so the next counts too."""
+    for before, word in itertools.pairwise(("", *words)):
+        if not word.startswith("-"):
+            yield word
+            if not before.startswith("-") or before in ("-m", "-c", "-e"):
+                return
 
 
 def _search_folders(server: ToolServer, environ: Mapping[str, str]) -> list[str]:
@@ -120,12 +129,18 @@ def _search_folders(server: ToolServer, environ: Mapping[str, str]) -> list[str]
 def _linked_into_virtualenv(program: str) -> list[str]:
     """The folders that editable installs have put on the import path of the virtualenv that holds `program`."""
     import glob
+    from urllib.parse import unquote, urlsplit
 
     prefix, folders = os.path.dirname(os.path.dirname(program)), []
     if os.path.isfile(f"{prefix}/pyvenv.cfg"):
         for path in glob.glob(f"{glob.escape(prefix)}/lib/python*/site-packages/*.pth"):
             with contextlib.suppress(OSError), open(path, errors="surrogateescape") as lines:
                 folders += [line.rstrip() for line in lines if line.startswith("/")]
+        for path in glob.glob(f"{glob.escape(prefix)}/lib/python*/site-packages/*.dist-info/direct_url.json"):
+            with contextlib.suppress(OSError, DecodeError), open(path, "rb") as file:
+                match json.decode(file.read()):  # setuptools links some projects by an import hook, with no path
+                    case {"url": str(url), "dir_info": {"editable": True}}:
+                        folders.append(unquote(urlsplit(url).path, errors="surrogateescape"))
     return folders
 
 
