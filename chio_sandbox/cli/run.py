@@ -1,17 +1,15 @@
-"""chio-run."""
+"""chio-run's options. `start.py` comes first."""
 
-import gc
 import os
 import sys
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import click
 
 from chio_sandbox import __version__
-from chio_sandbox.cli import options
-from chio_sandbox.cli.common import HELP_OPTIONS, execute, say
+from chio_sandbox.cli import options, start
+from chio_sandbox.cli.common import HELP_OPTIONS, execute
 
 _PROGRAM = "chio-run"
 _EXAMPLES = """\b
@@ -48,20 +46,18 @@ Examples:
 @click.argument("command", nargs=-1, type=click.UNPROCESSED, metavar="-- CMD...")
 def chio_run(**flags: Any) -> int:
     """Run CMD confined, with a signed receipt for every call on a file, a model, a tool or the network."""
-    from chio_sandbox.sdk.running import PreparedRun
-
-    prepared = PreparedRun(flags)
-    for notice in prepared.notices:
-        say(_PROGRAM, notice)
-    if flags["plan"]:
-        click.echo("\n".join(prepared.plan_lines()))
-        return 0
-    return prepared.run(partial(say, _PROGRAM))
+    return start.run(flags)
 
 
-def main() -> None:
-    # Collecting while modules load, and taking them apart at exit, would be a sixth of a short run's time.
-    gc.disable()
+def main(failure: BaseException | None = None) -> None:
+    """With `failure`, the run has been tried already, and only its error is left to report."""
+
+    def fail(**_: object) -> None:
+        assert failure
+        raise failure
+
+    if failure:
+        chio_run.callback = fail
     status = execute(chio_run, _PROGRAM, failure=125)
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError, AttributeError):  # AttributeError: it was closed when we started

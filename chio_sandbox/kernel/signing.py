@@ -2,10 +2,11 @@
 
 import re
 from functools import lru_cache
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
-from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+# Loaded on first use, which in chio-run is while another process builds the sandbox.
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
 Artifact = Literal["token", "link", "receipt", "checkpoint", "family", "proof", "consent", "bundle"]
 
@@ -15,6 +16,8 @@ _SIGNATURE = re.compile("[0-9a-f]{128}")
 
 class Signer:
     def __init__(self, seed: bytes) -> None:
+        from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
         self._key = Ed25519PrivateKey.from_private_bytes(seed)
         self.public_key = self._key.public_key().public_bytes_raw().hex()
 
@@ -28,6 +31,8 @@ def is_public_key(text: object) -> bool:
 
 def signature_holds(artifact: Artifact, payload: bytes, public_key: object, signature: object) -> bool:
     """Key and signature come from untrusted JSON, so they may be anything."""
+    from cryptography.exceptions import InvalidSignature
+
     if not (is_public_key(public_key) and isinstance(signature, str) and _SIGNATURE.fullmatch(signature)):
         return False
     try:
@@ -43,5 +48,7 @@ def _message(artifact: Artifact, payload: bytes) -> bytes:
 
 
 @lru_cache(maxsize=16)
-def _load(public_key: str) -> Ed25519PublicKey:
+def _load(public_key: str) -> "Ed25519PublicKey":
+    from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+
     return Ed25519PublicKey.from_public_bytes(bytes.fromhex(public_key))

@@ -54,6 +54,10 @@ def drop_capabilities(keep: int) -> None:
             if error.errno != errno.EINVAL:  # EINVAL: past the last one that this Linux knows
                 raise
     _set_permitted(1 << keep)
+    forbid_new_privileges()
+
+
+def forbid_new_privileges() -> None:
     prctl(_SET_NO_NEW_PRIVS, 1)
 
 

@@ -4,11 +4,13 @@ import ctypes
 import errno
 import os
 import socket
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
 from chio_sandbox.linux import process, syscall_policy
+from chio_sandbox.linux.libc import prctl
 
 _ALLOW = 0x7FFF0000
 _KILL_PROCESS = 0x80000000
@@ -16,6 +18,7 @@ _ERRNO = 0x00050000
 _ATTRIBUTE_BAD_ARCH = 2
 _GREATER_OR_EQUAL, _MASKED_EQUAL = 5, 7
 _LOW_32_BITS = 0xFFFFFFFF
+_SET_SECCOMP, _MODE_FILTER, _INSTRUCTION_BYTES = 22, 2, 8
 _NAMESPACES = (
     process.NEW_MOUNT,
     process.NEW_CGROUP,
@@ -49,13 +52,26 @@ def library() -> ctypes.CDLL:
         ctypes.c_uint,
         ctypes.c_void_p,
     ]
-    lib.seccomp_load.argtypes = lib.seccomp_release.argtypes = [ctypes.c_void_p]
+    lib.seccomp_export_bpf.argtypes = [ctypes.c_void_p, ctypes.c_int]
+    lib.seccomp_release.argtypes = [ctypes.c_void_p]
     return lib
 
 
 def install() -> None:
+    """Quick, once `compiled` has been called."""
+    process.forbid_new_privileges()
+    for program in compiled():
+        instructions = ctypes.create_string_buffer(program, len(program))
+        described = struct.pack("HP", len(program) // _INSTRUCTION_BYTES, ctypes.addressof(instructions))
+        header = ctypes.create_string_buffer(described, len(described))
+        prctl(_SET_SECCOMP, _MODE_FILTER, ctypes.addressof(header))
+
+
+@cache
+def compiled() -> list[bytes]:
     """Two filters, since one can't both allow a call and refuse some of its arguments. The stricter wins."""
-    with _filter(default=_ALLOW) as arguments:
+    programs: list[bytes] = []
+    with _filter(programs, default=_ALLOW) as arguments:
         for call in ("clone", "unshare"):
             for flag in _NAMESPACES:
                 arguments.add(_ERRNO | errno.EPERM, call, _Comparison(0, _MASKED_EQUAL, flag, flag))
@@ -74,13 +90,14 @@ def install() -> None:
             for protocol in (*(_equal(2, number) for number in refused), rest):
                 arguments.add(_ERRNO | errno.EPROTONOSUPPORT, "socket", _equal(0, family), protocol)
         arguments.add(_ERRNO | errno.EPERM, "prlimit64", _equal(0, 1))  # pid 1 enforces the limits
-    with _filter(default=_ERRNO | errno.ENOSYS) as calls:
+    with _filter(programs, default=_ERRNO | errno.ENOSYS) as calls:
         for name in (*syscall_policy.ALLOWED, "socket", "socketpair"):
             calls.add(_ALLOW, name)
         for name, number in syscall_policy.ALLOWED_BY_NUMBER.items():
             calls.add(_ALLOW, name if _number(name) >= 0 else number)
         for name in syscall_policy.FORBIDDEN:
             calls.add(_ERRNO | errno.EPERM, name)
+    return programs
 
 
 class _Filter:
@@ -97,7 +114,7 @@ class _Filter:
 
 
 @contextmanager
-def _filter(default: int) -> Iterator[_Filter]:
+def _filter(programs: list[bytes], default: int) -> Iterator[_Filter]:
     context = library().seccomp_init(default)
     if not context:
         raise OSError(errno.EINVAL, "libseccomp could not make a filter")
@@ -105,7 +122,10 @@ def _filter(default: int) -> Iterator[_Filter]:
         # A foreign ABI numbers its calls differently, so no rule would apply to it.
         _checked(library().seccomp_attr_set(context, _ATTRIBUTE_BAD_ARCH, _KILL_PROCESS))
         yield _Filter(context)
-        _checked(library().seccomp_load(context))
+        with open(os.memfd_create("filter"), "rb") as exported:
+            _checked(library().seccomp_export_bpf(context, exported.fileno()))
+            exported.seek(0)
+            programs.append(exported.read())
     finally:
         library().seccomp_release(context)
 

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from chio_sandbox.kernel.errors import ChioError, InputError
-from chio_sandbox.sdk import summary
 from chio_sandbox.sdk.resolve import resolve
 from chio_sandbox.store.state import StateFolder
 from chio_sandbox.supervisor.outcome import Outcome
@@ -56,6 +55,8 @@ class PreparedRun:
         fails = bool(flags.get("fail_on_deny") and outcome.refused)
         has_news = outcome.refused or outcome.ended_by not in ("no_exec", "no_start", "failure", "refused")
         if fails or (has_news and not flags.get("quiet")):
+            from chio_sandbox.sdk import summary
+
             for line in summary.lines(self._resolved, plan, outcome):
                 say(line)
         if (fork := plan.spec.fork) and not flags.get("quiet"):
@@ -101,6 +102,8 @@ def supervised(
         serve_worker,
     )
     outcome = supervise(plan, state, streams, hooks)
+    from chio_sandbox.sdk import summary
+
     if ending := summary.ending(plan.spec, outcome):
         say(ending)
     return outcome

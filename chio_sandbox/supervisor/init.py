@@ -51,6 +51,8 @@ class Init:
             )
             socket.sethostname(HOSTNAME)
             process.bring_up_loopback()
+        with step("compile the system call filter"):
+            seccomp.compiled()  # now, while the supervisor is still loading
         worker_root.build(self._plan, self._channel, lent)
         listeners.open_all(self._plan.ports, self._channel)
         with step("drop capabilities"):

@@ -48,5 +48,5 @@ def test_with_a_masked_proc(each_user):
 
 
 def test_inside_another_chio_run(each_user):
-    result = each_user.run("-q", "--runtime", REPOSITORY / "chio_sandbox", "--", *COMMAND)
+    result = each_user.run("-q", "--runtime", REPOSITORY / "chio_sandbox", "--", "env", "-u", "CHIO_RUN", *COMMAND)
     assert_refused(each_user, result, "can't make a user namespace", "inside another chio-run")

@@ -16,7 +16,7 @@ import time
 import chio_sandbox.sdk.running
 import chio_sandbox.sdk.verification
 import chio_sandbox.store.keys
-import chio_sandbox.supervisor.run  # noqa: F401
+import chio_sandbox.supervisor.serving  # noqa: F401
 from chio_sandbox.cli import ctl, run
 from chio_sandbox.cli.common import execute
 

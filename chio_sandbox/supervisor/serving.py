@@ -1,0 +1,114 @@
+"""The middle of a run: admit its launch, join the brokers to its kernel, and serve until the worker has gone."""
+
+import gc
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+
+from chio_sandbox.brokers.files.facts import HostFacts
+from chio_sandbox.brokers.files.host import Host
+from chio_sandbox.brokers.files.layers import Layers
+from chio_sandbox.brokers.files.provenance import Provenance
+from chio_sandbox.brokers.files.server import FileBroker
+from chio_sandbox.brokers.files.tree import Tree
+from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.calls import Refused
+from chio_sandbox.kernel.errors import ChioError, InputError
+from chio_sandbox.linux import fuse
+from chio_sandbox.store.database import RunStatus
+from chio_sandbox.store.state import StateFolder
+from chio_sandbox.store.store import Store
+from chio_sandbox.supervisor.authority import Authority
+from chio_sandbox.supervisor.control import Control
+from chio_sandbox.supervisor.gateways import Gateways
+from chio_sandbox.supervisor.launcher import Sandbox
+from chio_sandbox.supervisor.links import trace
+from chio_sandbox.supervisor.outcome import ENDING_OF, STATUS_OF, Outcome
+from chio_sandbox.supervisor.plan import Plan
+from chio_sandbox.supervisor.run import Hooks
+from chio_sandbox.supervisor.streams import StreamPlan
+from chio_sandbox.supervisor.watch import Watch, signals_as_bytes
+
+
+def serve(
+    plan: Plan,
+    state: StateFolder,
+    streams: StreamPlan,
+    hooks: Hooks,
+    sandbox: Sandbox,
+    layers: Layers | None,
+    outcome: Outcome,
+    until_sealed: ExitStack,
+    until_gone: ExitStack,
+) -> None:
+    """What must be undone goes on the two stacks. The second unwinds first."""
+    store = until_sealed.enter_context(Store(state))
+    device = sandbox.expect("mounted").fds[0]
+    until_gone.callback(os.close, device)
+    host, provenance = _open_resources(plan, layers), Provenance()
+    signals = until_sealed.enter_context(signals_as_bytes())  # so that none can leave the log unsealed
+    facts = HostFacts(plan.view, host, provenance)
+    authority = Authority(plan, store, outcome.run, facts, outcome.tally, hooks.on_asking)
+    _stop_importing_from_workers(plan)
+    until_sealed.callback(_seal, authority, outcome)
+    outcome.grant_id = authority.kernel.judge.token.id
+    outcome.memory_limiter = "cgroup" if sandbox.cgroup else "watchdog"
+    try:
+        authority.admit_launch(outcome.memory_limiter)
+    except Refused as refused:
+        outcome.term, outcome.detail = refused.refusal.term, refused.refusal.reason
+        outcome.ended_by = "refused" if outcome.term == "host scope" else ENDING_OF.get(outcome.term, "refused")
+        outcome.status = STATUS_OF[outcome.ended_by]
+        return
+    hooks.on_launch(outcome)
+
+    # The command can't start before this: every path in its view leads through the broker.
+    tree = Tree(plan.view, host, provenance, authority.kernel, fuse.Connection(device))
+    facts.require_live = tree.require_live
+    broker = FileBroker(tree, authority.recorder)
+    until_gone.callback(os.umask, os.umask(0))  # Linux has applied the worker's own already
+    control = Control(lambda connection: hooks.serve_worker(authority, connection), plan.spec.limits.subworkers)
+    gateways = Gateways(plan.spec, authority.kernel, control, hooks.say)
+    watch = Watch(sandbox, authority, plan.spec.limits, streams, outcome, signals, gateways)
+    until_sealed.callback(watch.drain)
+    until_sealed.callback(gateways.close)
+    gc.freeze()  # what start-up made is here to stay, and need never be searched for garbage
+    gc.enable()
+    watch.until_gone(broker, device)
+
+
+def _stop_importing_from_workers(plan: Plan) -> None:
+    """Guards keep a worker from shadowing what has loaded so far. Brokers load later, and try optional modules."""
+    exposed = {*plan.spec.tainted, *(resource.host for resource in plan.spec.resources)}
+    installation = [os.path.realpath(prefix) for prefix in (sys.prefix, sys.base_prefix)]  # which a guard keeps whole
+
+    def is_safe(folder: str) -> bool:
+        route = trace(os.path.abspath(folder))
+        is_ours = folder.endswith("-packages") or any(paths.is_under(route.real, f"{top}/lib") for top in installation)
+        return is_ours or not any(paths.is_under_any(step, exposed) for step in (*route.hops, route.real))
+
+    sys.path[:] = filter(is_safe, sys.path)
+
+
+def _open_resources(plan: Plan, fork: Layers | None) -> Host:
+    try:
+        return Host(plan.view, fork)
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror}; check that path and its permissions") from None
+
+
+def _seal(authority: Authority, outcome: Outcome) -> None:
+    try:
+        authority.close(outcome.status, outcome.ended_by or "failure")
+        if any(permit.is_delegable for permit in authority.kernel.judge.scope.permits):
+            outcome.subworkers = list(_descendants(authority.store, outcome.run))
+    except ChioError as error:
+        outcome.fail(str(error))
+    outcome.spent = authority.kernel.spent + sum(run.spent for run in outcome.subworkers)
+
+
+def _descendants(store: Store, run: str) -> Iterator[RunStatus]:
+    for child in store.database.subworkers_of(run):
+        yield child
+        yield from _descendants(store, child.id)
