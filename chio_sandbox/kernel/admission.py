@@ -135,6 +135,10 @@ class Kernel:
         judge = self.judge
         return self.why_ended() is None and not (judge.policy.private and judge.consents.objection(path, self._clock()))
 
+    def is_private(self, path: str) -> bool:
+        """Whether consent to it can be withdrawn, so that no cache may outlast that."""
+        return bool(self.judge.policy.private) and self.judge.consents.is_private(path)
+
     def refresh(self) -> None:
         with self.lock:
             self.judge.refresh()

@@ -8,6 +8,7 @@ from chio_sandbox.kernel.calls import Call, Undecided, resource_of
 from chio_sandbox.kernel.canonical import Json, canonical
 
 _MAX_WAITING = 100
+_SECONDS_TO_USE_AN_ANSWER = 60
 
 
 class _Question(NamedTuple):
@@ -30,6 +31,8 @@ class Approvals:
     def objection(self, call: Call, tier: str, notes: Json) -> str | None:
         """Raises Undecided until the call is answered or its time is up."""
         key = _identity(call)
+        if key in self._open and self._clock() > self._open[key].deadline + _SECONDS_TO_USE_AN_ANSWER:
+            self.forget(call)
         if key not in self._open:
             if len(self._open) >= _MAX_WAITING:
                 return f"{_MAX_WAITING} calls are waiting for approval already"
@@ -59,7 +62,9 @@ def _identity(call: Call) -> bytes:
 
 def _summary(call: Call) -> str:
     if not call.touches:
-        return f"{'connect' if call.server == 'net' else 'invoke'} {resource_of(call)}"
+        at = f" at {call.parameters['address']}" if "address" in call.parameters else ""
+        return f"{'connect' if call.server == 'net' else 'invoke'} {resource_of(call)}{at}"
     parameters = call.parameters
     ends = " -> ".join(parameters[name] for name in ("path", "target", "text") if name in parameters)
-    return f"{call.tool} {ends} ({parameters['op']})"
+    rest = (f"{name} {value}" for name, value in parameters.items() if name not in ("op", "path", "target", "text"))
+    return f"{call.tool} {ends} ({', '.join((parameters['op'], *rest))})"

@@ -59,6 +59,9 @@ class Consents:
             sound = filter(None, map(verified, stored))
             self._stored, self._given = stored, [each for each in sound if (each.agent, each.computer) == self._whom]
 
+    def is_private(self, resource: str) -> bool:
+        return any(paths.is_under(resource, privacy.resource) for privacy in self._private)
+
     def objection(self, resource: str, now: float) -> str | None:
         for privacy in self._private:
             if paths.is_under(resource, privacy.resource) and not self._behind(privacy, resource, now):

@@ -31,7 +31,7 @@ def issue_root(issuer: Signer, terms: Terms, place: Mapping[str, str], now: int)
     """`place` is what a launch under the token, or under any child, must say: the computer, a fork, resources."""
     assert terms.lifetime is not None
     wanted = list(rights.each(terms.rights))
-    launch = _tool_grant(_launching(wanted), terms.needs_proof)
+    launch = _tool_grant(_launching(wanted), terms.needs_proof, cents=terms.budget_cents)
     if place:
         launch["constraints"] = [{"type": "custom", "value": [name, text]} for name, text in place.items()]
     grants = [launch, *(_tool_grant(right, terms.needs_proof, cents=terms.budget_cents) for right in wanted)]
@@ -96,7 +96,7 @@ def _tool_grant(right: Right, needs_proof: bool, calls: int | None = None, cents
         "constraints": right.constraints() or None,
         "max_invocations": None if right.server == "process" else calls,
         "max_total_cost": {"units": cents, "currency": "USD"}
-        if cents is not None and right.server == "models"
+        if cents is not None and right.server in ("models", "process")
         else None,
         "dpop_required": needs_proof or None,
     }

@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from chio_sandbox.kernel import lineage, network, profiles, tokens
 from chio_sandbox.kernel.books import Ledger, Registry
-from chio_sandbox.kernel.calls import Action, Call, Files, Guard, Refusal, Touch, resource_of
+from chio_sandbox.kernel.calls import Action, Call, Files, Guard, Refusal, Touch, has_second_name, resource_of
 from chio_sandbox.kernel.canonical import Json
 from chio_sandbox.kernel.consent import Consents, Privacy
 from chio_sandbox.kernel.errors import AuthorityError
@@ -55,6 +55,7 @@ class Judge:
     ) -> None:
         self.policy = policy
         self.caller = caller
+        self._files = files
         self._registry = registry
         self._clock = clock
         self._defect: str | None = None
@@ -205,7 +206,11 @@ class Judge:
         now = self._clock()
 
         def refusal(touch: Touch) -> Refusal | None:
-            reason = None if touch.action is Action.SEE else self.consents.objection(touch.path, now)
+            if touch.action is Action.SEE or not self.consents.is_private(touch.path):
+                return None
+            reason = self.consents.objection(touch.path, now)
+            if reason is None and has_second_name(touch, self._files):
+                return Refusal(KERNEL, "a hard link to what is private would outlive the consent", touch, "request")
             return Refusal(KERNEL, reason, touch, "consent") if reason else None
 
         if call.touches:

@@ -57,9 +57,11 @@ def give(
     if all(each.key != signer.public_key for each in at_stake):
         people = " or ".join(sorted({each.person for each in at_stake}))
         raise ConsentError(f"only {people} can consent to {resource}, whatever role anyone else has; use their own key")
+    if (real := restrictions.real_name(resource, spec)) != resource:  # a worker may have made that link
+        raise ConsentError(f"{resource} leads through a link to {real}; name that, if it is what you agree to")
     now = int(time.time())
     with Store(state) as store:
-        whom = store.agent_signer(agent).public_key, spec.workspace, restrictions.real_name(resource, spec)
+        whom = store.agent_signer(agent).public_key, spec.workspace, resource
         signed = consent.sign(signer, f"consent-{os.urandom(5).hex()}", *whom, now, now + math.ceil(seconds))
         store.registry.add_consent(signed)
     return next(each for each in listing(state) if each.id == signed["body"]["id"])

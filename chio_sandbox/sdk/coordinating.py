@@ -10,7 +10,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Annotated, Any
 
@@ -24,7 +24,6 @@ from chio_sandbox.kernel.issuing import Terms
 from chio_sandbox.sdk import children
 from chio_sandbox.sdk.settings import Settings, from_flags
 from chio_sandbox.sdk.text import shown
-from chio_sandbox.store.state import checked_name
 from chio_sandbox.supervisor import grants
 from chio_sandbox.supervisor.authority import Authority
 from chio_sandbox.supervisor.environment import HOME
@@ -33,6 +32,7 @@ from chio_sandbox.supervisor.plan import Plan
 
 _MAX_REQUEST_BYTES = 1 << 20
 _MAX_SUBWORKERS_IN_ALL = 10_000
+_MAX_NOTICE_BYTES = 1 << 16
 _SECONDS_TO_ASK = 30
 _SECONDS_TO_SEAL = 8
 _PASSED_ON = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
@@ -80,7 +80,7 @@ class _Census:
     in_all = 0
 
 
-def serve(authority: Authority, connection: socket.socket, umask: int) -> None:
+def serve(authority: Authority, connection: socket.socket, umask: int, say: Callable[[str], None]) -> None:
     try:
         request = _receive(connection)
         if isinstance(request, _WhoAmI):
@@ -90,7 +90,7 @@ def serve(authority: Authority, connection: socket.socket, umask: int) -> None:
                 bound = whoami.of(authority.store, authority.plan.spec, authority.kernel.judge)
             _send(connection, {"text": json.dumps(bound) if request.as_json else "\n".join(whoami.lines(bound))})
         else:
-            _run(authority, connection, request, umask)
+            _run(authority, connection, request, umask, say)
     except ChioError as error:
         _send(connection, {"error": shown(str(error))})
 
@@ -123,13 +123,15 @@ def _send(connection: socket.socket, reply: Json, fds: tuple[int, ...] = ()) -> 
     connection.sendall(line[1:])
 
 
-def _run(authority: Authority, connection: socket.socket, request: _Run, umask: int) -> None:
+def _run(
+    authority: Authority, connection: socket.socket, request: _Run, umask: int, say: Callable[[str], None]
+) -> None:
     spec = authority.plan.spec
     typed = from_flags(asdict(request.flags), request.cwd, HOME)
     if not typed.command or not typed.command[0]:
         raise InputError("no command given; put it after '--', as in: chio-run --allow /workspace/src:read -- ls src")
     # Under a name of the coordinator's own, so that it can't pose as another agent, or use that one's consents.
-    agent = checked_name(f"{spec.agent}.{typed.values['agent']}") if "agent" in typed.values else spec.agent
+    agent = f"{spec.agent}+{typed.values['agent']}" if "agent" in typed.values else spec.agent
     wanted = children.terms(authority.kernel.judge.lineage[-1], typed, request.flags.share)
     with _counted(spec.limits.subworkers) as is_over:
 
@@ -153,9 +155,10 @@ def _run(authority: Authority, connection: socket.socket, request: _Run, umask: 
             raise InputError(f"refused: {error}") from None
         try:
             plan = _plan(authority, request, typed, agent, token)
-            status = _supervise(plan, authority, connection, umask)
+            status = _supervise(plan, authority, connection, umask, say)
         finally:
             authority.store.registry.revoke(token["id"], spec.agent, int(time.time()))  # which frees its share
+            authority.charge_for_child(token)
     connection.sendall(bytes([status]))
 
 
@@ -184,11 +187,14 @@ def _plan(authority: Authority, request: _Run, typed: Settings, agent: str, toke
     plan, spec = authority.plan, authority.plan.spec
     grant = grants.verified(authority.store, token)[-1]
     granted = rights.of_scope(grant.scope)
-    bounds = {
+    bounds: dict[str, Any] = {
         name: min(filter(None, (typed.values[name], getattr(spec.limits, name))))
         for name in ("memory", "pids", "timeout")
         if name in typed.values
     }
+    # Each gets a part of what is left of the coordinator's, so that the whole tree is bounded.
+    log = max(spec.limits.log - authority.stored_bytes, 0) // spec.limits.subworkers
+    bounds |= {"subworkers": spec.limits.subworkers // 4, "log": log}
     given = request.environment
     narrowed = replace(
         spec,
@@ -202,7 +208,7 @@ def _plan(authority: Authority, request: _Run, typed: Settings, agent: str, toke
         expires=max(token["expires_at"] - time.time(), 0),
         max_calls=issuing.max_calls_of(grant),
         budget_cents=issuing.budget_cents_of(grant),
-        limits=replace(spec.limits, subworkers=spec.limits.subworkers // 4, **bounds),  # so the whole tree is bounded
+        limits=replace(spec.limits, **bounds),
         profile_names=(*spec.profile_names, *typed.profile_names),
         routes={name: route for name, route in spec.routes.items() if name in rights.names_under(granted, "/models")},
         servers={name: each for name, each in spec.servers.items() if name in rights.names_under(granted, "/tools")},
@@ -216,11 +222,14 @@ def _plan(authority: Authority, request: _Run, typed: Settings, agent: str, toke
     return replace(plan, spec=narrowed, kept_home=None, variables=variables)
 
 
-def _supervise(plan: Plan, authority: Authority, connection: socket.socket, umask: int) -> int:
+def _supervise(
+    plan: Plan, authority: Authority, connection: socket.socket, umask: int, say: Callable[[str], None]
+) -> int:
     """The coordinator gets the far ends of the sub-worker's streams, and its exit status."""
     with ExitStack() as stack:
         orders = stack.enter_context(open(os.memfd_create("plan"), "w+b"))
-        pickle.dump((plan, authority.store.folder, os.getpid()), orders)
+        notices, theirs = (stack.enter_context(end) for end in socket.socketpair(type=socket.SOCK_SEQPACKET))
+        pickle.dump((plan, authority.store.folder, os.getpid(), theirs.fileno()), orders)
         orders.seek(0)
         # -P keeps the working folder, which may be a workspace, off the import path.
         command = [
@@ -236,7 +245,7 @@ def _supervise(plan: Plan, authority: Authority, connection: socket.socket, umas
             stdin=pipe,
             stdout=pipe,
             stderr=pipe,
-            pass_fds=[orders.fileno()],
+            pass_fds=[orders.fileno(), theirs.fileno()],
             start_new_session=True,
             umask=umask,
         )
@@ -249,11 +258,16 @@ def _supervise(plan: Plan, authority: Authority, connection: socket.socket, umas
                 stream.close()
         stack.callback(os.close, exited := os.pidfd_open(child.pid))
         poller = select.poll()
-        for fd in (exited, connection.fileno()):
+        for fd in (exited, connection.fileno(), notices.fileno()):
             poller.register(fd, select.POLLIN)
-        while exited not in dict(poller.poll()) and (numbers := connection.recv(64)):
-            for number in filter(_PASSED_ON.__contains__, numbers):
-                child.send_signal(number)
+        while exited not in (ready := dict(poller.poll())):
+            if notices.fileno() in ready:
+                say(os.fsdecode(notices.recv(_MAX_NOTICE_BYTES)))
+            elif numbers := connection.recv(64):
+                for number in filter(_PASSED_ON.__contains__, numbers):
+                    child.send_signal(number)
+            else:
+                break
     return child.returncode if child.returncode >= 0 else SANDBOX_FAILED
 
 

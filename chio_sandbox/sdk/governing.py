@@ -95,7 +95,7 @@ def require_exportable(path: str) -> None:
         raise InputError(f"{path}: a grant can't be written there; name a file in a folder that you can write")
 
 
-def export(token: Json, path: str) -> None:
+def export(token: Json, path: str, state: StateFolder | None = None) -> None:
     """A token is no secret: it serves only whoever holds its subject's key."""
     draft = f"{path}.{os.urandom(4).hex()}"
     try:
@@ -106,6 +106,8 @@ def export(token: Json, path: str) -> None:
         with suppress(OSError):
             os.unlink(draft)
         raise InputError(f"{path}: can't write the grant ({error.strerror}); check the path") from None
+    with Store(state or own_state()) as store:
+        store.database.note_grant_file(os.path.abspath(path), token["id"])
 
 
 def account(state: StateFolder, name: str, changes: Mapping[str, Any], by: str | None = None) -> tuple[str, Account]:

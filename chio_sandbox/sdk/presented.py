@@ -14,6 +14,7 @@ from chio_sandbox.sdk.settings import HostPath, Settings, blaming
 from chio_sandbox.store.state import StateFolder
 from chio_sandbox.store.store import Store
 from chio_sandbox.supervisor import grants
+from chio_sandbox.supervisor.links import trace
 
 _SIGNED_FLAGS = ("allow", "read", "write", "model", "tool", "net", "budget", "expires", "max_calls", "delegable")
 
@@ -30,14 +31,16 @@ class Presented(NamedTuple):
 def present(flags: Mapping[str, Any], typed: Settings, state: StateFolder) -> Presented:
     """Declares the grant's resources in `typed`. One that fails verification gives nothing but a deny receipt."""
     for name in (*_SIGNED_FLAGS, "require_proof"):
-        if flags.get(name) not in (None, (), [], False):
+        if flags.get(name) or (flags.get(name) == 0 and flags.get(name) is not False):
             raise InputError(
                 f"--grant: --{name.replace('_', '-')} can't change a grant that is signed already; "
                 "narrow it with 'chioctl delegate', or leave --grant out"
             )
+    if flags.get("exactly"):
+        raise InputError("resources can't change a grant that is signed already; narrow it with Grant.delegate")
     with Store(state) as store:
         with blaming("--grant"):
-            token = load(store, flags["grant"], typed.base)
+            token = load(store, flags["grant"], typed.base, remembers=True)
         holder = store.agents().get(token["subject"])
         with suppress(AuthorityError):
             grant = grants.verified(store, token)[-1]
@@ -56,18 +59,39 @@ def present(flags: Mapping[str, Any], typed: Settings, state: StateFolder) -> Pr
     return Presented({}, {"token": token}, {})
 
 
-def load(store: Store, asked: str, folder: str = ".") -> Json:
-    """Well-formed, and otherwise unverified."""
-    path = os.path.join(folder, os.path.expanduser(asked))
-    if not os.path.exists(path) and "/" not in asked and "." not in asked.replace("...", ""):
-        return (
-            store.registry.token(asked)
-            or store.registry.token(select(store.registry.grant_ids(), asked, "grant"))
-            or {}
+def load(store: Store, asked: str, folder: str = ".", remembers: bool = False) -> Json:
+    """Well-formed, and otherwise unverified. An id comes first, since a worker can make a file of any name."""
+    path = os.path.abspath(os.path.join(folder, os.path.expanduser(asked)))
+    if "/" not in asked and "." not in asked.replace("...", ""):
+        try:
+            known = store.registry.token(asked) or store.registry.token(
+                select(store.registry.grant_ids(), asked, "grant")
+            )
+            return known or {}
+        except InputError:
+            if not os.path.exists(path):
+                raise
+    token = _read(path, asked)
+    earlier, writable = store.database.grant_in(path), store.database.past().writable
+    if earlier not in (None, token["id"]) and any(paths.is_under_any(step, writable) for step in _steps(path)):
+        raise InputError(
+            f"{asked} held the grant {earlier} and now holds another, where a worker could have swapped them; "
+            "give the id of the one that you mean"
         )
+    if remembers:
+        store.database.note_grant_file(path, token["id"])
+    return token
+
+
+def _steps(path: str) -> tuple[str, ...]:
+    route = trace(path)
+    return (*route.hops, route.real)
+
+
+def _read(path: str, asked: str) -> Json:
     try:
-        with open(path, "rb") as file:
-            content = file.read(4 * tokens.MAX_TOKEN_BYTES)
+        with open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file:  # a FIFO would never end
+            content = file.read(4 * tokens.MAX_TOKEN_BYTES) or b""
         token: Json = parse(content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
         tokens.decode(token)
     except OSError as error:

@@ -52,11 +52,13 @@ class PreparedRun:
             copy.prepare()
         with self._new_fork() if flags.get("fork") else nullcontext(self._plan) as plan:
             self.outcome = outcome = supervised(plan, self._state, self._streams, say, on_launch)
+        from chio_sandbox.sdk import summary
+
+        if ending := summary.ending(plan.spec, outcome):
+            say(ending)
         fails = bool(flags.get("fail_on_deny") and outcome.refused)
         has_news = outcome.refused or outcome.ended_by not in ("no_exec", "no_start", "failure", "refused")
         if fails or (has_news and not flags.get("quiet")):
-            from chio_sandbox.sdk import summary
-
             for line in summary.lines(self._resolved, plan, outcome):
                 say(line)
         if (fork := plan.spec.fork) and not flags.get("quiet"):
@@ -93,7 +95,7 @@ def supervised(
     def serve_worker(authority: "Authority", connection: socket.socket) -> None:
         from chio_sandbox.sdk.coordinating import serve
 
-        serve(authority, connection, umask)
+        serve(authority, connection, umask, say)
 
     hooks = Hooks(
         say,
@@ -101,9 +103,4 @@ def supervised(
         lambda asked: say(f"waiting for approval to {asked.summary}; answer with: chioctl approve {asked.id} [--deny]"),
         serve_worker,
     )
-    outcome = supervise(plan, state, streams, hooks)
-    from chio_sandbox.sdk import summary
-
-    if ending := summary.ending(plan.spec, outcome):
-        say(ending)
-    return outcome
+    return supervise(plan, state, streams, hooks)

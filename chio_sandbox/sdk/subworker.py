@@ -2,11 +2,13 @@
 
 import os
 import pickle
+import socket
 import sys
 from contextlib import suppress
 
 from chio_sandbox.kernel.errors import ChioError
 from chio_sandbox.linux import process
+from chio_sandbox.sdk import summary
 from chio_sandbox.sdk.running import supervised
 from chio_sandbox.sdk.text import shown
 from chio_sandbox.supervisor.outcome import SANDBOX_FAILED
@@ -14,14 +16,23 @@ from chio_sandbox.supervisor.streams import plan_streams
 
 
 def main() -> None:
-    """It prints no summary: the coordinator reads our stderr, and a refusal would tell it that a hidden name exists."""
+    """Only the ending goes to stderr, which the coordinator reads: a refusal would show that a hidden name exists."""
     process.die_with_parent()
     with open(int(sys.argv[1]), "rb") as orders:
-        plan, state, parent = pickle.load(orders)
+        plan, state, parent, fd = pickle.load(orders)
+    notices = socket.socket(fileno=fd)
+
+    def tell_the_user(message: str) -> None:
+        with suppress(OSError):
+            notices.send(os.fsencode(message), socket.MSG_DONTWAIT)
+
     status = SANDBOX_FAILED
     try:
         if os.getppid() == parent:
-            status = supervised(plan, state, plan_streams(), _say, lambda outcome: None).status
+            outcome = supervised(plan, state, plan_streams(), tell_the_user, lambda outcome: None)
+            status = outcome.status
+            if ending := summary.ending(plan.spec, outcome):
+                _say(ending)
     except ChioError as error:
         _say(str(error))
     os._exit(status)

@@ -44,7 +44,9 @@ _MIGRATIONS = (
             f"ALTER TABLE runs ADD COLUMN {name} INTEGER NOT NULL DEFAULT 0"
             for name in ("issued", "allowed", "refused", "spent")
         ),
+        "CREATE INDEX subworkers ON runs (parent) WHERE parent IS NOT NULL",
         "CREATE TABLE holds (counter TEXT, run TEXT, id TEXT, PRIMARY KEY (counter, run, id)) WITHOUT ROWID",
+        "CREATE TABLE grant_files (path BLOB PRIMARY KEY, grant_id TEXT NOT NULL)",
         "CREATE TABLE nonces (nonce TEXT PRIMARY KEY, until INTEGER NOT NULL) WITHOUT ROWID",
         """CREATE TABLE accounts (
                public_key TEXT PRIMARY KEY, name TEXT NOT NULL, role TEXT NOT NULL, hosts TEXT, profile TEXT)""",
@@ -132,6 +134,14 @@ class Database:
     def distrust(self, path: str) -> None:
         self.rows("DELETE FROM trusted_files WHERE path = ?", os.fsencode(path))
 
+    def grant_in(self, path: str) -> str | None:
+        """Which grant a file held when it was last written or run under."""
+        grant_id: str | None = self.one("SELECT grant_id FROM grant_files WHERE path = ?", os.fsencode(path))
+        return grant_id
+
+    def note_grant_file(self, path: str, grant_id: str) -> None:
+        self.rows("INSERT OR REPLACE INTO grant_files VALUES (?, ?)", os.fsencode(path), grant_id)
+
     def note_places(self, workspace: str, writable: Iterable[str]) -> None:
         self.rows("INSERT OR IGNORE INTO workspaces VALUES (?)", os.fsencode(workspace))
         for path in writable:
@@ -170,6 +180,9 @@ class Database:
 
     def subworkers_of(self, run: str) -> list[RunStatus]:
         return self._statuses("parent = ?", run)
+
+    def descendants_of(self, run: str) -> list[RunStatus]:
+        return [each for child in self.subworkers_of(run) for each in (child, *self.descendants_of(child.id))]
 
     def _statuses(self, condition: str, *values: object) -> list[RunStatus]:
         rows = self.rows(f"SELECT {', '.join(RunStatus._fields)} FROM runs WHERE {condition} ORDER BY number", *values)
@@ -227,6 +240,17 @@ class Database:
             finally:
                 if self._db.in_transaction:
                     self.rows("ROLLBACK")
+
+    @contextmanager
+    def durably(self) -> Iterator[None]:
+        """A transaction that a power cut can't undo. It costs a flush of the disk."""
+        with self._lock:
+            self.rows("PRAGMA synchronous = FULL")
+            try:
+                with self.transaction():
+                    yield
+            finally:
+                self.rows("PRAGMA synchronous = NORMAL")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from chio_sandbox.kernel.accounts import Account
@@ -81,8 +82,8 @@ class Registry:
 
     def revoke(self, grant_id: str, by: str, now: int) -> None:
         sql = "UPDATE grants SET revoked_at = ?, revoked_by = ? WHERE id = ? AND revoked_at IS NULL"
-        self._db.rows(sql, now, by, grant_id)
-        self._announce()
+        with self._announced():
+            self._db.rows(sql, now, by, grant_id)
 
     def revoked(self, grant_ids: Collection[str]) -> str | None:
         sql = f"SELECT id FROM grants WHERE revoked_at IS NOT NULL AND id IN ({', '.join('?' * len(grant_ids))})"
@@ -101,12 +102,11 @@ class Registry:
         return None
 
     def change_account(self, public_key: str, name: str, changes: Mapping[str, Any]) -> None:
-        with self._db.transaction():
+        with self._announced():
             changed = (self.account(public_key) or Account(name))._replace(**changes)
             hosts = None if changed.hosts is None else json.dumps(changed.hosts)
             sql = "INSERT OR REPLACE INTO accounts VALUES (?, ?, ?, ?, ?)"
             self._db.rows(sql, public_key, name, changed.role, hosts, changed.profile)
-        self._announce()
 
     def consents_to(self, public_key: str) -> list[Json]:
         rows = self._db.rows("SELECT consent FROM consents WHERE agent = ? AND withdrawn_at IS NULL", public_key)
@@ -121,12 +121,12 @@ class Registry:
         """Adding it again does not undo its withdrawal."""
         body = consent["body"]
         sql = "INSERT OR IGNORE INTO consents VALUES (?, ?, ?, NULL)"
-        self._db.rows(sql, body["id"], body["agent"], canonical(consent).decode())
-        self._announce()
+        with self._announced():
+            self._db.rows(sql, body["id"], body["agent"], canonical(consent).decode())
 
     def withdraw_consent(self, consent_id: str, now: int) -> None:
-        self._db.rows("UPDATE consents SET withdrawn_at = ? WHERE id = ? AND withdrawn_at IS NULL", now, consent_id)
-        self._announce()
+        with self._announced():
+            self._db.rows("UPDATE consents SET withdrawn_at = ? WHERE id = ? AND withdrawn_at IS NULL", now, consent_id)
 
     def _grants(self, condition: str, *values: object) -> list[GrantRecord]:
         sql = f"SELECT token, revoked_at, revoked_by FROM grants WHERE {condition} ORDER BY rowid"
@@ -139,9 +139,10 @@ class Registry:
             raise StateError(f"{self._db.path}: a stored grant or consent is damaged; restore the database") from None
         return parsed
 
-    def _announce(self) -> None:
-        """Never inside a transaction: a run that saw the mark before the commit would miss the change."""
-        try:
+    @contextmanager
+    def _announced(self) -> Iterator[None]:
+        """The mark follows the commit, or a run could see it, read too early, and miss the change."""
+        with self._db.durably():
+            yield
+        with suppress(OSError):  # a full disk must not undo a revocation; runs find it at their next look
             os.pwrite(self._marks, os.urandom(_MARK_BYTES), 0)
-        except OSError:  # a full disk must not undo a revocation; runs find it at their next look
-            return

@@ -24,7 +24,8 @@ class StateFolder:
         return cls(environ.get("CHIO_HOME") or usual_folder(environ))
 
     def agent_key(self, agent: str) -> str:
-        return f"{self.path}/keys/agents/{checked_name(agent)}.json"
+        """A sub-worker's name is its coordinator's, "+" and its own. No option takes such a name."""
+        return f"{self.path}/keys/agents/{'+'.join(map(checked_name, agent.split('+')))}.json"
 
     def log(self, run: str) -> str:
         return f"{self.logs}/{run}.jsonl"

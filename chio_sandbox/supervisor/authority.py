@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import asdict
@@ -38,6 +39,7 @@ class Authority:
         self.run = run
         self._tally = tally
         self._progress = (0, 0, 0)
+        self._bytes_of_children = 0
         self._policy = _policy_record(spec)
         guards = policy.build_guards(plan)
         self._token = grants.root_for(store, spec) if spec.token is None else spec.token
@@ -110,6 +112,19 @@ class Authority:
             kernel.admit(Call("process", "delegate", {**_wire(asked), "child": child["id"]}))
             self.store.registry.register(child)
         return child
+
+    @property
+    def stored_bytes(self) -> int:
+        """What this run, and those of its sub-workers that have ended, added to the state folder."""
+        return self.log.size + self._bytes_of_children
+
+    def charge_for_child(self, token: Json) -> None:
+        with self.kernel.lock:
+            self._bytes_of_children += len(canonical(token))
+            for run in self.store.database.runs_under(token["id"]):
+                for each in (run, *self.store.database.descendants_of(run.id)):
+                    with suppress(OSError):
+                        self._bytes_of_children += os.stat(self.store.folder.log(each.id)).st_size
 
     def keep_up(self) -> None:
         """Learn of revocations even if whoever made one died before announcing it, and say how far the run is."""

@@ -3,7 +3,6 @@
 import gc
 import os
 import sys
-from collections.abc import Iterator
 from contextlib import ExitStack
 
 from chio_sandbox.brokers.files.facts import HostFacts
@@ -16,7 +15,6 @@ from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Refused
 from chio_sandbox.kernel.errors import ChioError, InputError
 from chio_sandbox.linux import fuse
-from chio_sandbox.store.database import RunStatus
 from chio_sandbox.store.state import StateFolder
 from chio_sandbox.store.store import Store
 from chio_sandbox.supervisor.authority import Authority
@@ -102,13 +100,7 @@ def _seal(authority: Authority, outcome: Outcome) -> None:
     try:
         authority.close(outcome.status, outcome.ended_by or "failure")
         if any(permit.is_delegable for permit in authority.kernel.judge.scope.permits):
-            outcome.subworkers = list(_descendants(authority.store, outcome.run))
+            outcome.subworkers = authority.store.database.descendants_of(outcome.run)
     except ChioError as error:
         outcome.fail(str(error))
     outcome.spent = authority.kernel.spent + sum(run.spent for run in outcome.subworkers)
-
-
-def _descendants(store: Store, run: str) -> Iterator[RunStatus]:
-    for child in store.database.subworkers_of(run):
-        yield child
-        yield from _descendants(store, child.id)

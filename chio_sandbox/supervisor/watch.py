@@ -240,7 +240,7 @@ class Watch:
         """After every request, since a worker can add megabytes between two ticks."""
         if self._outcome.tally.refused >= self._limits.refusals:
             self._end("refusals")
-        elif self._authority.log.size >= self._limits.log:
+        elif self._authority.stored_bytes >= self._limits.log:
             self._end("log")
 
     def _check_memory(self) -> None:

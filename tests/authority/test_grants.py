@@ -6,7 +6,7 @@ from subprocess import PIPE
 
 import pytest
 
-from chio_sandbox import DelegationError, RoleError, ShareError
+from chio_sandbox import USD, DelegationError, InputError, RoleError, ShareError
 from support.project import ok
 from support.racing import race
 from support.settings import one_line
@@ -204,3 +204,25 @@ main()
 """
     result = project.native(sys.executable, "-c", source, "--require-proof", "--", "cat", *["src/audit/file"] * 2)
     assert result.stdout == read and cause in project.denials()[-1][2]
+
+
+def test_a_worker_cannot_swap_or_shadow_a_grant(computer, project, monkeypatch):
+    lead = computer.grant(to="lead", delegable=True, budget=2)
+    fixer = lead.delegate(to="fixer", resources={"/workspace": ["read", "write"]}, budget=1)
+    for grant in (lead, fixer):
+        grant.export(project.workspace / f"{grant.agent}.json")
+    ok(project.sh(f"cp lead.json fixer.json; cp lead.json last; mkfifo {fixer.id} pipe.json", "--grant", "fixer.json"))
+    one_line(project.sh("true", "--grant", "fixer.json"), 125, "could have swapped", fixer.id)
+    one_line(project.ctl("revoke", "fixer.json"), 2, "could have swapped")
+    one_line(project.ctl("revoke", "pipe.json"), 2, "not a grant")
+    monkeypatch.chdir(project.workspace)
+    assert (computer.whoami(grant=fixer)["agent"], computer.load_grant("last"), fixer.budget) == (
+        "fixer",
+        fixer,
+        USD(1),
+    )
+    for narrowing in ({"resources": {}}, {"max_calls": 0}):
+        with pytest.raises(InputError, match="signed already"):
+            computer.run("true", grant=fixer, **narrowing)
+    ok(project.ctl("revoke", fixer.id))
+    assert (lead.status, fixer.status) == ("live", "revoked")

@@ -85,7 +85,11 @@ def test_ask_parks_one_call_until_it_is_answered_and_the_rest_go_on(computer, pr
     (project.workspace / "a").mkdir()
     with computer.start(script, shell=True, agent="kid", gate={"standard_change": "ask"}, **TALKING) as worker:
         (call,) = eventually(computer.waiting)
-        assert (call.agent, call.call, call.tier) == ("kid", "write /workspace/a/yes (create)", "standard_change")
+        assert (call.agent, call.call, call.tier) == (
+            "kid",
+            "write /workspace/a/yes (create, access write)",
+            "standard_change",
+        )
         assert tell(worker, "go") == "audit" and not (project.workspace / "a/yes").exists()
         assert call.id in ok(project.ctl("approve")).stdout
         eventually(lambda: any(f"chioctl approve {call.id}" in message for message in worker.messages))
@@ -135,11 +139,18 @@ def test_consent_is_the_persons_alone_and_withdrawing_it_reaches_open_files(comp
         given = computer.consent("/workspace/home/photos", by=alice, to=boss, expires_in="5m")
         fd = tell(worker, photo)
         assert tell(worker, f"os.pread({fd}, 9, 0)") == "b'smile'"
+        assert tell(worker, "os.link('home/photos/a', 'home/photos/b')") == "Permission denied"
+        assert tell(worker, "os.symlink('.', 'home/photos/shared')") == "None"
+        with pytest.raises(ConsentError, match="through a link"):
+            computer.consent("/workspace/home/photos/shared", by=alice, to=boss)
         computer.withdraw(given)
         for attempt in (photo, f"os.pread({fd}, 9, 0)", f"os.write({fd}, b'x')"):
             assert tell(worker, attempt) == "Permission denied"
         worker.communicate()
-    assert {each.reason for each in worker.denied} == {"it needs the consent of alice"}
+    assert {each.reason for each in worker.denied} == {
+        "it needs the consent of alice",
+        "a hard link to what is private would outlive the consent",
+    }
 
 
 def test_consent_from_the_command_line_serves_one_agent_and_grants_nothing(project):

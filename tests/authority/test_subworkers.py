@@ -21,7 +21,7 @@ def test_a_coordinator_hands_out_parts_of_its_grant(each_user):
     """
     result = ok(project.sh(script, "--delegable", "--agent", "lead", "--env", "A=1", "--env", "C=3"))
     assert result.stdout == "review\nreview\nstatus 1\npiped\n12 src\nstatus 7\n"
-    assert "sub-worker lead: 2 calls allowed, 2 refused" in result.stderr and "sub-worker lead.second:" in result.stderr
+    assert "sub-worker lead: 2 calls allowed, 2 refused" in result.stderr and "sub-worker lead+second:" in result.stderr
     launch = project.receipts()[0]["action"]["parameters"]
     (link,) = launch["grant"]["delegation_chain"]
     handed = project.receipts("--run", launch["parent_run"])[-2]
@@ -123,3 +123,22 @@ def test_junk_on_the_control_socket_gets_an_error_and_harms_nothing(project):
     """
     result = ok(project.python(source, "--delegable"))
     assert result.stdout.split() == ["True"] * 8 + ["0"] and "Traceback" not in result.stderr
+
+
+def test_sub_workers_share_their_coordinators_bound_on_the_log(project):
+    config = project.write("../limits.toml", '[limits]\nlog = "1M"\nsubworkers = 2')
+    reading = "chio-run -- sh -c 'while : < chio.toml; do :; done'"
+    project.write("chio.toml")
+    result = project.sh(f"for n in 1 2 3 4; do {reading}; done", "--delegable", "--config", config)
+    assert "receipt log reached" in result.stderr
+    assert 1 << 19 < sum(log.stat().st_size for log in (project.state / "runs").iterdir()) < 1.2 * (1 << 20)
+
+
+def test_a_sub_workers_question_reaches_the_user_and_an_endless_path_does_not_reach_the_kernel(computer):
+    script = f"chio-run --allow /workspace{'/a' * 100}:read -- true; chio-run -- touch new"
+    with computer.start(script, shell=True, delegable=True, gate={"standard_change": "ask"}, stderr=PIPE) as lead:
+        (call,) = eventually(computer.waiting)
+        eventually(lambda: any(f"chioctl approve {call.id}" in message for message in lead.messages))
+        computer.deny(call)
+        heard = lead.communicate()[1]
+    assert b"too deep" in heard and call.id.encode() not in heard

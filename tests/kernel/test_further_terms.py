@@ -150,6 +150,14 @@ def test_no_answer_means_no_and_a_call_that_is_refused_anyway_asks_nobody(family
     assert (bench.refusal(write()), family.books.questions) == ("nobody approved it in time", {})
 
 
+def test_an_approval_that_was_not_used_lapses(family):
+    bench = family.bench(family.root(), gate={"standard_change": "ask"}, approval_seconds=5)
+    waiting(bench, write())
+    family.books.answers["ask-0"] = Answer(True, "olive")
+    bench.now += 66
+    waiting(bench, write())
+
+
 def test_an_approval_does_not_outlive_the_grant_and_waiting_calls_are_bounded(family):
     bench = family.bench(wire := family.root(), gate={"standard_change": "ask"})
     for number in range(100):

@@ -34,7 +34,7 @@ class Grant:
 
     def export(self, path: Path) -> None:
         """Write the token to a file that `chio-run --grant` takes."""
-        governing.export(self.token, os.fspath(path))
+        governing.export(self.token, os.fspath(path), self._state)
 
     def describe(self) -> str:
         return "\n".join(table(grant_facts.rows(self._facts)))

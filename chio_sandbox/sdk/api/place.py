@@ -170,4 +170,4 @@ def _absolute(given: Sequence[Path]) -> list[str]:
 
 
 def _file_or_id(asked: str) -> str:
-    return os.path.abspath(asked) if os.path.exists(asked) else asked
+    return os.path.abspath(asked) if "/" in asked or "." in asked.replace("...", "") else asked

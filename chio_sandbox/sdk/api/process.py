@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,7 +12,6 @@ from chio_sandbox.kernel import errors, money
 from chio_sandbox.sdk.api.receipts import History, Receipt
 from chio_sandbox.sdk.api.usd import USD
 from chio_sandbox.store.state import StateFolder
-from chio_sandbox.store.store import Store
 from chio_sandbox.supervisor.outcome import SANDBOX_FAILED
 
 # -P keeps the working folder, which is a workspace, off the import path.
@@ -28,7 +27,9 @@ class _Record:
 
     @property
     def history(self) -> History:
-        return History(self._state, lambda store: list(_with_subworkers(store, self.run)))
+        return History(
+            self._state, lambda store: [self.run, *(each.id for each in store.database.descendants_of(self.run))]
+        )
 
     @property
     def receipts(self) -> list[Receipt]:
@@ -108,9 +109,3 @@ class CompletedRun(subprocess.CompletedProcess[Any], _Record):
         super().__init__(process.args, process.returncode, stdout, stderr)
         self._state, self.run, self.grant_id = process._state, process.run, process.grant_id
         self.messages, self.ended_by, self.spent = process.messages, process.ended_by, process.spent
-
-
-def _with_subworkers(store: Store, run: str) -> Iterator[str]:
-    yield run
-    for child in store.database.subworkers_of(run):
-        yield from _with_subworkers(store, child.id)
