@@ -3,6 +3,7 @@
 import grp
 import os
 import pwd
+import sys
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -14,9 +15,12 @@ CONTROL_FOLDER = "/run/chio"
 _PASSED_ON = """
     TERM COLORTERM COLUMNS LINES NO_COLOR FORCE_COLOR CLICOLOR CLICOLOR_FORCE LANG LANGUAGE TZ CI SOURCE_DATE_EPOCH
     LC_ALL LC_COLLATE LC_CTYPE LC_MESSAGES LC_MONETARY LC_NUMERIC LC_TIME
+    LC_ADDRESS LC_IDENTIFICATION LC_MEASUREMENT LC_NAME LC_PAPER LC_TELEPHONE
+    COLORFGBG LS_COLORS TERM_PROGRAM TERM_PROGRAM_VERSION UV_PYTHON RBENV_VERSION MISE_ENV
     VIRTUAL_ENV CONDA_PREFIX CONDA_DEFAULT_ENV PYENV_VERSION RUSTUP_TOOLCHAIN RUST_BACKTRACE JAVA_HOME GOROOT NODE_ENV
     PYTHONPATH PYTHONUNBUFFERED PYTHONDONTWRITEBYTECODE PYTHONHASHSEED PYTHONUTF8 PYTHONIOENCODING PYTHONWARNINGS
 """.split()  # noqa: SIM905
+_WORKERS_PYTHONPATH = "CHIO_WORKER_PYTHONPATH"
 _FALLBACK_PATH = "/usr/local/bin:/usr/bin:/bin"
 _NOBODY = 65534
 
@@ -42,6 +46,7 @@ def variables(environ: Mapping[str, str], who: Identity, cwd: str, is_visible: C
     shell = environ.get("SHELL", "")
     return {
         **{name: environ[name] for name in _PASSED_ON if name in environ},
+        **({"PYTHONPATH": environ[_WORKERS_PYTHONPATH]} if _WORKERS_PYTHONPATH in environ else {}),
         "PATH": f"{CONTROL_FOLDER}/bin:{':'.join(dict.fromkeys(folders)) or _FALLBACK_PATH}",
         "HOME": HOME,
         "PWD": cwd,
@@ -49,6 +54,23 @@ def variables(environ: Mapping[str, str], who: Identity, cwd: str, is_visible: C
         "LOGNAME": who.user,
         "SHELL": shell if os.path.isabs(shell) and is_visible(shell) else "/bin/sh",
     }
+
+
+def for_a_supervisor(environ: Mapping[str, str]) -> dict[str, str]:
+    """The variables for a Python of ours that starts in a workspace, and must load nothing from it.
+
+    A relative or empty entry in a search path would mean the workspace there. It is kept for the worker alone.
+    """
+    result = dict(environ)
+    for name in ("PYTHONPATH", "LD_LIBRARY_PATH"):
+        if entries := result.pop(name, ""):
+            # What a relative entry meant to this process is still wanted: chio_sandbox itself may lie there.
+            meant = [os.path.abspath(entry) for entry in entries.split(":") if name == "PYTHONPATH"]
+            kept = [*filter(sys.path.__contains__, meant), *filter(os.path.isabs, entries.split(":"))]
+            result |= {name: ":".join(dict.fromkeys(kept))} if kept else {}
+    if "PYTHONPATH" in environ:
+        result.setdefault(_WORKERS_PYTHONPATH, environ["PYTHONPATH"])
+    return result
 
 
 def etc_files(who: Identity) -> dict[str, str]:

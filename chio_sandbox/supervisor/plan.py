@@ -12,7 +12,7 @@ from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.kernel.rights import DELEGATE
 from chio_sandbox.linux.mounts import host_mounts
 from chio_sandbox.store.state import StateFolder, home_folder, usual_folder
-from chio_sandbox.supervisor import control, environment, listeners, runtime, toolchains
+from chio_sandbox.supervisor import caches, control, environment, listeners, runtime, toolchains
 from chio_sandbox.supervisor.environment import CONTROL_FOLDER, HOME, Identity
 from chio_sandbox.supervisor.links import trace
 from chio_sandbox.supervisor.runtime import Runtime
@@ -23,7 +23,8 @@ DEVICES = ("/dev/null", "/dev/zero", "/dev/full", "/dev/random", "/dev/urandom",
 SPECIAL_FOLDERS = ("/proc", "/sys", "/dev")
 
 _CURATED = ("/etc", "/run", *SPECIAL_FOLDERS)
-_EMPTY = ("/dev/pts", "/dev/mqueue", "/opt", CONTROL_FOLDER)
+# Conda looks for settings in /var/lib. What is there on the host is still refused, by its own name.
+_EMPTY = ("/dev/pts", "/dev/mqueue", "/opt", "/var/lib", CONTROL_FOLDER)
 _LINKS = {
     "/dev/fd": "/proc/self/fd",
     "/dev/stdin": "/proc/self/fd/0",
@@ -90,23 +91,46 @@ def make_plan(spec: RunSpec, state: StateFolder, environ: Mapping[str, str]) -> 
 
     view = View(list(spec.resources))
     shown = _placements(spec, view)
-    scratch = tuple(path for path in SCRATCH if path not in shown)
-    made_up = {**environment.etc_files(who), **listeners.files(spec)}
     hosts = [resource.host for resource in spec.resources]
-    tools = toolchains.detect(spec, environ, home)
+    mount_points = {mount.path for mount in mounts}
+    finder = toolchains.Finder(spec, environ, home)
+    tools = finder.detect()
+    asked = [finder.trace(path) for path in spec.runtime]
+    spoken_for = {*hidden, *hosts, *spec.settings_files, *(route.real for route in asked)}
+
+    def can_replace(path: str) -> bool:
+        return finder.is_usable(path, may_hold_resources=True) and _is_mountable(finder.trace(path).real)
+
+    cached = caches.find(spec, environ, home, can_replace, spoken_for, mount_points)
+    notes = [path for path in tools.scratch if can_replace(path) and not paths.is_under_any(path, spoken_for)]
+    replaced = {*cached.roots, *notes}
+    scratch = tuple(path for path in (*SCRATCH, *sorted(replaced)) if path not in shown)
+    made_up = {**environment.etc_files(who), **listeners.files(spec), **tools.made_up}
     # A coordinator may start chio-run by its host path, and an editable install keeps its code elsewhere.
     own = chio_sandbox.__path__ if any(DELEGATE in operations for operations in spec.grant.values()) else []
+    found = [route for route in map(finder.trace, dict.fromkeys((*tools.paths, *own))) if _is_mountable(route.real)]
+    found = [route for route in found if not paths.is_under_any(route.real, cached.layers)]
+    # A tool looks for its own settings as a matter of course. In a folder that the user named, an attempt is news.
+    named = {route.real for route in asked}
+    watched = [path for path in runtime.credentials_in(named) if paths.split(path)[0] in named]
     mounted = runtime.assemble(
-        [*runtime.system_paths(), *filter(_is_mountable, (*tools.paths, *own)), *spec.runtime],
-        hidden={*hidden, *hosts, *spec.settings_files, *made_up, *_LINKS},
-        mount_points={*(mount.path for mount in mounts), *scratch, *shown},
+        [*map(finder.trace, runtime.system_paths()), *found, *asked],
+        secrets=(*tools.secrets, *runtime.credentials_in(set(tools.installations))),
+        hidden={*hidden, *hosts, *spec.settings_files, *watched, *made_up, *_LINKS},
+        mount_points={*mount_points, *scratch, *shown},
+        replaced=replaced,
     )
+    mounted.folders += cached.layers
+    mounted.layered += cached.layers
+    mounted.masks |= cached.layers
+
+    served = tuple(f"{place}/" for place in shown)
 
     def is_served(path: str) -> bool:
-        return paths.is_under_any(path, shown)
+        return f"{path}/".startswith(served)
 
     def is_visible(path: str) -> bool:
-        real = os.path.realpath(path)
+        real = finder.trace(path).real
         return is_served(os.path.normpath(path)) or is_served(real) or mounted.covers(real) or real in frame
 
     for path, resource in sorted(shown.items()):
@@ -137,10 +161,10 @@ def make_plan(spec: RunSpec, state: StateFolder, environ: Mapping[str, str]) -> 
         kept_home=state.kept_home(spec.workspace, spec.home) if spec.home else None,
         home_links={
             paths.rebase(path, home, HOME): path
-            for path in sorted((*spec.host_paths, *spec.runtime))
+            for path in sorted((*spec.host_paths, *spec.runtime, *tools.for_home))
             if path.startswith(home + "/") and not paths.is_under(path, spec.workspace)
         },
-        variables={**environment.variables(environ, who, spec.cwd, is_visible), **tools.variables},
+        variables={**environment.variables(environ, who, spec.cwd, is_visible), **tools.variables, **cached.variables},
         hidden=hidden,
         host_home=home,
         control_files=control.files(),
@@ -186,9 +210,8 @@ def _place(view: View, path: str, resource: Resource, mounted: Runtime) -> None:
     entry.resource = resource
 
 
-def _is_mountable(path: str) -> bool:
+def _is_mountable(real: str) -> bool:
     """Whether a detected toolchain can be shown. Root's launcher can't enter another user's private folder."""
-    real = os.path.realpath(path)
     if real in SCRATCH or real in _CURATED or paths.is_under_any(real, SPECIAL_FOLDERS):
         return False
     return os.geteuid() != 0 or all(

@@ -1,6 +1,5 @@
 """The runtime: what the worker may read at native speed, with no receipt but the launch's."""
 
-import glob
 import os
 import stat
 from collections.abc import Collection, Iterable, Iterator
@@ -9,9 +8,11 @@ from msgspec import Struct, field
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.guards.secrets import has_secret_name
-from chio_sandbox.supervisor.links import trace
+from chio_sandbox.supervisor.links import Trace
+from chio_sandbox.supervisor.patterns import expand, names_in
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
+_SYSTEM_PREFIXES = tuple(f"{folder}/" for folder in (*_SYSTEM, "/etc"))
 # Public settings that programs need in order to start, speak the locale and check certificates.
 _ETC = """
     alternatives ld.so.cache ld.so.conf ld.so.conf.d os-release debian_version lsb-release localtime timezone
@@ -22,8 +23,12 @@ _ETC = """
 # Where tools keep tokens beside their programs, besides the names that the secrets guard knows.
 _CREDENTIALS = """
     credentials credentials.toml config.toml auth.json settings.xml gradle.properties pip.conf .npmrc .condarc
-    .yarnrc.yml .ssh .aws .gnupg .docker .kube etc/npmrc local/etc/npmrc
+    condarc condarc.d .mambarc uv.toml .yarnrc.yml .ssh .aws .gnupg .docker .kube etc/npmrc local/etc/npmrc
 """.split()  # noqa: SIM905
+# Conda files downloads under their addresses, tokens and all, and people keep keys in an environment's variables.
+_CONDA_CREDENTIALS = ("pkgs", "conda-meta/state", "etc/conda/activate.d/env_vars.sh")
+# Long listings that only the distribution writes to.
+_PACKAGED = frozenset(f"{top}/{name}" for top in ("", "/usr") for name in ("bin", "sbin", "lib", "lib32", "lib64"))
 
 
 class Runtime(Struct):
@@ -31,36 +36,54 @@ class Runtime(Struct):
     files: list[str] = field(default_factory=list)
     links: dict[str, str] = field(default_factory=dict)
     split: list[str] = field(default_factory=list)  # folders whose entries are mounted one by one
+    masks: dict[str, list[str]] = field(default_factory=dict)  # what is left out of each of `folders`
+    layered: list[str] = field(default_factory=list)  # those of `folders` that take changes, in scratch space
 
     def covers(self, path: str) -> bool:
-        return any(paths.is_under(path, folder) for folder in self.folders) or path in self.files
+        return paths.is_under_any(path, self.folders) or path in self.files
 
 
 def system_paths() -> list[str]:
-    etc = (path for name in _ETC for path in (glob.glob(f"/etc/{name}") if "*" in name else [f"/etc/{name}"]))
-    return [path for path in (*_SYSTEM, *etc) if os.path.exists(path)]
+    return [*filter(os.path.exists, _SYSTEM), *expand("/etc", _ETC)]
 
 
 def is_system(path: str) -> bool:
-    return any(paths.is_under(path, folder) for folder in (*_SYSTEM, "/etc"))
+    return f"{path}/".startswith(_SYSTEM_PREFIXES)
 
 
-def assemble(wanted: Iterable[str], hidden: Collection[str], mount_points: Collection[str]) -> Runtime:
-    """Mounts that show all of `wanted` and none of `hidden`.
+def credentials_in(folders: Iterable[str]) -> Iterator[str]:
+    for folder in folders:
+        if folder in _PACKAGED or paths.is_under(folder, "/etc") or not (names := set(names_in(folder))):
+            continue
+        yield from (path for name in names if has_secret_name(path := f"{folder}/{name}"))
+        for name in (*_CREDENTIALS, *(_CONDA_CREDENTIALS if "conda-meta" in names else ())):
+            if name.partition("/")[0] in names and os.path.lexists(path := f"{folder}/{name}"):
+                yield paths.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
-    A folder that holds something hidden is not mounted: its other entries are, one by one. Covering the hidden
-    name instead would stop working if the host made it anew. Folders are split at mount points the same way.
+
+def assemble(
+    routes: Collection[Trace],
+    secrets: Iterable[str],
+    hidden: Collection[str],
+    mount_points: Collection[str],
+    replaced: Collection[str],
+) -> Runtime:
+    """Mounts that show all of `routes`, and nothing that is secret or hidden.
+
+    Covering a name with a mount would stop working if the host made it anew. So a secret is masked in its folder's
+    overlay, and a folder that holds something hidden or a mount point is not mounted: its other entries are, one
+    by one. Of a folder that is `replaced` by scratch, only what a route leads to is shown.
     """
     runtime = Runtime()
-    routes = [trace(path) for path in wanted]
     reals = {route.real for route in routes}
-    excluded = {*hidden, *(secret for real in reals for secret in _credentials_in(real))}
-    to_split = {folder for path in (*excluded, *mount_points) for folder in paths.ancestors(path)}
+    masked = {*secrets, *credentials_in(reals)}
+    excluded = {*hidden, *masked}
+    to_split = {folder for path in (*hidden, *mount_points, *replaced) for folder in paths.ancestors(path)}
 
     def show(path: str) -> None:
         try:
             mode = os.lstat(path).st_mode
-            if path in excluded:
+            if path in excluded or path in replaced:
                 return
             if stat.S_ISLNK(mode):
                 runtime.links[path] = os.readlink(path)
@@ -77,19 +100,14 @@ def assemble(wanted: Iterable[str], hidden: Collection[str], mount_points: Colle
             return  # the caller can't see it either
 
     for real in sorted(reals):
-        if not any(above in reals or above in excluded for above in paths.ancestors(real)):
+        above = list(paths.ancestors(real))
+        nearest = next((folder for folder in above if folder in reals or folder in replaced), None)
+        if (nearest is None or nearest in replaced) and excluded.isdisjoint(above):
             show(real)
-    for route in routes:
-        runtime.links |= {link: text for link, text in route.hops.items() if not runtime.covers(link)}
+    for secret in sorted(masked):
+        above = list(paths.ancestors(secret))
+        if masked.isdisjoint(above) and (holder := next(filter(runtime.folders.__contains__, above), None)):
+            runtime.masks.setdefault(holder, []).append(secret)
+    hops = {link: text for route in routes for link, text in route.hops.items()}
+    runtime.links |= {link: text for link, text in hops.items() if not runtime.covers(link)}
     return runtime
-
-
-def _credentials_in(folder: str) -> Iterator[str]:
-    try:
-        names = [] if paths.is_under(folder, "/etc") else os.listdir(folder)
-    except OSError:
-        return
-    yield from (path for name in names if has_secret_name(path := f"{folder}/{name}"))
-    for name in _CREDENTIALS:
-        if name.split("/")[0] in names and os.path.lexists(f"{folder}/{name}"):
-            yield f"{folder}/{name}"

@@ -1,10 +1,9 @@
 """Finding the toolchains that a command needs.
 
-They come from a fixed list, the caller's PATH and the command itself. Nothing in a resource is read or
+They come from a fixed list, the caller's variables and the command itself. Nothing in a resource is read or
 followed here, and no link that an earlier worker could have made, so a worker can't add a path to a later run.
 """
 
-import glob
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,137 +12,227 @@ from msgspec import Struct, field
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.store.state import xdg_folder
-from chio_sandbox.supervisor.links import trace
+from chio_sandbox.supervisor import editables, managers
+from chio_sandbox.supervisor.links import Trace, trace
+from chio_sandbox.supervisor.managers import Manager
+from chio_sandbox.supervisor.patterns import expand, names_in
+from chio_sandbox.supervisor.runtime import is_system
 from chio_sandbox.supervisor.spec import RunSpec
 
-# The variable that moves a tool's folder, its default in the home folder, and the parts that hold programs.
-# The variable is set for the worker too, since its own HOME is elsewhere.
-_MANAGED: tuple[tuple[str, str, tuple[str, ...]], ...] = (
-    ("PYENV_ROOT", ".pyenv", ("",)),
-    ("PYTHONUSERBASE", ".local", ("lib/python3*",)),
-    ("UV_PYTHON_INSTALL_DIR", ".local/share/uv/python", ("",)),
-    ("RUSTUP_HOME", ".rustup", ("toolchains", "update-hashes", "settings.toml")),
-    ("NVM_DIR", ".nvm", ("versions", "alias", "nvm.sh")),
-    ("VOLTA_HOME", ".volta", ("bin", "tools")),
-    ("MISE_DATA_DIR", ".local/share/mise", ("installs", "shims")),
-    ("ASDF_DATA_DIR", ".asdf", ("",)),
-    ("RBENV_ROOT", ".rbenv", ("",)),
-)
-_SHARED_ROOTS = ("/nix/store", "/home/linuxbrew/.linuxbrew", "/opt/hostedtoolcache")
 _PREFIX_PARTS = ("bin", "sbin", "lib", "lib64", "libexec", "include", "share")
+_SITE = "lib/python3*/site-packages"
 _MAX_LINKED_PROGRAMS = 256
+_MAX_CERTIFICATE_BYTES = 4 << 20
+_CERTIFICATES = """
+    SSL_CERT_FILE SSL_CERT_DIR REQUESTS_CA_BUNDLE CURL_CA_BUNDLE NODE_EXTRA_CA_CERTS PIP_CERT GIT_SSL_CAINFO
+    CARGO_HTTP_CAINFO NIX_SSL_CERT_FILE
+""".split()  # noqa: SIM905
+_PUBLIC_TABLES = ("TERMINFO", "TZDIR", "LOCPATH", "LOCALE_ARCHIVE")
 
 
 class Toolchains(Struct):
     paths: list[str] = field(default_factory=list)
     links: dict[str, str] = field(default_factory=dict)
     variables: dict[str, str] = field(default_factory=dict)
+    installations: list[str] = field(default_factory=list)  # inside `paths`, and to be searched for credentials
+    secrets: list[str] = field(default_factory=list)  # inside `paths`, and never to be shown
+    scratch: list[str] = field(default_factory=list)  # folders around `paths` where a tool writes
+    made_up: dict[str, str] = field(default_factory=dict)
+    for_home: list[str] = field(default_factory=list)  # those of `paths` that a tool looks for under HOME
 
 
-def detect(spec: RunSpec, environ: Mapping[str, str], home: str) -> Toolchains:
-    command = spec.command[0]
-    finder = _Finder(spec, home, os.path.realpath(xdg_folder(environ, "DATA", ".local/share")))
-    for variable, default, parts in _MANAGED:
-        root = environ.get(variable) or f"{home}/{default}"
-        found = [path for part in parts for path in glob.glob(f"{glob.escape(root)}/{part}")]
-        if os.path.isabs(root) and found:
-            finder.found.variables[variable] = root
-            for path in found:
-                finder.add(path)
-    # Our own Python is the likeliest base of a virtualenv whose links we may not follow.
-    finder.add_program_folder(f"{sys.base_prefix}/bin")
-    for root in _SHARED_ROOTS:
-        finder.add(root)
-    folders = [folder for folder in environ.get("PATH", os.defpath).split(":") if os.path.isabs(folder)]
-    for folder in folders:
-        finder.add_program_folder(os.path.normpath(folder), follow_links=True)
-    for variable in ("VIRTUAL_ENV", "CONDA_PREFIX", "JAVA_HOME", "GOROOT"):
-        if os.path.isabs(environ.get(variable, "")):
-            finder.add_program_folder(f"{environ[variable]}/bin")
-    candidates = [os.path.join(spec.cwd, command)] if "/" in command else [f"{folder}/{command}" for folder in folders]
-    if program := next(filter(os.path.isfile, candidates), None):
-        finder.add_program(program)
-        if (folder := os.path.dirname(os.path.normpath(program))).endswith("/bin"):
-            finder.add_program_folder(folder)
-    return finder.found
-
-
-class _Finder:
-    def __init__(self, spec: RunSpec, home: str, data_folder: str) -> None:
-        self.found = Toolchains()
-        self._home = os.path.realpath(home)
-        self._data_folder = data_folder
+class Finder:
+    def __init__(self, spec: RunSpec, environ: Mapping[str, str], home: str) -> None:
+        self._found = Toolchains()
+        self._spec = spec
+        self._environ = environ
+        self._home = home
+        self._data_folder = os.path.realpath(xdg_folder(environ, "DATA", ".local/share"))
         self._resources = [resource.host for resource in spec.resources]
         self._tainted = spec.tainted
         self._seen: set[str] = set()
+        self._routes = {"/": Trace("/", {})}
 
-    def add(self, path: str) -> None:
-        if os.path.exists(path) and self._is_usable(path):
-            self.found.paths.append(path)
+    def detect(self) -> Toolchains:
+        environ, command = self._environ, self._spec.command[0]
+        for manager in managers.MANAGERS:
+            if root := managers.folder_of(manager.variable, manager.default, environ, self._home):
+                self._add_manager(manager, root)
+        # Our own Python is the likeliest base of a virtualenv whose links we may not follow.
+        self._add_program_folder(f"{sys.base_prefix}/bin")
+        for root in managers.SHARED_ROOTS:
+            self._add(root)
+        for base in managers.CONDA_BASES:
+            if os.path.isdir(f"{(base := base.replace('~', self._home, 1))}/conda-meta"):
+                self._add_program_folder(f"{base}/bin")
+        folders = [folder for folder in environ.get("PATH", os.defpath).split(":") if os.path.isabs(folder)]
+        for folder in folders:
+            self._add_program_folder(os.path.normpath(folder), follow_links=True)
+        for variable in ("VIRTUAL_ENV", "CONDA_PREFIX", "JAVA_HOME", "GOROOT"):
+            if os.path.isabs(environ.get(variable, "")):
+                self._add_program_folder(f"{environ[variable]}/bin")
+        for variable in ("CONDA_EXE", "MAMBA_EXE", "SHELL"):
+            if os.path.isabs(environ.get(variable, "")):
+                self._add_program(environ[variable])
+        candidates = [os.path.join(self._spec.cwd, command)] if "/" in command else [f"{f}/{command}" for f in folders]
+        if program := next(filter(os.path.isfile, candidates), None):
+            self._add_program(program)
+            if (folder := os.path.dirname(os.path.normpath(program))).endswith("/bin"):
+                self._add_program_folder(folder)
+        self._add_public_data()
+        return self._found
 
-    def add_program_folder(self, folder: str, follow_links: bool = False) -> None:
-        if folder in self._seen or not os.path.isdir(folder) or not self._is_usable(folder):
-            return
-        self._seen.add(folder)
-        self.add(folder)
-        real = os.path.realpath(folder)
-        prefix, name = paths.split(real)
-        if paths.is_under(real, "/usr"):
-            return
-        is_virtualenv = os.path.isfile(f"{prefix}/pyvenv.cfg")
-        if paths.is_under_any(real, self._tainted):
-            # A worker could have left the signs of an installation, so only what is plainly Python's is shown.
-            packages = glob.glob("lib/python3*/site-packages", root_dir=prefix) if is_virtualenv else []
-            self._add_parts(prefix, (*packages, "pyvenv.cfg"))
-            if packages and os.path.islink(f"{prefix}/lib64"):
-                self.found.links[f"{prefix}/lib64"] = "lib"
-        elif is_virtualenv:
-            self._add_parts(prefix, (*_PREFIX_PARTS, "pyvenv.cfg"))
-            self.add_program(f"{real}/python")
-        elif _is_whole_installation(prefix):
-            self.add(prefix)
-        elif name in ("bin", "sbin") and not self._is_personal(prefix) and not folder.endswith("/.local/bin"):
-            self._add_parts(prefix, _PREFIX_PARTS)
-        elif follow_links:  # a folder of the user's own, where pipx and its like leave links
-            for link in _links_in(real):
-                self.add_program(link)
+    def trace(self, path: str) -> Trace:
+        """As links.trace, but most of these paths share their folders, and each is looked at once."""
+        if (route := self._routes.get(path)) is None:
+            folder, name = paths.split(path)
+            above = self.trace(folder)
+            real = paths.join(above.real, name)
+            is_plain = name not in ("", ".", "..") and not os.path.islink(real)
+            route = self._routes[path] = Trace(real, above.hops) if is_plain else trace(path)
+        return route
 
-    def add_program(self, program: str) -> None:
-        """The program, each link that leads to it, the installation around it, and its interpreter."""
-        if program in self._seen or not os.path.isfile(program) or not self._is_usable(program):
-            return
-        self._seen.add(program)
-        if not os.access(program, os.X_OK):
-            return
-        self.add(program)
-        route = trace(program)
-        for step in (*route.hops, route.real):
-            folder = paths.split(step)[0]
-            if folder.endswith(("/bin", "/sbin")):
-                self.add_program_folder(folder)
-        if not paths.is_under_any(route.real, self._tainted) and (interpreter := _interpreter_of(route.real)):
-            self.add_program(interpreter)
-
-    def _add_parts(self, prefix: str, parts: Iterable[str]) -> None:
-        for part in parts:
-            if paths.is_under(os.path.realpath(path := paths.join(prefix, part)), prefix):
-                self.add(path)
-
-    def _is_personal(self, prefix: str) -> bool:
-        """Whether the "share" beside its programs is where applications keep a user's data and tokens."""
-        return prefix == self._home or prefix.endswith("/.local") or f"{prefix}/share" == self._data_folder
-
-    def _is_usable(self, path: str) -> bool:
+    def is_usable(self, path: str, may_hold_resources: bool = False) -> bool:
         """Not a worker's to shape, and not so wide that it would show the user's own files."""
-        route = trace(path)
+        route = self.trace(path)
         if any(paths.is_under_any(link, self._tainted) for link in route.hops):
             return False
         return not paths.is_under(self._home, route.real) and not any(
             route.passes_through(resource)
             or paths.is_under(route.real, resource)
-            or (paths.is_under(resource, route.real) and not paths.is_under(route.real, "/usr"))
+            or (paths.is_under(resource, route.real) and not (may_hold_resources or paths.is_under(route.real, "/usr")))
             for resource in self._resources
         )
+
+    def _add(self, path: str) -> bool:
+        if is_added := os.access(path, os.F_OK) and self.is_usable(path):
+            self._found.paths.append(path)
+        return is_added
+
+    def _add_manager(self, manager: Manager, root: str) -> None:
+        found = self._found
+        if not [path for path in expand(root, manager.parts) if self._add(path)]:
+            return
+        found.variables[manager.variable] = root
+        for prefix in expand(root, manager.installations):
+            self._note_installation(prefix)
+        if manager.keeps_notes and self.is_usable(root, may_hold_resources=True):
+            found.scratch.append(self.trace(root).real)
+        for folder in paths.ancestors(self._spec.workspace):
+            for pin in expand(folder, manager.pins):
+                if os.path.isfile(pin) and self._add(pin) and folder == self._home:
+                    found.for_home.append(pin)
+        if manager.variable == "MISE_DATA_DIR":
+            settings = managers.mise_settings_file(self._environ)
+            if os.path.isabs(settings) and os.path.isfile(settings) and self.is_usable(settings):
+                found.made_up[managers.MISE_SYSTEM_SETTINGS] = managers.mise_versions(settings)
+            # Its trust keeps a project's settings from running code as the user. In here, they run as the worker.
+            found.variables["MISE_TRUSTED_CONFIG_PATHS"] = self._spec.workspace
+        if ".tool-versions" in manager.pins:
+            found.for_home += filter(self._add, expand(self._home, manager.pins))
+
+    def _note_installation(self, prefix: str) -> None:
+        real = self.trace(prefix).real
+        if real in self._found.installations:
+            return
+        self._found.installations.append(real)
+        for site in expand(real, [_SITE]):
+            if self.is_usable(site) and not paths.is_under_any(self.trace(site).real, self._tainted):
+                for package in editables.packages(site):
+                    self._add_package(package)
+
+    def _add_package(self, package: str) -> None:
+        if package not in self._seen and self.is_usable(package):
+            self._seen.add(package)
+            if (secrets := editables.secrets_in(self.trace(package).real)) is not None and self._add(package):
+                self._found.secrets += secrets
+
+    def _add_program_folder(self, folder: str, follow_links: bool = False) -> None:
+        if folder in self._seen or not os.path.isdir(folder) or not self.is_usable(folder):
+            return
+        self._seen.add(folder)
+        self._add(folder)
+        real = self.trace(folder).real
+        prefix, name = paths.split(real)
+        if paths.is_under(real, "/usr"):
+            self._found.installations.append(prefix)
+            return
+        is_virtualenv = os.path.isfile(f"{prefix}/pyvenv.cfg")
+        if paths.is_under_any(real, self._tainted):
+            # A worker could have left the signs of an installation, so only what is plainly Python's is shown.
+            packages = expand(prefix, [_SITE]) if is_virtualenv else []
+            self._add_parts(prefix, (*(path.removeprefix(f"{prefix}/") for path in packages), "pyvenv.cfg"))
+            if packages and os.path.islink(f"{prefix}/lib64"):
+                self._found.links[f"{prefix}/lib64"] = "lib"
+        elif is_virtualenv:
+            self._add_parts(prefix, (*_PREFIX_PARTS, "pyvenv.cfg"))
+            self._note_installation(prefix)
+            self._add_program(f"{real}/python")
+        elif _is_whole_installation(prefix):
+            if self._add(prefix):
+                for installation in expand(prefix, ("", "envs/*")):
+                    self._note_installation(installation)
+        elif name in ("bin", "sbin") and not self._is_personal(prefix) and not folder.endswith("/.local/bin"):
+            self._add_parts(prefix, _PREFIX_PARTS)
+            self._note_installation(prefix)
+        elif follow_links:  # a folder of the user's own, where pipx and its like leave links
+            for link in _links_in(real):
+                self._add_program(link)
+
+    def _add_program(self, program: str) -> None:
+        """The program, each link that leads to it, the installation around it, and its interpreter."""
+        if program in self._seen or not os.path.isfile(program) or not self.is_usable(program):
+            return
+        self._seen.add(program)
+        if not os.access(program, os.X_OK):
+            return
+        self._add(program)
+        route = self.trace(program)
+        for step in (*route.hops, route.real):
+            folder = paths.split(step)[0]
+            if folder.endswith(("/bin", "/sbin")):
+                self._add_program_folder(folder)
+        if not paths.is_under_any(route.real, self._tainted) and (interpreter := _interpreter_of(route.real)):
+            self._add_program(interpreter)
+
+    def _add_parts(self, prefix: str, parts: Iterable[str]) -> None:
+        for path in expand(prefix, parts):
+            if paths.is_under(self.trace(path).real, prefix):
+                self._add(path)
+
+    def _add_public_data(self) -> None:
+        """Certificates, terminal descriptions, time zones and locales that the caller's variables point to."""
+        for variable in (*_CERTIFICATES, *_PUBLIC_TABLES):
+            if not os.path.isabs(path := self._environ.get(variable, "")):
+                continue
+            real = self.trace(path).real
+            if paths.is_under_any(real, self._resources):  # the broker judges it
+                self._found.variables[variable] = path
+                continue
+            is_public = is_system(real) and not paths.is_under(real, "/etc")
+            is_public = is_public or real.startswith(("/etc/ssl/certs", "/etc/pki/ca-trust", "/etc/pki/tls/certs"))
+            if (is_public or variable in _PUBLIC_TABLES or not _may_hold_a_key(real)) and self._add(path):
+                self._found.variables[variable] = path
+        if "TERMINFO" not in self._found.variables and self._add(own := f"{self._home}/.terminfo"):
+            self._found.variables["TERMINFO"] = own
+
+    def _is_personal(self, prefix: str) -> bool:
+        """Whether the "share" beside its programs is where applications keep a user's data and tokens."""
+        return prefix == self._home or prefix.endswith("/.local") or f"{prefix}/share" == self._data_folder
+
+
+def _may_hold_a_key(path: str) -> bool:
+    for file in [f"{path}/{name}" for name in names_in(path)] if os.path.isdir(path) else [path]:
+        try:
+            if not os.path.isfile(file) or os.path.getsize(file) > _MAX_CERTIFICATE_BYTES:
+                return True
+            with open(file, "rb") as opened:
+                content = opened.read()
+        except OSError:
+            return True
+        if b"PRIVATE KEY" in content or b"-----BEGIN " not in content:
+            return True
+    return False
 
 
 def _is_whole_installation(prefix: str) -> bool:

@@ -1,18 +1,16 @@
 """Building the worker's file system, in init's own mount namespace."""
 
-import errno
 import os
 import socket
-import stat
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.linux import files, landlock, mounts, process
 from chio_sandbox.linux.mounts import NO_DEVICES, NO_EXEC, NO_SUID, READ_ONLY
-from chio_sandbox.supervisor import diagnosis
+from chio_sandbox.supervisor import diagnosis, runtime_mounts
 from chio_sandbox.supervisor.channel import Channel, step
 from chio_sandbox.supervisor.environment import CONTROL_FOLDER, HOME
-from chio_sandbox.supervisor.plan import DEVICES, Plan
+from chio_sandbox.supervisor.plan import DEVICES, SCRATCH, Plan
 
 # The new root is assembled over a folder that surely exists, once we hold all that we need from it.
 _STAGE = "/dev"
@@ -52,7 +50,7 @@ def build(plan: Plan, channel: Channel, lent: dict[str, int]) -> None:
     with step(diagnosis.MOUNT_PROC):
         taken["/proc"] = mounts.new("proc", _PLAIN | NO_EXEC)
     with step("make the scratch space"):
-        taken |= _make_scratch(plan, channel, exclude=set(taken))
+        taken |= _make_scratch(plan, channel, taken)
         taken["/dev/pts"] = mounts.new("devpts", NO_SUID | NO_EXEC, ptmxmode="0666", mode="0620", max=1024)
         taken["/dev/mqueue"] = mounts.new("mqueue", _PLAIN | NO_EXEC)
     with step("assemble the worker's view"):
@@ -101,26 +99,7 @@ def _take_from_host(plan: Plan, lent: dict[str, int]) -> dict[str, int]:
         taken[path] = lent[path] if path in lent else _bind(path, READ_ONLY | _PLAIN)
     if plan.kept_home:
         taken[HOME] = _bind(plan.kept_home, _PLAIN)
-    for path in plan.runtime.folders:
-        with step(f"mount {path}"):
-            taken[path] = _take_folder(plan, path, lent.get(path))
-    return taken
-
-
-def _take_folder(plan: Plan, path: str, lent: int | None) -> int:
-    with ExitStack() as undo:
-        source = files.pin_exact(path) if lent is None else lent
-        undo.callback(os.close, source)
-        empty = mounts.new("tmpfs", READ_ONLY | _PLAIN, mode="0755", uid=plan.who.uid, gid=plan.who.gid)
-        undo.callback(os.close, empty)
-        for layer in (empty,) if lent is None else (lent, empty):  # before Linux 6.15, a layer must be attached
-            mounts.attach(layer, _STAGE)
-            undo.callback(mounts.detach, _STAGE)
-        try:
-            return mounts.overlay(source, empty)
-        except OSError:
-            _require_no_channels(source, path)
-            return mounts.clone(source, READ_ONLY | _PLAIN)
+    return taken | runtime_mounts.take_folders(plan, lent, _STAGE)
 
 
 def _bind(path: str, attributes: int) -> int:
@@ -132,18 +111,7 @@ def _bind(path: str, attributes: int) -> int:
             os.close(source)
 
 
-def _require_no_channels(source: int, path: str) -> None:
-    """Where overlayfs can't be used, a plain bind will do only if it leads to no host socket or FIFO."""
-    top = files.by_descriptor(source)
-    for folder, _, names in os.walk(top):
-        for name in names:
-            with suppress(FileNotFoundError, PermissionError):  # out of the worker's reach too
-                if stat.S_IFMT(os.lstat(f"{folder}/{name}").st_mode) in (stat.S_IFSOCK, stat.S_IFIFO):
-                    found = paths.rebase(f"{folder}/{name}", top, path)
-                    raise OSError(errno.ENOTSUP, f"it holds the socket or FIFO {found}, and overlayfs can't cover it")
-
-
-def _make_scratch(plan: Plan, channel: Channel, exclude: set[str]) -> dict[str, int]:
+def _make_scratch(plan: Plan, channel: Channel, taken: dict[str, int]) -> dict[str, int]:
     """One tmpfs serves every scratch folder, so that one limit bounds them all."""
     size = plan.spec.limits.scratch
     space = mounts.new("tmpfs", _PLAIN, size=size, nr_inodes=size // _BYTES_PER_INODE + 1024, mode="0700")
@@ -151,10 +119,11 @@ def _make_scratch(plan: Plan, channel: Channel, exclude: set[str]) -> dict[str, 
     os.close(space)
     made = {}
     for number, path in enumerate(plan.scratch):
-        if path not in exclude:
+        if path not in taken:
             os.mkdir(folder := f"{_STAGE}/{number}")
-            os.chmod(folder, 0o700 if path == HOME else 0o1777)
+            os.chmod(folder, 0o1777 if path in SCRATCH and path != HOME else 0o700)
             made[path] = _bind(folder, 0)
+    made |= runtime_mounts.add_layers(plan, taken, _STAGE)
     made[CONTROL_FOLDER] = _make_control(f"{_STAGE}/control", plan, channel)
     mounts.detach(_STAGE)
     return made

@@ -1,0 +1,109 @@
+"""Mounting the runtime's folders, in init's own mount namespace.
+
+Each is an overlay, whose inodes are its own, so that a host's socket or FIFO in it is dead.
+"""
+
+import errno
+import os
+import stat
+from contextlib import ExitStack, suppress
+
+from chio_sandbox.kernel import paths
+from chio_sandbox.linux import files, mounts
+from chio_sandbox.linux.mounts import NO_DEVICES, NO_SUID, READ_ONLY
+from chio_sandbox.supervisor.channel import step
+from chio_sandbox.supervisor.plan import Plan
+
+_PLAIN = NO_SUID | NO_DEVICES
+
+
+def take_folders(plan: Plan, lent: dict[str, int], stage: str) -> dict[str, int]:
+    """A detached mount for each, made with the caller's ids. Those with masks are bare until `add_layers`."""
+    taken, sources = {}, dict(lent)
+    for path in plan.runtime.folders:  # first, as `stage` may hold one
+        with step(f"mount {path}"):
+            sources[path] = lent[path] if path in lent else files.pin_exact(path)
+    # Before Linux 6.15, a layer must be attached. Detaching is slow, so one empty layer serves all.
+    with ExitStack() as undo, step("mount the runtime"):
+        empty = mounts.new("tmpfs", READ_ONLY | _PLAIN, mode="0755", uid=plan.who.uid, gid=plan.who.gid)
+        undo.callback(os.close, empty)
+        mounts.attach(empty, stage)
+        undo.callback(mounts.detach, stage)
+        for path in plan.runtime.folders:
+            with step(f"mount {path}"):
+                source = sources[path]
+                if path not in plan.runtime.masks:
+                    taken[path] = _read_only(source, empty, path, stage if path in lent else None)
+                else:
+                    taken[path] = os.dup(source) if path in lent else mounts.clone(source, READ_ONLY | _PLAIN)
+                os.close(source)
+    return taken
+
+
+def add_layers(plan: Plan, taken: dict[str, int], stage: str) -> dict[str, int]:
+    """The mounts that take the place of the bare ones. Call it as the worker's user, with scratch at `stage`."""
+    made = {}
+    for number, (path, masks) in enumerate(plan.runtime.masks.items()):
+        with step(f"mount {path}"):
+            source, mask, upper, work = (f"{stage}/{part}-{number}" for part in ("source", "mask", "upper", "work"))
+            for folder in (source, mask, upper, work):
+                os.mkdir(folder)
+                os.chmod(folder, 0o755)
+            mounts.attach(taken[path], source)
+            os.close(taken[path])
+            for masked in masks:
+                _white_out(paths.rebase(masked, path, mask))
+            lower = f"{mask}:{source}"
+            if path in plan.runtime.layered:
+                made[path] = _copy_on_write(lower, upper, work, needs_xattrs=bool(masks))
+                continue
+            try:
+                made[path] = mounts.new("overlay", READ_ONLY | _PLAIN, lowerdir=lower, userxattr=None)
+            except OSError:
+                reason = f"it holds the credential file {masks[0]}, and overlayfs can't cover it"
+                raise OSError(errno.ENOTSUP, reason) from None
+    return made
+
+
+def _read_only(source: int, empty: int, path: str, stage: str | None) -> int:
+    with suppress(OSError):
+        return mounts.overlay(source, empty)
+    with ExitStack() as undo:
+        if stage:
+            mounts.attach(source, stage)
+            undo.callback(mounts.detach, stage)
+            with suppress(OSError):
+                return mounts.overlay(source, empty)
+        _require_no_channels(source, path)
+        return mounts.clone(source, READ_ONLY | _PLAIN)
+
+
+def _white_out(path: str) -> None:
+    umask = os.umask(0o022)
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    os.umask(umask)
+    os.mknod(path, stat.S_IFCHR, 0)
+
+
+def _copy_on_write(lower: str, upper: str, work: str, needs_xattrs: bool) -> int:
+    """Where that can't be done, the cache starts empty."""
+    with suppress(OSError):
+        if needs_xattrs:  # to move a folder into the cache, as uv does; tmpfs has them from Linux 6.6
+            os.setxattr(work, "user.chio", b"")
+        return mounts.new("overlay", _PLAIN, lowerdir=lower, upperdir=upper, workdir=work, userxattr=None, index="off")
+    empty = files.pin_exact(upper)
+    try:
+        return mounts.clone(empty)
+    finally:
+        os.close(empty)
+
+
+def _require_no_channels(source: int, path: str) -> None:
+    """Where overlayfs can't be used, a plain bind will do only if it leads to no host socket or FIFO."""
+    top = files.by_descriptor(source)
+    for folder, _, names in os.walk(top):
+        for name in names:
+            with suppress(FileNotFoundError, PermissionError):  # out of the worker's reach too
+                if stat.S_IFMT(os.lstat(f"{folder}/{name}").st_mode) in (stat.S_IFSOCK, stat.S_IFIFO):
+                    found = paths.rebase(f"{folder}/{name}", top, path)
+                    raise OSError(errno.ENOTSUP, f"it holds the socket or FIFO {found}, and overlayfs can't cover it")

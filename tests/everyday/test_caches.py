@@ -1,0 +1,121 @@
+"""Caches start with what the user has downloaded, take changes, and keep them from the host."""
+
+from support.launching import CHIO_RUN, on_altered_host
+from support.layouts import CANARY, lines_of, link, no_canary_in, path_with, script
+from support.project import ok
+
+CRATES = "registry/src/index.crates.io-1949cf8c6b5b557f"
+
+
+def tree(folder):
+    return {str(path): path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+
+
+def test_cargo_has_the_public_crates_at_their_own_path_and_no_token(each_user):
+    cargo = each_user.home / ".cargo"
+    link(
+        cargo / "bin/cargo", script(each_user, cargo / "bin/rustup", 'exec "$RUSTUP_HOME"/toolchains/*/bin/cargo').name
+    )
+    script(each_user, each_user.home / ".rustup/toolchains/stable/bin/cargo", 'echo "$CARGO_HOME $CARGO_NET_OFFLINE"')
+    each_user.write(cargo / CRATES / "dep-1.0.0/lib.rs", "public\n", mode=0o600)
+    for name in ("credentials.toml", "config.toml", "git/db/x/FETCH_HEAD", "registry/src/private.example-1/lib.rs"):
+        each_user.write(cargo / name, CANARY)
+    before = tree(cargo)
+    commands = f"""
+        cargo; cd {cargo}; {no_canary_in(".")}; test ! -e config.toml
+        touch .package-cache; mkdir -p registry/cache {CRATES}/new-1.0.0
+        echo changed >> {CRATES}/dep-1.0.0/lib.rs; cat {CRATES}/dep-1.0.0/lib.rs
+    """
+    assert lines_of(each_user, commands, env=path_with(cargo / "bin")) == [f"{cargo} true", "public", "changed"]
+    assert tree(cargo) == before
+    assert str(cargo / CRATES) in each_user.receipts()[0]["action"]["parameters"]["runtime"]
+
+
+def test_uv_and_npm_have_what_came_from_the_public_index(each_user):
+    uv, npm = each_user.home / ".cache/uv", each_user.home / ".npm"
+    for name in ("uv.lock", "package-lock.json"):
+        each_user.write(name)
+    for path in (uv / "archive-v0/id/module.py", uv / "wheels-v5/pypi/dep", npm / "_cacache/content-v2/sha512/a"):
+        each_user.write(path, "public\n")
+    for path in ("git-v0/db", "wheels-v5/index/a", "sdists-v9/editable/a", "newer-v1/a", "../pip/http/a"):
+        each_user.write(uv / path, CANARY)
+    for path in ("_cacache/index-v5/a", "_logs/a"):
+        each_user.write(npm / path, CANARY)
+    before = tree(each_user.home)
+    commands = f"""
+        {no_canary_in(each_user.home)}
+        cat $npm_config_cache/_cacache/content-v2/sha512/a; mkdir $npm_config_cache/_logs
+        cd $UV_CACHE_DIR; cat archive-v0/id/module.py wheels-v5/pypi/dep
+        mkdir -p draft git-v0 wheels-v5/index; python3 -c 'import os; os.rename("draft", "archive-v0/new")'
+        {no_canary_in(".")}; echo $UV_OFFLINE $UV_LINK_MODE
+    """
+    assert lines_of(each_user, commands) == ["public"] * 3 + ["1 copy"]
+    assert tree(each_user.home) == before
+
+
+def test_a_private_index_first_used_during_the_run_stays_hidden(project):
+    uv = project.home / ".cache/uv"
+    project.write("uv.lock")
+    project.write(uv / "wheels-v5/pypi/dep")
+    source = f"import glob; print('ready'); input(); print(*glob.glob('**', root_dir='{uv}', recursive=True))"
+    with project.start_python(source) as worker:
+        assert worker.stdout.readline() == "ready\n"
+        for name in ("git-v0/db", "wheels-v5/index/a"):
+            project.write(uv / name, CANARY)
+        assert worker.communicate("\n")[0].split() == ["wheels-v5", "wheels-v5/pypi", "wheels-v5/pypi/dep"]
+
+
+def test_a_cache_is_left_out_unless_the_project_uses_it_and_is_online_with_a_network(project):
+    project.write(project.home / ".cache/uv/archive-v0/id")
+    project.write(project.home / ".cargo" / CRATES / "dep")
+    plan = ok(project.run("--plan", "--net", "localhost:1", "--", "true")).stdout
+    assert CRATES in plan
+    assert ".cache/uv" not in plan
+    assert "OFFLINE" not in plan
+
+
+def test_a_cache_never_shows_a_resource_or_the_state_folder_or_follows_a_link(project):
+    uv, cargo = project.home / ".cache/uv", project.home / ".cargo"
+    project.write("uv.lock")
+    state = {"CHIO_HOME": f"{uv}/archive-v0/state"}
+    ok(project.sh("true", env=state))
+    project.write(uv / "archive-v0/state/keys/canary", CANARY)
+    project.write(cargo / CRATES / "declared/canary", CANARY)
+    link(cargo / "registry/cache/index.crates.io-1", project.write("../private/canary", CANARY).parent)
+    flags = ("--resource", f"/declared={cargo / CRATES}/declared")
+    result = project.sh(f"grep -R {CANARY} {project.home}; echo done", *flags, env=state)
+    assert ok(result).stdout == "done\n"
+
+
+def test_the_rest_of_a_cache_can_be_asked_for_and_a_kept_home_changes_nothing(project):
+    cargo = project.home / ".cargo"
+    for name in (f"{CRATES}/dep", "git/checkouts/dep", "config.toml"):
+        project.write(cargo / name, "shown\n")
+    flags = ("--home", "kept", "--runtime", cargo / "git", "-r", cargo / "config.toml")
+    commands = f"cd $CARGO_HOME; cat {CRATES}/dep git/checkouts/dep config.toml; touch lock"
+    assert lines_of(project, commands, *flags) == ["shown"] * 3
+
+
+def test_without_overlayfs_a_cache_starts_empty_and_a_credential_stops_the_run(project):
+    top = project.top
+    for name in (f"lower/{CRATES}/dep", "lower/tool/etc/npmrc", "second/a", "third/b", "once/c", "twice/d"):
+        project.write(top / name)
+    # Linux stacks file systems only two deep, so a third overlay fails.
+    setup = f"""
+        mount("overlay", "{top}/once", "overlay", options="lowerdir={top}/lower:{top}/second")
+        mount("overlay", "{top}/twice", "overlay", options="lowerdir={top}/once:{top}/third")
+    """
+    command = (CHIO_RUN, "--", "sh", "-c", f"cd $CARGO_HOME/{CRATES} && touch new && ls")
+    assert ok(on_altered_host(project, setup, *command, env={"CARGO_HOME": f"{top}/twice"})).stdout == "new\n"
+
+    refused = on_altered_host(project, setup, CHIO_RUN, "--runtime", top / "twice/tool", "--", "true")
+    assert refused.returncode == 125
+    assert f"credential file {top}/twice/tool/etc/npmrc" in refused.stderr
+
+
+def test_tox_builds_a_wheel_offline_unless_the_project_has_chosen(project):
+    (project.workspace / ".tox").mkdir()
+    project.write("pyproject.toml", "[tool.uv]\npackage = true\n[tool.tox]\nenv_list = ['py']")
+    assert lines_of(project, "echo $TOX_OVERRIDE") == ["tool.tox.env_run_base.package=wheel"]
+    project.write("tox.ini", "[testenv]\npackage = editable")
+    assert lines_of(project, "echo $TOX_OVERRIDE") == [""]
