@@ -9,10 +9,8 @@ import select
 import stat
 import termios
 import threading
-import tty
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from chio_sandbox.linux import files, pipes
 from chio_sandbox.supervisor.streams import StreamPlan
@@ -32,7 +30,11 @@ class Relay:
         self._plan = plan
         self._master = ends.get("terminal")
         self._screen = next((fd for fd in (1, 2, 0) if plan.kinds[fd] == "terminal"), 1)
-        self._saved_modes: list[Any] | None = None
+        self._terminal = None
+        if plan.is_interactive:
+            from chio_sandbox.supervisor.terminal import Terminal
+
+            self._terminal = Terminal()
         self._stop, self._stopper = os.pipe()
         self._threads: list[threading.Thread] = []
         self.claim_terminal()
@@ -49,22 +51,18 @@ class Relay:
             self._start(self._copy_input, ends["0"])
 
     def claim_terminal(self) -> None:
-        """Pass every key on as it is typed. The worker's own terminal does the echoing and signalling."""
         with suppress(termios.error):
-            if self._plan.is_interactive and self._saved_modes is None and _is_foreground():
-                self._saved_modes = termios.tcgetattr(0)
-                tty.setraw(0, termios.TCSADRAIN)
+            if self._terminal and self._terminal.saved_modes is None and _is_foreground():
                 # A job that began in the background may have copied the modes of the shell's line editor.
-                is_stale = self._saved_modes != self._plan.modes
+                modes = self._terminal.claim()
+                is_stale = modes != self._plan.modes
                 if is_stale and self._master is not None and termios.tcgetattr(self._master) == self._plan.modes:
-                    termios.tcsetattr(self._master, termios.TCSANOW, self._saved_modes)
+                    termios.tcsetattr(self._master, termios.TCSANOW, modes)
                 self.copy_size()
 
     def release_terminal(self) -> None:
-        with suppress(termios.error):
-            if self._saved_modes:
-                termios.tcsetattr(0, termios.TCSADRAIN, self._saved_modes)
-        self._saved_modes = None
+        if self._terminal:
+            self._terminal.release()
 
     def copy_size(self) -> None:
         with suppress(termios.error):
@@ -82,7 +80,8 @@ class Relay:
                         return
                     thread.join(_WAIT_SECONDS)
         finally:
-            self.release_terminal()
+            if self._terminal:
+                self._terminal.close(is_writable=_wait_for(1, select.POLLOUT, milliseconds=100))
 
     def _start(self, copy: Callable[..., None], *fds: int) -> None:
         self._threads.append(threading.Thread(target=copy, args=fds, daemon=True))
@@ -92,6 +91,8 @@ class Relay:
         """Closing `source` early gives the worker its SIGPIPE, as in `chio-run -- yes | head`."""
         try:
             while data := _read_when_ready(source):
+                if self._terminal and target == self._screen:
+                    self._terminal.note(data)
                 while data:
                     _wait_for(target, select.POLLOUT)
                     with suppress(BlockingIOError):
@@ -112,9 +113,10 @@ class Relay:
                     _wait_for(self._stop, select.POLLIN, milliseconds=100)
                     continue
                 data = os.read(0, _CHUNK)
-                if not data and (self._saved_modes or not os.isatty(0)):
+                saved_modes = self._terminal.saved_modes if self._terminal else None
+                if not data and (saved_modes or not os.isatty(0)):
                     return
-                if self._saved_modes and self._saved_modes[6][termios.VSUSP] in data:
+                if saved_modes and saved_modes[6][termios.VSUSP] in data:
                     self.saw_suspend_key = True
                 self._feed(master, data or b"\x04")
 

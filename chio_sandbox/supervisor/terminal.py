@@ -1,0 +1,125 @@
+"""The caller's terminal, and putting it back as it was however the run ends."""
+
+import os
+import re
+import sys
+import termios
+import tty
+from contextlib import suppress
+from typing import Any
+
+# What undoes each mode that a full-screen program sets, and would have unset had it not been killed.
+_SWITCHES = {
+    **{mode: f"[?{mode}l" for mode in (1, 47, 1047, 1049, 1000, 1002, 1003, 1004, 1006, 1015, 2004, 2026)},
+    **{mode: f"[?{mode}h" for mode in (7, 25)},  # wrapping and the cursor are on by default
+}
+_SWITCH = rb"\x1b\[(?:\?([0-9;]{1,40})([hl])|([<>])[0-9]{0,3}u)"
+_LONGEST_SWITCH = 48
+_KEYBOARD = -1  # the kitty protocol's stack of keyboard modes
+_DONE = "done"
+# A shell costs next to nothing to start. Python is started only if the last line that it reads isn't _DONE.
+_WAIT = f'while read -r line; do last=$line; done; [ "$last" = {_DONE} ] || exec "$0" -I -S -c "$1" "$last"'
+_RESTORE = """
+import ast, os, sys, termios
+raw, saved, undo = ast.literal_eval(sys.argv[1])
+if saved and termios.tcgetattr(1) == raw:  # if not, the user's shell has seen to it
+    termios.tcsetattr(1, termios.TCSANOW, saved)
+os.write(1, undo)
+"""
+
+
+class Terminal:
+    """Standard input and output, when both are the same terminal."""
+
+    def __init__(self) -> None:
+        self.saved_modes: list[Any] | None = None  # while it is raw
+        self._raw_modes: list[Any] | None = None
+        self._left_on: dict[int, str] = {}
+        self._tail = b""
+        self._guardian: tuple[int, int] | None = None
+
+    def claim(self) -> list[Any]:
+        """Pass every key on as it is typed. The worker's own terminal does the echoing and signalling."""
+        saved = termios.tcgetattr(0)
+        self._guardian = self._guardian or _start_guardian()
+        tty.setraw(0, termios.TCSADRAIN)
+        self.saved_modes, self._raw_modes = saved, termios.tcgetattr(0)
+        self._tell_guardian()
+        _end_our_lines_with("\r\n")
+        return saved
+
+    def release(self) -> None:
+        if self.saved_modes:
+            with suppress(termios.error):
+                termios.tcsetattr(0, termios.TCSADRAIN, self.saved_modes)
+            self.saved_modes = None
+            self._tell_guardian()
+            _end_our_lines_with("\n")
+
+    def note(self, output: bytes) -> None:
+        """Call with what the worker is about to show."""
+        if b"\x1b" not in output and not self._tail:
+            return
+        before, text, end = self._undo(), self._tail + output, 0
+        for match in re.finditer(_SWITCH, text):
+            end = match.end()
+            if match[3] == b">":
+                self._left_on[_KEYBOARD] = "[<99u"
+            elif match[3]:
+                self._left_on.pop(_KEYBOARD, None)
+            for mode in (int(number) for number in (match[1] or b"").split(b";") if number):
+                if (undo := _SWITCHES.get(mode)) and not undo.endswith(match[2].decode()):
+                    self._left_on[mode] = undo
+                else:
+                    self._left_on.pop(mode, None)
+        start = text.rfind(b"\x1b", max(end, len(text) - _LONGEST_SWITCH))
+        self._tail = text[start:] if start >= 0 else b""
+        if self._undo() != before:
+            self._tell_guardian()
+
+    def close(self, is_writable: bool) -> None:
+        if (undo := self._undo()) and is_writable:
+            with suppress(OSError):
+                os.write(1, undo)
+        self.release()
+        if guardian := self._guardian:
+            self._guardian = None
+            with suppress(OSError):
+                os.write(guardian[1], f"{_DONE}\n".encode())
+            os.close(guardian[1])
+            with suppress(ChildProcessError):
+                os.waitpid(guardian[0], 0)
+
+    def _undo(self) -> bytes:
+        """In reverse, since a program enters the alternate screen first. Colours go with whatever else was left."""
+        steps = list(self._left_on.values())[::-1]
+        return "".join(f"\x1b{step}" for step in (*steps, "[m")).encode() if steps else b""
+
+    def _tell_guardian(self) -> None:
+        if guardian := self._guardian:
+            with suppress(OSError):
+                os.write(guardian[1], f"{(self._raw_modes, self.saved_modes, self._undo())!r}\n".encode())
+
+
+def _start_guardian() -> tuple[int, int] | None:
+    """A process that outlives a SIGKILL on ours: its pid, and the pipe whose end it waits for.
+
+    In a session of its own, no signal for the job reaches it, and it may set modes from the background.
+    """
+    reader, writer = os.pipe()
+    try:
+        command = ["sh", "-c", _WAIT, os.path.realpath(sys.executable), _RESTORE]
+        streams = [(os.POSIX_SPAWN_DUP2, reader, 0), (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)]
+        return os.posix_spawn("/bin/sh", command, {}, file_actions=streams, setsid=True), writer
+    except OSError:
+        os.close(writer)
+        return None
+    finally:
+        os.close(reader)
+
+
+def _end_our_lines_with(ending: str) -> None:
+    """A raw terminal doesn't go back to the margin unless it is told to."""
+    with suppress(OSError, AttributeError, ValueError):
+        if os.path.sameopenfile(1, 2):
+            sys.stderr.reconfigure(newline=ending)  # type: ignore[union-attr]
