@@ -12,7 +12,7 @@ from chio_sandbox.linux import cgroup, landlock
 from chio_sandbox.sdk.verification import verify_file
 from chio_sandbox.store.state import StateFolder
 from chio_sandbox.store.store import Store
-from chio_sandbox.supervisor import diagnosis
+from chio_sandbox.supervisor import diagnosis, environment
 
 _TRIAL_SECONDS = 60
 
@@ -24,19 +24,30 @@ class Check(NamedTuple):
 
 
 def checks() -> Iterator[Check]:
+    """Each missing piece has a check of its own, so that one visit gives every cure."""
     steps: dict[str, Callable[[], str]] = {
-        "linux": _features,
+        "linux": _linux,
+        "seccomp": _libseccomp,
+        "fuse": _fuse,
         "sandbox": _trial_run,
         "memory": lambda: "--memory uses a " + ("cgroup" if cgroup.is_delegated() else "polling watchdog"),
         "state": _state,
+        "forks": _trial_fork,
     }
+    failures: dict[str, str] = {}
     for name, step in steps.items():
         try:
+            if name == "forks" and (needed := [each for each in ("sandbox", "state") if each in failures]):
+                raise SandboxError(f"not tried; cure '{needed[0]}' first")
             yield Check(name, True, step())
+            continue
         except ChioError as error:
-            yield Check(name, False, str(error))
+            detail = str(error)
         except OSError as error:
-            yield Check(name, False, f"{error}; check TMPDIR, its permissions and the free disk space")
+            detail = f"{error}; check TMPDIR, its permissions and the free disk space"
+        same = next((earlier for earlier, said in failures.items() if said == detail), None)
+        failures[name] = detail
+        yield Check(name, False, f"can't be built; cure '{same}' first" if same else detail)
 
 
 def command_for(module: str) -> list[str]:
@@ -44,9 +55,22 @@ def command_for(module: str) -> list[str]:
     return [sys.executable, "-P", "-c", f"from chio_sandbox.cli.{module} import main; main()"]
 
 
-def _features() -> str:
-    diagnosis.require_features()
-    return f"Linux {os.uname().release}, Landlock version {landlock.version()}, libseccomp"
+def _linux() -> str:
+    diagnosis.require_linux()
+    return f"Linux {os.uname().release}, Landlock version {landlock.version()}"
+
+
+def _libseccomp() -> str:
+    diagnosis.require_libseccomp()
+    return "libseccomp is installed"
+
+
+def _fuse() -> str:
+    try:
+        os.close(os.open("/dev/fuse", os.O_RDWR))
+    except OSError as error:
+        raise diagnosis.explain(diagnosis.OPEN_FUSE, error.errno or 0, error.strerror or "") from None
+    return "/dev/fuse can be opened"
 
 
 def _state() -> str:
@@ -61,30 +85,51 @@ def _trial_run() -> str:
             os.mkdir(f"{top}/{folder}")
         with open(f"{top}/private/canary", "w") as canary:
             canary.write("canary")
-        flags = [
-            "-q",
-            "--resource",
-            "/private=../private",
-            "--receipts",
-            "../log",
-            "--timeout",
-            str(_TRIAL_SECONDS),
-        ]
         script = "echo written > proof && ! cat /private/canary 2> /dev/null"
-        trial = subprocess.run(
-            [*command_for("run"), "--workspace", ".", *flags, "--", "/bin/sh", "-c", script],
-            cwd=f"{top}/workspace",
-            env={**os.environ, "CHIO_HOME": f"{top}/state", "XDG_CONFIG_HOME": top},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-        )
-        if trial.returncode or not os.path.exists(f"{top}/workspace/proof"):
-            said = trial.stderr.strip().removeprefix("chio-run: ")
-            raise SandboxError(said or f"a trial run ended with status {trial.returncode}; please report this")
+        _confine(top, f"{top}/state", script, "--resource", "/private=../private", "--receipts", "../log")
+        if not os.path.exists(f"{top}/workspace/proof"):
+            raise SandboxError("what a trial run wrote is missing; please report this")
         with Store(StateFolder(f"{top}/state")) as store:
             verdict = verify_file(f"{top}/log", store.kernel_signer().public_key)
         if verdict.problem:
             raise SandboxError(f"a trial run's log does not verify ({verdict.problem}); please report this")
     return "a confined command wrote to its workspace, was refused a file outside its grant, and left a whole log"
+
+
+def _trial_fork() -> str:
+    """Its state lies inside the real state folder: the file system there is what decides, and no history is left."""
+    folder = StateFolder.from_environment(os.environ).path
+    with (
+        tempfile.TemporaryDirectory(prefix="chio-doctor-") as top,
+        tempfile.TemporaryDirectory(prefix="doctor-", dir=folder) as state,
+    ):
+        os.makedirs(f"{top}/workspace/old")
+        try:
+            _confine(top, state, "echo written > proof && rmdir old", "--fork")
+        except SandboxError as error:
+            raise SandboxError(str(error).replace(state, folder)) from None
+        untouched = os.listdir(f"{top}/workspace")
+        _call(top, state, "ctl", "apply", "last")
+        if (untouched, os.listdir(f"{top}/workspace")) != (["old"], ["proof"]):
+            raise SandboxError("a trial fork's changes came too early, or not at all; please report this")
+    return "a fork kept in the state folder left its project untouched until it was applied"
+
+
+def _confine(top: str, state: str, script: str, *flags: str) -> None:
+    limit = ("--timeout", str(_TRIAL_SECONDS))
+    _call(top, state, "run", "-q", "--workspace", ".", *limit, *flags, "--", "/bin/sh", "-c", script)
+
+
+def _call(top: str, state: str, module: str, *arguments: str) -> None:
+    trial = subprocess.run(
+        [*command_for(module), *arguments],
+        cwd=f"{top}/workspace",
+        env={**environment.for_a_supervisor(os.environ), "CHIO_HOME": state, "XDG_CONFIG_HOME": top},
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if trial.returncode:
+        said = trial.stderr.strip().removeprefix("chio-run: ").removeprefix("chioctl: ")
+        raise SandboxError(said or f"a trial ended with status {trial.returncode}; please report this")

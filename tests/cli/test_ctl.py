@@ -19,7 +19,7 @@ def test_key_is_the_one_that_signs_receipts(project):
 def test_doctor_passes_here_and_leaves_no_run_in_the_history(each_user):
     checks = list(map(json.loads, ok(each_user.ctl("doctor", "--json")).stdout.splitlines()))
     assert {check["name"]: check["ok"] for check in checks} == dict.fromkeys(
-        ("linux", "sandbox", "memory", "state"), True
+        ("linux", "seccomp", "fuse", "sandbox", "memory", "state", "forks"), True
     )
     assert list((each_user.state / "runs").iterdir()) == []
 

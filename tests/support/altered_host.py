@@ -11,6 +11,7 @@ from pathlib import Path
 
 libc = ctypes.CDLL(None, use_errno=True)
 NEW_MOUNT, NEW_USER, BIND, RECURSIVE, PRIVATE, DETACH = 0x20000, 0x10000000, 0x1000, 0x4000, 0x40000, 2
+ALLOW, ERRNO = 0x7FFF0000, 0x50000
 REMOUNT, INERT = 0x20, 0b1110  # nosuid, nodev and noexec
 
 
@@ -59,6 +60,22 @@ def add_to_root(name, stage):
     call(libc.pivot_root(b".", b"."))
     call(libc.umount2(b".", DETACH))
     os.chdir(cwd)
+
+
+def fail_call(name, code):
+    """As Docker's filter does, or a Linux that lacks the system call."""
+    seccomp = ctypes.CDLL("libseccomp.so.2")
+    seccomp.seccomp_init.restype = ctypes.c_void_p
+    rules = ctypes.c_void_p(seccomp.seccomp_init(ALLOW))
+    assert not seccomp.seccomp_rule_add(rules, ERRNO | code, seccomp.seccomp_syscall_resolve_name(name.encode()), 0)
+    assert not seccomp.seccomp_load(rules)
+
+
+def be_a_container(stage, is_one):
+    """Whether there is the file by which Docker marks one. The working folder must lie outside `stage`."""
+    add_to_root(".dockerenv", stage)
+    if not is_one:
+        os.rmdir("/.dockerenv")
 
 
 def enter_user_namespace(inner_id=None):
