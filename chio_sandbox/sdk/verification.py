@@ -1,7 +1,7 @@
 """Verifying logs: a file from anywhere, or the runs in the state folder."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import BinaryIO, Literal, NamedTuple
 
 from chio_sandbox.kernel.audit import Audit
@@ -43,7 +43,10 @@ def verify_file(path: str, key: str | None) -> Verdict:
     return Verdict(path, result.run, status, result.receipts, result.problem)
 
 
-def verify_stored(run: str | None, key: str | None) -> Iterator[Verdict]:
+def verify_stored(
+    run: str | None, key: str | None, watched: Callable[[BinaryIO], BinaryIO] = lambda file: file
+) -> Iterator[Verdict]:
+    """`watched` may wrap each log, to follow the progress."""
     with open_history() as store:
         runs = stored_runs(store)
         if not runs:
@@ -54,7 +57,7 @@ def verify_stored(run: str | None, key: str | None) -> Iterator[Verdict]:
             path = store.folder.log(record.id)
             try:
                 with open(path, "rb") as file:
-                    yield _judge(path, file, record, key)
+                    yield _judge(path, watched(file), record, key)
             except FileNotFoundError:
                 status: Status = "tampered" if record.head else "unfinished"
                 yield Verdict(path, record.id, status, 0, "the log is missing")

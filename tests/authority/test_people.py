@@ -128,7 +128,7 @@ def test_consent_is_the_persons_alone_and_withdrawing_it_reaches_open_files(comp
     alice = Person(project.top / "alice.key")
     private_to(alice.public_key, project)
     boss, stranger = computer.agent("boss", role="superuser"), Person(project.top / "stranger.key")
-    photo = "os.open('home/photos/a', os.O_RDWR | os.O_APPEND)"
+    photo = "os.open('home/photos/a', os.O_RDWR)"
     with computer.start(OBEDIENT, agent=boss, **TALKING) as worker:
         for attempt in (photo, "os.listdir('home/photos')", "os.rename('home', 'x')", "os.link('home/photos/a', 'x')"):
             assert tell(worker, attempt) == "Permission denied"

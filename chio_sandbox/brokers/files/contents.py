@@ -210,13 +210,17 @@ class Contents:
         tree.note_fresh(node, status)  # an open drops or replaces the cached pages
         if access != os.O_RDONLY:
             tree.provenance.writers[handle.inode] += 1
-        elif not others and not flags & os.O_TRUNC and self._send_ahead(handle, status):
+        if self._is_uncached(handle, flags, others):
+            return fuse.open_reply(handle.id, fuse.OPEN_DIRECT_IO)
+        if access == os.O_RDONLY and not others and not flags & os.O_TRUNC and self._send_ahead(handle, status):
             return fuse.open_reply(handle.id, fuse.OPEN_KEEP_CACHE)
-        return fuse.open_reply(handle.id, fuse.OPEN_DIRECT_IO if self._is_uncached(handle, flags, others) else 0)
+        return fuse.open_reply(handle.id)
 
     def _is_uncached(self, handle: Handle, flags: int, others: list[Handle] | None) -> bool:
         # Only the host knows where the file ends, and only an uncached write reaches a guard whole.
         if handle.judged or (handle.writes and flags & os.O_APPEND):
+            return True
+        if self._tree.kernel.is_private(handle.node.path):  # each read must stop when consent is withdrawn
             return True
         if others:  # a file granted alone has one page cache, however often the host replaces it
             return any(other.inode != handle.inode for other in others)
