@@ -19,11 +19,16 @@ _SETTINGS = r"""
     | uv\.lock | ty\.toml | pyrightconfig\.json | \.isort\.cfg | \.pnp\.c?js | (deno|biome|lerna)\.jsonc? | bunfig\.toml
     | CLAUDE(\.local)?\.md | (AGENTS|GEMINI)\.md | \.claude | \.codex | \.mcp\.json | \.dockerenv
 """
+# man looks for its cache of formatted pages, and npm for PREFIX/etc/npmrc. Both do as well without.
+_OF_THE_SYSTEM = ("/var/cache", "/var/cache/man")
 
 
 def is_routine(touch: Touch, workspace_parents: Collection[str]) -> bool:
+    """`workspace_parents` also holds the way to the repository's other work trees, which git looks for."""
     folder, name = paths.split(touch.path)
     if touch.action is Action.SEE:
+        if touch.path in workspace_parents or touch.path in _OF_THE_SYSTEM or touch.path.endswith("/etc/npmrc"):
+            return True
         return folder in workspace_parents and re.fullmatch(_SETTINGS, name, re.VERBOSE) is not None
     # Python tries to cache bytecode beside every module, and does as well without.
     in_cache = name == "__pycache__" or (folder.endswith("/__pycache__") and ".pyc" in name)

@@ -15,8 +15,9 @@ from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.kernel.guards.rules import is_pattern
 from chio_sandbox.kernel.rights import Rights
-from chio_sandbox.sdk import bundled, config_file, connections, merged_grant, restrictions, workspace
+from chio_sandbox.sdk import bundled, config_file, connections, merged_grant, restrictions, worker_git, workspace
 from chio_sandbox.sdk.allowances import is_brokered
+from chio_sandbox.sdk.outside_git import OutsideGit
 from chio_sandbox.sdk.resources import Resources, is_on_host
 from chio_sandbox.sdk.settings import BOUNDS, Settings, blaming, from_flags
 from chio_sandbox.store.state import StateFolder, home_folder, xdg_folder
@@ -40,7 +41,7 @@ def resolve(
     cwd, home = flags.get("cwd") or workspace.current_folder(), home_folder(environ)
     typed = from_flags(flags, cwd, home)
     past = workspace.read_past(state)
-    root, root_as_typed = workspace.choose(flags.get("workspace"), typed, environ, past.writable)
+    root, root_as_typed = workspace.choose(flags.get("workspace"), typed, environ, past.writable, state)
     resources = Resources(root, home, state, past)
     presented = None
     if flags.get("grant") is not None:
@@ -69,11 +70,13 @@ def resolve(
     untrusted = local if local and not local.is_trusted else None
 
     resources.add_trusted(trusted)
+    git = OutsideGit(resources, home, state, is_named=flags.get("workspace") is not None)
     runtime = tuple(resources.checked_runtime(path) for source in trusted for path in source.runtime)
     ignored = [f"the resource {name}" for name in resources.add_untrusted(untrusted, runtime)] if untrusted else []
     typed.limits_workspace |= bool(flags.get("exactly"))
     granting = [typed] if flags.get("exactly") else sources
-    grant: Rights = presented.rights if presented else merged_grant.merge(granting, resources, ignored)
+    in_fork = bool(flags.get("fork") or flags.get("in_fork") or (presented and presented.defaults.get("fork")))
+    grant = presented.rights if presented else git.added_to(merged_grant.merge(granting, resources, ignored), in_fork)
     writable = [prefix for prefix, operations in grant.items() if "write" in operations]
     resources.refuse_links_in(writable)
     values = _merge_values(sources, ignored)
@@ -86,7 +89,7 @@ def resolve(
         cwd=cwd if paths.is_under(cwd, root) else root,
         resources=tuple(resources.view.resources),
         grant=grant,
-        host_paths=(root_as_typed, *(path.path for source in trusted for path, _ in source.host_paths)),
+        host_paths=(root_as_typed, *(path.path for source in trusted for path, _ in source.host_paths), *git.spellings),
         runtime=runtime,
         tainted=past.writable,
         rules=tuple(resources.named_rule(rule) for source in sources for rule in source.rules),
@@ -104,7 +107,8 @@ def resolve(
     notices = [notice for source in (local, chosen) if source for notice in _idle_rules(source, resources)]
     notices += _idle_allowances(typed, grant, resources)
     if purpose == "run":
-        spec = connections.connected(spec, trusted, environ, notices)
+        notices += git.notices(grant, in_fork)
+        spec = worker_git.furnished(connections.connected(spec, trusted, environ, notices), environ, home, notices)
     elif purpose == "judge":
         spec = connections.as_defined(spec, trusted, environ)
     if untrusted and (ignored := ignored + _widening_parts(untrusted)):

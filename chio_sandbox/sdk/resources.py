@@ -9,6 +9,8 @@ from msgspec.structs import replace
 from chio_sandbox.brokers.files.view import Resource, View
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
+from chio_sandbox.kernel.guards.rules import is_pattern
+from chio_sandbox.kernel.guards.work_trees import OUTSIDE_GIT, OUTSIDE_TOP
 from chio_sandbox.sdk import workspace
 from chio_sandbox.sdk.settings import HostPath, Settings
 from chio_sandbox.store.database import Past
@@ -60,6 +62,12 @@ class Resources:
                 self.untrusted.append(name)
         return ignored
 
+    def add_git_folder(self, real: str) -> None:
+        self._add(OUTSIDE_GIT, real)
+
+    def is_suspect(self, link: str) -> bool:
+        return paths.is_under_any(link, self._tainted)
+
     def name_of(self, path: HostPath) -> str:
         name = self.view.name_of(trace(path.path).real)
         assert name, "add_trusted has made a resource of it"
@@ -99,6 +107,8 @@ class Resources:
             if path not in rule.paths or (not paths.is_under(path, paths.WORKSPACE) and is_on_host(path)):
                 names.append(self.view.name_of(path) or self.view.outside_name(path))
                 names += [resource.name for resource in self.view.resources if paths.is_under(resource.host, path)]
+        if self.view.holder_of(OUTSIDE_GIT):  # it stands in for the workspace's own .git
+            names += [paths.rebase(name, paths.WORKSPACE, OUTSIDE_TOP) for name in names if _may_cover_git(name)]
         return replace(rule, paths=tuple(dict.fromkeys(names)))
 
     def _as_meant_further_up(self, rule: Rule) -> list[str]:
@@ -108,12 +118,13 @@ class Resources:
         earlier = [folder for folder in paths.ancestors(self._root) if folder in self._earlier_workspaces]
         inside = [path for path in rule.paths if paths.is_under(path, paths.WORKSPACE)]
         on_host = [paths.rebase(path, paths.WORKSPACE, folder) for folder in earlier for path in inside]
-        return [path for path in on_host if paths.overlap(path, self._root)]
+        held = [each.host for each in self.view.resources if each.name in (paths.WORKSPACE, OUTSIDE_GIT)]
+        return [path for path in on_host if any(paths.overlap(path, host) for host in held)]
 
     def followed(self, asked: HostPath) -> str:
         """Where a path leads, provided that no link in the workspace, or where earlier workers wrote, has a say."""
         self._followed.append(asked)
-        return workspace.unredirected(asked, lambda link: paths.is_under_any(link, self._tainted))
+        return workspace.unredirected(asked, self.is_suspect)
 
     def refuse_links_in(self, writable: list[str]) -> None:
         """As `followed`, for the other places that the grant turns out to let a worker write."""
@@ -135,6 +146,11 @@ class Resources:
         if problem := obstacle(real):
             raise InputError(f"{asked.origin}: {problem}")
         return real
+
+
+def _may_cover_git(path: str) -> bool:
+    first = path[len(paths.WORKSPACE) + 1 :].partition("/")[0]
+    return paths.is_under(path, paths.WORKSPACE) and (first in ("", ".git") or is_pattern(first))
 
 
 def obstacle(real: str) -> str | None:

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from hashlib import sha256
 
+from chio_sandbox.brokers.files import repository
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.sdk import config_file
@@ -11,6 +12,7 @@ from chio_sandbox.sdk.settings import HostPath, Settings
 from chio_sandbox.store.database import Past
 from chio_sandbox.store.state import StateFolder, home_folder
 from chio_sandbox.store.store import Store
+from chio_sandbox.store.worker_made import WorkerMade
 from chio_sandbox.supervisor.links import trace
 from chio_sandbox.supervisor.plan import SPECIAL_FOLDERS
 
@@ -41,7 +43,9 @@ def unredirected(asked: HostPath, is_suspect: Callable[[str], bool]) -> str:
     return route.real
 
 
-def choose(asked: str | None, typed: Settings, environ: Mapping[str, str], tainted: frozenset[str]) -> tuple[str, str]:
+def choose(
+    asked: str | None, typed: Settings, environ: Mapping[str, str], tainted: frozenset[str], state: StateFolder
+) -> tuple[str, str]:
     """The workspace's real path, and the spelling that the user knows it by. `asked` is --workspace."""
     cwd = typed.base
     logical = environ.get("PWD", "")
@@ -54,7 +58,7 @@ def choose(asked: str | None, typed: Settings, environ: Mapping[str, str], taint
                 "run 'cd -P .' first if you mean to be there"
             )
     if asked is None:
-        return find(cwd, typed.home), logical
+        return find(cwd, typed.home, state), logical
     path = typed.host_path(asked, "--workspace").path
     root = unredirected(HostPath(path, f"--workspace {asked}"), lambda link: paths.is_under_any(link, tainted))
     if not os.path.isdir(root):
@@ -64,8 +68,11 @@ def choose(asked: str | None, typed: Settings, environ: Mapping[str, str], taint
     return root, path
 
 
-def find(cwd: str, home: str) -> str:
-    """The nearest folder with a chio.toml, else the top of the git work tree, else `cwd`."""
+def find(cwd: str, home: str, state: StateFolder | None = None) -> str:
+    """The nearest folder with a chio.toml, else the top of the git work tree, else `cwd`.
+
+    A worker's copy of a chio.toml doesn't count: it would take the place of the original, and of its rules.
+    """
     candidates = []
     for folder in (cwd, *paths.ancestors(cwd)):
         # In a folder that all can write, such as /tmp, anyone could have left the marker.
@@ -74,11 +81,16 @@ def find(cwd: str, home: str) -> str:
         candidates.append(folder)
     for marker in (FILE_NAME, ".git"):
         for folder in candidates:
-            if os.path.lexists(f"{folder}/{marker}"):
+            if os.path.lexists(path := f"{folder}/{marker}") and not (marker == FILE_NAME and _is_copy(path, state)):
                 return folder
     if not candidates:
         raise InputError(f"{_too_wide(cwd)}; change to a project's folder, or pass --workspace")
     return cwd
+
+
+def _is_copy(path: str, state: StateFolder | None) -> bool:
+    made = WorkerMade((state or StateFolder.from_environment(os.environ)).path)
+    return not made.is_empty() and made.has(path, repository.start_of(path, 4 << 20))
 
 
 def is_too_wide(folder: str, home: str) -> bool:

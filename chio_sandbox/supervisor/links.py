@@ -36,3 +36,10 @@ def trace(path: str) -> Trace:
             else:
                 real = candidate
     return Trace(real, hops)
+
+
+def entries(folder: str) -> list[str]:
+    try:
+        return [f"{folder}/{name}" for name in os.listdir(folder)]
+    except OSError:
+        return []

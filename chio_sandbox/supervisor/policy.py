@@ -4,15 +4,18 @@ import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 
 import chio_sandbox
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Guard
-from chio_sandbox.kernel.guards import gitconfig, host_executed, integrity, secrets
+from chio_sandbox.kernel.guards import host_executed, integrity, secrets
+from chio_sandbox.kernel.guards.copies import PointerNotes
 from chio_sandbox.kernel.guards.rules import ImportPathRule, KeptName, PathRule, RelativeNameRule, is_pattern
+from chio_sandbox.kernel.guards.work_trees import OUTSIDE_GIT
 from chio_sandbox.store.state import usual_folder
-from chio_sandbox.supervisor.links import trace
+from chio_sandbox.store.worker_made import WorkerMade
+from chio_sandbox.supervisor import git_limits, named_by_git
+from chio_sandbox.supervisor.links import entries, trace
 from chio_sandbox.supervisor.plan import Plan
 from chio_sandbox.supervisor.spec import Rule
 
@@ -32,18 +35,20 @@ _IMPORTED_BY_US = (
 )
 _IMPORTED_BY_PYTHON = ("sitecustomize", "usercustomize", "apport_python_hook", "org", "org.python", "org.python.core")
 _KEPT_ON_PATH = ("chio-run", "chioctl", "git")
-_GIT_COMMAND = re.compile(
-    r"""core\.(fsmonitor|sshcommand|pager|editor|askpass) | filter\..+\.(clean|smudge|process) | merge\..+\.driver
-      | diff\.(external|.+\.(command|textconv)) | credential\.(.+\.)?helper | gpg\.(.+\.)?program""",
-    re.VERBOSE,
-)
-_GIT_HOOKS = """
-    applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-commit prepare-commit-msg commit-msg
-    post-commit pre-rebase post-checkout post-merge pre-push pre-receive update proc-receive post-receive post-update
-    reference-transaction push-to-checkout pre-auto-gc post-rewrite sendemail-validate post-index-change
-    p4-changelist p4-prepare-changelist p4-post-changelist p4-pre-submit
-""".split()  # noqa: SIM905
-_MAX_GIT_CONFIGS = 64
+
+
+class _MadeHere:
+    """`WorkerMade`, by the names that this run's grant uses."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._view = plan.view
+        self._made = WorkerMade(plan.hidden[0])  # the state folder
+
+    def note(self, path: str, content: bytes = b"") -> None:
+        self._made.note(self._view.host_path_of(path), content)
+
+    def has(self, path: str, content: bytes = b"") -> bool:
+        return self._made.has(self._view.host_path_of(path), content)
 
 
 def build_guards(plan: Plan) -> list[Guard]:
@@ -56,6 +61,7 @@ def build_guards(plan: Plan) -> list[Guard]:
         guards.append(PathRule(integrity.NAME, "no worker may see it", ("see", "read", "write"), literals=hidden))
     if obeyed := _names(plan, (*spec.settings_files, *states)):
         guards.append(PathRule(integrity.NAME, "later runs take their settings from it", ("write",), literals=obeyed))
+    guards += git_limits.guards(plan)
     guards += [_rule_guard(plan, rule) for rule in spec.rules]
     # Links are followed only from the folders where the user's own tools start, so start-up needs no tree walk.
     tops = [folder for folder in (spec.cwd, *paths.ancestors(spec.cwd)) if paths.is_under(folder, spec.workspace)]
@@ -63,18 +69,20 @@ def build_guards(plan: Plan) -> list[Guard]:
         guards.append(secrets.SecretsGuard(set(_names(plan, _secrets_behind_links(tops)))))
     if host_executed.NAME in spec.guards:
         guards += _host_executed_guards(plan, tops)
-    return guards
+    return [*guards, PointerNotes(_MadeHere(plan))]
 
 
 def workspace_parents(plan: Plan) -> set[str]:
+    """The folders in which, and for which, tools look as a matter of routine."""
     view = plan.view
-    return {view.name_of(folder) or view.outside_name(folder) for folder in paths.ancestors(plan.spec.workspace)}
+    folders = {*paths.ancestors(plan.spec.workspace), *git_limits.looked_for(plan)}
+    return {view.name_of(folder) or view.outside_name(folder) for folder in folders}
 
 
 def _secrets_behind_links(tops: list[str]) -> Iterator[str]:
-    for entry in (entry for top in tops for entry in _entries(top)):
+    for entry in (entry for top in tops for entry in entries(top)):
         # A hidden folder such as .aws is part of a secret's name, so either of the two may be the link.
-        inside = _entries(entry) if os.path.basename(entry).startswith(".") else []
+        inside = entries(entry) if os.path.basename(entry).startswith(".") else []
         for path in filter(secrets.has_secret_name, (entry, *inside)):
             if os.path.realpath(path) != path:
                 yield path
@@ -82,25 +90,25 @@ def _secrets_behind_links(tops: list[str]) -> Iterator[str]:
 
 def _host_executed_guards(plan: Plan, tops: list[str]) -> Iterator[Guard]:
     name, workspace = host_executed.NAME, plan.spec.workspace
-    yield host_executed.HostExecutedGuard(workspace)
+    outside_git = next((each.host for each in plan.view.resources if each.name == OUTSIDE_GIT), None)
+    yield host_executed.HostExecutedGuard(workspace, outside_git, _MadeHere(plan))
     guarded = [f"{top}/{entry}" for top in tops for entry in host_executed.GUARDED]
-    guarded += _entries(f"{workspace}/.git/hooks") + [f"{workspace}/.git/{entry}" for entry in ("hooks", "config")]
+    guarded += entries(f"{workspace}/.git/hooks") + [f"{workspace}/.git/{entry}" for entry in ("hooks", "config")]
     linked = [path for path in guarded if os.path.realpath(path) != path]
     from_home = [f"{plan.host_home}/{entry}" for entry in _RUN_FROM_HOME]
     from_home = [path for path in from_home if path not in paths.ancestors(workspace)]
     on_path = [os.path.abspath(f"{folder or '.'}/{tool}") for folder in os.get_exec_path() for tool in _KEPT_ON_PATH]
-    relative: list[str] = []
-    if run_by_host := _names(plan, (*linked, *from_home, *on_path, *_named_by_git(plan, relative))):
+    by_git = named_by_git.find(workspace, plan.host_home, os.environ)
+    if run_by_host := _names(plan, (*linked, *from_home, *on_path, *by_git.host_paths)):
         yield PathRule(name, host_executed.REASON, ("write",), literals=run_by_host)
-    if relative:  # git starts them from the top of whichever work tree it is in, and a worker can add one
-        endings = {re.sub(r"\A(\.\./)+", "", os.path.normpath(path)) for path in relative}
-        yield RelativeNameRule(name, host_executed.REASON, endings)
+    if by_git.relative:
+        yield RelativeNameRule(name, host_executed.REASON, by_git.relative, _MadeHere(plan))
     if os.path.lexists(f"{workspace}/.git"):
         reason = "without it, a later run would take a folder further up for its workspace"
         yield KeptName(name, reason, f"{paths.WORKSPACE}/.git")
     if own := _names(plan, _own_installation()):
         yield PathRule(name, "chio-run itself is installed there", ("write",), literals=own)
-    if searched := _names(plan, map(os.path.abspath, sys.path)):
+    if searched := _import_folders(plan):
         loaded = set(sys.modules) - {"__main__"}  # includes whatever the installation's .pth files import
         modules = {*sys.stdlib_module_names, *loaded, *_IMPORTED_BY_US, *_IMPORTED_BY_PYTHON}
         yield ImportPathRule(name, "the next chio-run would import it", searched, modules)
@@ -129,60 +137,21 @@ def _names(plan: Plan, host_paths: Iterable[str]) -> list[str]:
     return sorted(name for step in steps if (name := plan.view.name_of(step)))
 
 
+def _import_folders(plan: Plan) -> set[tuple[str, str]]:
+    """A resource that lies beneath a folder on the import path is a package there, and is not searched itself."""
+    routes = [trace(os.path.abspath(folder)) for folder in sys.path]
+    packages = {
+        (each.name, each.host[len(route.real) :].strip("/").replace("/", ".") + ".")
+        for route in routes
+        for each in plan.view.resources
+        if each.host != route.real and paths.is_under(each.host, route.real)
+    }
+    steps = (step for route in routes for step in (*route.hops, route.real))
+    return packages | {(name, "") for step in steps if (name := plan.view.name_of(step))}
+
+
 def _own_installation() -> Iterator[str]:
     yield from (*chio_sandbox.__path__, sys.executable, os.path.abspath(sys.argv[0]))
     for prefix in {sys.prefix, sys.base_prefix}:
         yield from (f"{prefix}/{part}" for part in ("bin", "lib", "lib64", "pyvenv.cfg"))
     yield from (folder for folder in sys.path if folder.endswith("-packages"))
-
-
-def _named_by_git(plan: Plan, relative: list[str]) -> Iterator[str]:
-    """Hook folders, included files and programs that the user's git settings already name.
-
-    Programs that are named by a relative path are also added to `relative`.
-    """
-    home, workspace = plan.host_home, plan.spec.workspace
-    above = (workspace, *paths.ancestors(workspace))
-    top = next((folder for folder in above if os.path.lexists(f"{folder}/.git")), workspace)
-    pointer = os.fsdecode(_start_of(f"{top}/.git")).removeprefix("gitdir:").strip()
-    own = os.path.join(top, pointer or ".git")
-    common = os.path.join(own, os.fsdecode(_start_of(f"{own}/commondir")).strip())
-    user = os.environ.get("XDG_CONFIG_HOME") or f"{home}/.config"
-    configs = [f"{common}/config", f"{own}/config.worktree", f"{home}/.gitconfig", f"{user}/git/config"]
-    configs.append("/etc/gitconfig")
-
-    def locate(folder: str, path: str) -> str:
-        return os.path.join(folder, home + path[1:] if path.startswith("~/") else path)
-
-    for config in configs:
-        for key, value in gitconfig.parse(_start_of(config), skip_odd_lines=True) or ():
-            if value and key == "core.hookspath":
-                hooks = locate(top, value)
-                yield from (hooks, *filter(os.path.islink, _entries(hooks)))
-                relative += [] if value.startswith(("/", "~")) else [f"{value}/{hook}" for hook in _GIT_HOOKS]
-            elif _GIT_COMMAND.fullmatch(key):
-                for word in re.findall(r"""[^\s"'!;|&]+""", value):
-                    if word.startswith(("./", "~/")) or os.path.isfile(locate(top, word)):
-                        yield locate(top, word)
-                        relative += [] if word.startswith(("/", "~")) else [word]
-            elif value and key.startswith(("include.", "includeif.")) and key.endswith(".path"):
-                included = locate(os.path.dirname(config), value)
-                yield included
-                if len(configs) < _MAX_GIT_CONFIGS:
-                    configs.append(included)
-
-
-def _start_of(path: str) -> bytes:
-    """Empty unless it is a readable regular file."""
-    with suppress(OSError):
-        if os.path.isfile(path):
-            with open(path, "rb") as file:
-                return file.read(1 << 20)
-    return b""
-
-
-def _entries(folder: str) -> list[str]:
-    try:
-        return [f"{folder}/{name}" for name in os.listdir(folder)]
-    except OSError:
-        return []

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Action, Files, Kind, Touch, has_second_name
 from chio_sandbox.kernel.guards import gitconfig
+from chio_sandbox.kernel.guards.submodule_trees import SubmoduleTrees
 
 # A lock file counts too: the host's git would rename one that a worker had swapped for its own into place.
 _CONFIGS = ("config", "config.worktree", "config.lock", "config.worktree.lock")
@@ -22,13 +23,18 @@ _POINTER = re.compile(r"gitdir: ((?:\.\./)*|/(?:[^/\n]+/)*?)\.git/(?:modules|wor
 _MAX_POINTER_LENGTH = 4096  # git can follow no longer one, and the pattern takes quadratic time
 _HOOK = "the host's git would run it as a hook"
 _MISDIRECTS = "it would point the host's git at a folder that is not guarded"
+_LINKED_TREE = "the host's git would write a submodule's files through a link"
 
 _KindOf = Callable[[str], Kind | None]
 
 
 class GitFolders:
-    def __init__(self, workspace_on_host: str) -> None:
+    """`git_on_host` is the workspace's git folder, if that lies outside it and the run has it."""
+
+    def __init__(self, workspace_on_host: str, git_on_host: str | None) -> None:
         self._workspace_on_host = workspace_on_host
+        self._git_on_host = git_on_host
+        self._submodules = SubmoduleTrees(workspace_on_host, git_on_host)
 
     def is_judged(self, path: str, kind_of: _KindOf) -> bool:
         folder, name = paths.split(path)
@@ -71,6 +77,8 @@ class GitFolders:
             is_inside = any(_is_git_folder(above, kind_after) for above in paths.ancestors(path))
             if is_inside and _content_after(touch, files) != _LINK_PROBE:
                 return "the host's git would write through a link in its folder"
+            if self._submodules.is_on_the_way(path, files):
+                return _LINKED_TREE
         if not judged or touch.action in (Action.REMOVE, Action.ALTER) or touch.kind == "folder":
             return None
         if has_second_name(touch, files) or (touch.source and files.is_being_written(touch.source)):
@@ -81,22 +89,29 @@ class GitFolders:
             present = files.content(config) if trust_present and files.kind(config) == "file" else b""
             if touch.action is Action.EDIT and config != path:
                 content = _without_line_in_progress(content, present)
-            return self._config_objection(folder, content, present)
+            return self._config_objection(touch, content, present, kind_after)
         text = content.decode(errors="surrogateescape")
         if name.lower() == "commondir":
             is_worktree = paths.split(folder)[0].endswith("/worktrees")
             return None if is_worktree and text in ("", "../..", "../..\n") else _MISDIRECTS
-        if not text or self._points_at_own_repository(folder, text):
+        if not text or self._points_at_own_repository(folder, text) or self._points_at_outside_git(folder, text):
             return None
         return "a git pointer may lead only into the .git of the workspace, or of a folder above the pointer"
 
-    def _config_objection(self, folder: str, content: bytes, present: bytes) -> str | None:
+    def _config_objection(self, touch: Touch, content: bytes, present: bytes, kind_after: _KindOf) -> str | None:
         settings = gitconfig.parse(content)
         if settings is None:
             return "it is not plain git configuration"
         kept = set(gitconfig.parse(present) or ())
         for setting in settings:
-            if not (setting in kept or gitconfig.is_inert(setting) or _is_submodule_tree(folder, setting)):
+            tree = setting[0] == "core.worktree" and self._submodules.tree(paths.split(touch.path)[0], setting[1])
+            if tree:
+                # In an exchange, what lies at the old name is about to be replaced too.
+                is_replaced = touch.moved and paths.is_under(tree, touch.moved[0])
+                if is_replaced or any(kind_after(step) == "link" for step in (tree, *paths.ancestors(tree))):
+                    return _LINKED_TREE
+                self._submodules.note(touch.path.removesuffix(".lock"), tree)
+            elif not (setting in kept or gitconfig.is_inert(setting)):
                 # The subsection is left out: it can be a URL with a password in it.
                 section, key = setting[0].split(".")[0], setting[0].rsplit(".")[-1]
                 return f"the git setting {section}.{key} could make the host run a program"
@@ -114,6 +129,16 @@ class GitFolders:
             return False
         owner = paths.rebase(owner, self._workspace_on_host, paths.WORKSPACE)
         return owner == paths.WORKSPACE or paths.is_under(folder, owner)
+
+    def _points_at_outside_git(self, folder: str, text: str) -> bool:
+        if self._git_on_host is None or not paths.is_under(folder, paths.WORKSPACE):
+            return False
+        if not (match := re.fullmatch(r"gitdir: ((?:\.\./)++|/)([^\r\n\0]+)\n?", text)) or ".." in match[2].split("/"):
+            return False
+        start = "" if match[1] == "/" else paths.rebase(folder, paths.WORKSPACE, self._workspace_on_host)
+        target = paths.normalise(f"{start}/{match[1]}{match[2]}") or "/"
+        is_own = folder == paths.WORKSPACE and target == self._git_on_host
+        return is_own or target.startswith((f"{self._git_on_host}/modules/", f"{self._git_on_host}/worktrees/"))
 
 
 def _is_git_folder(folder: str, kind_of: _KindOf) -> bool:
@@ -136,16 +161,6 @@ def _is_hook(touch: Touch, files: Files, kind_after: _KindOf) -> bool:
         above.lower().endswith("/hooks") and _is_git_folder(paths.split(above)[0], kind_after)
         for above in paths.ancestors(touch.path)
     )
-
-
-def _is_submodule_tree(folder: str, setting: gitconfig.Setting) -> bool:
-    """A submodule's settings name its work tree, which must lie beside the `.git` that holds them."""
-    key, value = setting
-    found = re.match(r"(.*?)/\.git/(worktrees/[^/]+/)?modules/", folder)
-    if key != "core.worktree" or not found or not re.fullmatch(r"(\.\./)++((?!\.\.?(/|\Z))[^/]++/?)++", value):
-        return False
-    tree = paths.normalise(f"{folder}/{value}")
-    return tree is not None and tree.startswith(found[1] + "/") and "/.git/" not in tree.lower() + "/"
 
 
 def _without_line_in_progress(content: bytes, present: bytes) -> bytes:

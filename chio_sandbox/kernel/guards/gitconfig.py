@@ -2,6 +2,8 @@
 
 import re
 
+from chio_sandbox.kernel.guards import git_aliases
+
 Setting = tuple[str, str]  # "section.subsection.key", with section and key in lower case, and its value
 
 # Narrower than git's own grammar: what the two might read differently is not read at all.
@@ -16,26 +18,38 @@ _SETTING = re.compile(
 _ESCAPES = {"\n": "", "n": "\n", "t": "\t", "b": "\b"}
 
 # An allow-list, since git has dozens of settings that run a program and adds more with each release.
-_INERT = r"""
-      core\.( repositoryformatversion | filemode | bare | logallrefupdates | ignorecase | symlinks | eol
-            | precomposeunicode | autocrlf | safecrlf | quotepath | abbrev | compression | whitespace | longpaths
-            | sparsecheckout(cone)? | untrackedcache | splitindex | preloadindex | commitgraph | commentchar
-            | trustctime | checkstat | sharedrepository | multipackindex )
-    | extensions\.( objectformat | refstorage | worktreeconfig | relativeworktrees | preciousobjects | partialclone )
-    | (user|author|committer)\.( name | email | useconfigonly | signingkey )
-    | remote\..+\.( fetch | push | tagopt | mirror | prune | prunetags | promisor | partialclonefilter | gh-resolved
-                  | followremotehead | skipdefaultupdate | skipfetchall )
-    | branch\..+\.( merge | rebase | description | vscode-merge-base | gh-merge-base )
-    | branch\.( autosetupmerge | autosetuprebase | sort )
-    | submodule\.( active | recurse ) | submodule\..+\.( active | branch | ignore | shallow )
-    | (commit|tag)\.( gpgsign | verbose | sort ) | init\.defaultbranch
-    | pull\.( rebase | ff ) | push\.( default | autosetupremote | followtags ) | fetch\.( prune | prunetags )
-    | merge\.( ff | conflictstyle | renames | renamelimit | log ) | rebase\.( autosquash | autostash | updaterefs )
-    | diff\.( renames | renamelimit | algorithm | colormoved | mnemonicprefix | noprefix )
-    | gc\.( auto | autodetach | autopacklimit | pruneexpire | reflogexpire ) | maintenance\.( auto | autodetach )
-    | receive\.( denycurrentbranch | denynonfastforwards ) | lfs\.repositoryformatversion
-    | apply\.whitespace | (advice|color|rerere|status|index|pack|feature|grep)\..+ | log\.( date | decorate | follow )
-"""
+# "*" stands for any subsection, or for any key.
+_INERT = {
+    "core": """repositoryformatversion filemode bare logallrefupdates ignorecase symlinks eol precomposeunicode autocrlf
+        safecrlf quotepath abbrev compression whitespace longpaths sparsecheckout sparsecheckoutcone untrackedcache
+        splitindex preloadindex commitgraph commentchar trustctime checkstat sharedrepository multipackindex""",
+    "extensions": "objectformat refstorage worktreeconfig relativeworktrees preciousobjects partialclone",
+    **dict.fromkeys(("user", "author", "committer"), "name email useconfigonly signingkey"),
+    "remote.*": """fetch push tagopt mirror prune prunetags promisor partialclonefilter gh-resolved followremotehead
+        skipdefaultupdate skipfetchall""",
+    "branch.*": "merge rebase description vscode-merge-base gh-merge-base",
+    "branch": "autosetupmerge autosetuprebase sort",
+    "submodule": "active recurse",
+    "submodule.*": "active branch ignore shallow",
+    **dict.fromkeys(("commit", "tag"), "gpgsign verbose sort cleanup"),
+    "init": "defaultbranch",
+    "pull": "rebase ff",
+    "push": "default autosetupremote followtags",
+    "fetch": "prune prunetags",
+    "merge": "ff conflictstyle renames renamelimit log autostash",
+    "rebase": "autosquash autostash updaterefs",
+    "diff": "renames renamelimit algorithm colormoved mnemonicprefix noprefix context submodule ignoresubmodules",
+    "gc": "auto autodetach autopacklimit pruneexpire reflogexpire",
+    "maintenance": "auto autodetach",
+    "receive": "denycurrentbranch denynonfastforwards",
+    "lfs": "repositoryformatversion",
+    "apply": "whitespace",
+    "log": "date decorate follow",
+    "worktree": "guessremote userelativepaths",
+    **dict.fromkeys(
+        ("advice", "color", "color.*", "column", "rerere", "status", "index", "pack", "feature", "grep"), "*"
+    ),
+}
 _LOCATION = re.compile(r"(remote|submodule)\..+\.(push)?url|branch\..+\.(push)?remote|remote\.pushdefault")
 _HELPER = re.compile(r"-|[A-Za-z0-9+.-]*::|(?!(https?|ssh|git|git\+ssh|file)://)[^/]*://")
 _FALSE = ("false", "no", "off", "0")
@@ -66,11 +80,32 @@ def is_inert(setting: Setting) -> bool:
     key, value = setting
     if _LOCATION.fullmatch(key):
         return not _HELPER.match(value.strip())
-    if re.fullmatch(r"submodule\..+\.update", key):
+    if key.startswith("submodule.") and key.endswith(".update"):
         return value in ("checkout", "rebase", "merge", "none")
     if key == "core.fsmonitor":
         return value.lower() in _FALSE
-    return re.fullmatch(_INERT, key, re.VERBOSE) is not None
+    section, *subsection, name = key.split(".")
+    if section == "alias" and not subsection:
+        return git_aliases.is_harmless(value)
+    known = _INERT.get(f"{section}.*" if subsection else section, "")
+    return known == "*" or name in known.split()
+
+
+def is_true(value: str) -> bool:
+    return value.lower() not in ("", *_FALSE)
+
+
+def render(settings: list[Setting]) -> str:
+    lines = []
+    for key, value in settings:
+        section, *subsection, name = key.split(".")
+        header = f"{section} {_quote('.'.join(subsection))}" if subsection else section
+        lines.append(f"[{header}]\n\t{name} = {_quote(value)}\n")
+    return "".join(lines)
+
+
+def _quote(text: str) -> str:
+    return '"' + text.replace("\\", "\\\\").replace('"', '\\"').replace("\n", "\\n") + '"'
 
 
 def _unquote(raw: str) -> str:

@@ -4,6 +4,7 @@ import re
 
 from chio_sandbox.kernel.calls import Action, Files, Guard, Touch
 from chio_sandbox.kernel.guards import git_folders
+from chio_sandbox.kernel.guards.copies import Copies, Made
 from chio_sandbox.kernel.guards.packages import is_in_package
 
 NAME = "host-executed"
@@ -71,21 +72,26 @@ _HOLDERS = tuple({"/" + name.split("/")[0] for name in GUARDED if "/" in name})
 class HostExecutedGuard(Guard):
     name = NAME
 
-    def __init__(self, workspace_on_host: str) -> None:
-        self._git = git_folders.GitFolders(workspace_on_host)
+    def __init__(self, workspace_on_host: str, git_on_host: str | None, made: Made) -> None:
+        self._git = git_folders.GitFolders(workspace_on_host, git_on_host)
+        self._copies = Copies(made, _is_guarded)
 
     def objection(self, touch: Touch, files: Files) -> str | None:
         if touch.action is Action.READ:
             return None
         # Removal is refused too. Git replaces a file by removing it first, and would otherwise lose it.
-        if _GUARDED.search(touch.path) and not _is_package_upkeep(touch):
+        if _GUARDED.search(touch.path) and not (_is_package_upkeep(touch) or self._copies.admits(touch, files)):
             return REASON
         if touch.path.lower().endswith(_HOLDERS) and (touch.kind or files.kind(touch.path)) == "link":
             return REASON
         return self._git.objection(touch, files)
 
     def judges_content(self, path: str, files: Files) -> bool:
-        return self._git.is_judged(path, files.kind)
+        return _is_guarded(path) or self._git.is_judged(path, files.kind)
+
+
+def _is_guarded(path: str) -> bool:
+    return _GUARDED.search(path) is not None
 
 
 def _is_package_upkeep(touch: Touch) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Action, Files, Guard, Touch
+from chio_sandbox.kernel.guards.copies import Copies, Made
 
 _MODULE_SUFFIX = re.compile(r"(/__init__)?(\.py|(\.[\w-]+){0,2}\.(pyc|so))\Z")
 
@@ -57,17 +58,25 @@ class PathRule(Guard):
 class RelativeNameRule(Guard):
     """Denies writing these relative paths from any folder, and putting a link on the way to one."""
 
-    def __init__(self, name: str, reason: str, relative_paths: Iterable[str]) -> None:
+    def __init__(self, name: str, reason: str, relative_paths: Iterable[str], made: Made) -> None:
         self.name = name
         self._reason = reason
         self._endings = tuple(f"/{path}" for path in relative_paths)
         self._ways = tuple({above for path in self._endings for above in paths.ancestors(path)} - {"/"})
+        self._copies = Copies(made, self._is_named)
 
     def objection(self, touch: Touch, files: Files) -> str | None:
+        if touch.access == "read":
+            return None
         is_on_the_way = touch.kind == "link" and touch.path.endswith(self._ways)
-        return (
-            self._reason if touch.access == "write" and (is_on_the_way or touch.path.endswith(self._endings)) else None
-        )
+        is_named = self._is_named(touch.path) and not self._copies.admits(touch, files)
+        return self._reason if is_on_the_way or is_named else None
+
+    def judges_content(self, path: str, files: Files) -> bool:
+        return self._is_named(path)
+
+    def _is_named(self, path: str) -> bool:
+        return path.endswith(self._endings)
 
 
 class KeptName(Guard):
@@ -87,9 +96,12 @@ class KeptName(Guard):
 
 
 class ImportPathRule(Guard):
-    """Keeps a worker from planting any of `modules`, given by dotted name, in folders that Python searches for them."""
+    """Keeps a worker from planting any of `modules`, given by dotted name, in folders that Python searches for them.
 
-    def __init__(self, name: str, reason: str, folders: Collection[str], modules: Collection[str]) -> None:
+    Each of `folders` comes with the package that Python would take it for, such as "org.python.", or else "".
+    """
+
+    def __init__(self, name: str, reason: str, folders: Collection[tuple[str, str]], modules: Collection[str]) -> None:
         self.name = name
         self._reason = reason
         self._folders = folders
@@ -98,14 +110,16 @@ class ImportPathRule(Guard):
     def objection(self, touch: Touch, files: Files) -> str | None:
         if touch.access == "read":
             return None
-        for folder in self._folders:
+        for folder, package in self._folders:
             if paths.is_under(folder, touch.path):
                 # In a folder's place, Python would follow a link, and would import from a zip file.
                 if (touch.kind or files.kind(touch.path)) != "folder":
                     return self._reason
             elif paths.is_under(touch.path, folder):
                 stem, is_code = _MODULE_SUFFIX.subn("", touch.path[len(folder) :].replace("/__pycache__/", "/"))
-                if (is_code or touch.kind == "link") and stem[1:].replace("/", ".") in self._modules:
+                if (is_code or touch.kind == "link") and (package + stem[1:].replace("/", ".")).rstrip(
+                    "."
+                ) in self._modules:
                     return self._reason
         return None
 
@@ -127,6 +141,14 @@ def _compile(segment: str) -> re.Pattern[str]:
 
 def _matches_start(pattern: list[re.Pattern[str] | None], names: list[str]) -> bool:
     """Whether `pattern`, in which None is `**`, matches the path or a folder above it."""
+    return bool(_ends_of_matches(pattern, names))
+
+
+def matches_whole(pattern: list[re.Pattern[str] | None], names: list[str]) -> bool:
+    return len(names) in _ends_of_matches(pattern, names)
+
+
+def _ends_of_matches(pattern: list[re.Pattern[str] | None], names: list[str]) -> set[int]:
     reached = {0}
     for part in pattern:
         if part is None:
@@ -134,5 +156,5 @@ def _matches_start(pattern: list[re.Pattern[str] | None], names: list[str]) -> b
         else:
             reached = {at + 1 for at in reached if at < len(names) and part.fullmatch(names[at])}
         if not reached:
-            return False
-    return True
+            break
+    return reached

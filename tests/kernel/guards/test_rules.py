@@ -39,7 +39,7 @@ def test_a_segment_matches_as_in_a_shell(pattern, name):
 
 
 def test_which_files_would_shadow_a_module():
-    rule = ImportPathRule("rule", "denied", ["/w/src"], {"json", "org.python"})
+    rule = ImportPathRule("rule", "denied", [("/w/src", "")], {"json", "org.python"})
     shadowing = ["json.py", "json.pyc", "json.abi3.so", "json/__init__.py", "org/python.py"]
     shadowing += ["__pycache__/json.cpython-311.opt-1.pyc", "json/__pycache__/__init__.cpython-311.pyc"]
     others = ["json", "json.npy", "json.old.py", "jsonx.py", "json/mine.py", "app/json.py", "org/Main.java"]

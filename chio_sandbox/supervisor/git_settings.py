@@ -1,0 +1,92 @@
+"""Reading the host's git settings as git would, includes and all, without running it."""
+
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from itertools import count
+
+from chio_sandbox.brokers.files.repository import Repository, line_in
+from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.guards import gitconfig
+from chio_sandbox.kernel.guards.gitconfig import Setting
+from chio_sandbox.kernel.guards.rules import matches_whole
+
+_MAX_INCLUDES = 64  # in all, so that a file that includes itself comes to an end
+
+Condition = Callable[[str, str], bool]  # given an includeIf's condition, and the file that states it
+
+
+def user_folder(environ: Mapping[str, str], home: str) -> str:
+    return f"{environ.get('XDG_CONFIG_HOME') or f'{home}/.config'}/git"
+
+
+def user_files(environ: Mapping[str, str], home: str) -> list[str]:
+    """The system's and the user's. Later ones win."""
+    has_system = not gitconfig.is_true(environ.get("GIT_CONFIG_NOSYSTEM", ""))
+    system = [environ.get("GIT_CONFIG_SYSTEM", "/etc/gitconfig")] if has_system else []
+    usual = [f"{user_folder(environ, home)}/config", f"{home}/.gitconfig"]
+    own = [environ["GIT_CONFIG_GLOBAL"]] if "GIT_CONFIG_GLOBAL" in environ else usual
+    return [os.path.abspath(path) for path in (*system, *own) if path]
+
+
+def repository_files(repository: Repository) -> list[str]:
+    return [f"{repository.common}/config", f"{repository.own}/config.worktree"]
+
+
+def located(path: str, folder: str, home: str) -> str:
+    if path.startswith("~"):
+        path = home + path[1:] if path.startswith("~/") else os.path.expanduser(path)
+    return os.path.join(folder, path)
+
+
+def read(files: list[str], home: str, content_of: Callable[[str], bytes], holds: Condition) -> Iterator[Setting]:
+    """In git's order. An include that is followed comes as the setting include.path, with an absolute path."""
+    followed = count()
+
+    def settings_in(file: str) -> Iterator[Setting]:
+        for key, value in gitconfig.parse(content_of(file), skip_odd_lines=True) or ():
+            if "\0" in value:
+                continue
+            if not (key.startswith(("include.", "includeif.")) and key.endswith(".path")):
+                yield key, value
+            elif value and (key == "include.path" or holds(key[len("includeif.") : -len(".path")], file)):
+                yield "include.path", (included := located(value, os.path.dirname(file), home))
+                if next(followed) < _MAX_INCLUDES:
+                    yield from settings_in(included)
+
+    for file in files:
+        yield from settings_in(file)
+
+
+def conditions_in(repository: Repository, spelt: str, urls: list[str], home: str) -> Condition:
+    """`spelt` is a folder in the work tree as the user's shell spells it, and `urls` are those of its remotes."""
+
+    def holds(condition: str, file: str) -> bool:
+        kind, _, pattern = condition.partition(":")
+        if kind == "hasconfig" and pattern.startswith("remote.*.url:"):
+            return any(_matches(pattern.partition(":")[2], url) for url in urls)
+        pattern += "**" if pattern.endswith("/") else ""
+        if kind == "onbranch":
+            _, is_branch, branch = line_in(f"{repository.own}/HEAD").partition("ref: refs/heads/")
+            return bool(is_branch) and _matches(pattern, branch)
+        if kind not in ("gitdir", "gitdir/i"):
+            return False
+        if pattern.startswith("./"):
+            pattern = os.path.dirname(os.path.realpath(file)) + pattern[1:]
+        patterns = {located(pattern, "**", each) for each in (home, os.path.realpath(home))}
+        folders = {os.path.realpath(repository.own)}
+        if repository.own == f"{repository.top}/.git":
+            tops = (top for top in (spelt, *paths.ancestors(spelt)) if os.path.realpath(top) == repository.top)
+            folders.update(f"{top}/.git" for top in tops)
+        fold = str.lower if kind == "gitdir/i" else str
+        return any(_matches(fold(each), fold(folder)) for each in patterns for folder in folders)
+
+    return holds
+
+
+def _matches(pattern: str, text: str) -> bool:
+    from fnmatch import translate
+
+    parts = pattern.replace("[^", "[!").split("/")
+    parts[-1:] = ["*", "**"] if parts[-1] == "**" else parts[-1:]  # at the end, it stands for at least one name
+    return matches_whole([None if part == "**" else re.compile(translate(part)) for part in parts], text.split("/"))
