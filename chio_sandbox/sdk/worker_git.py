@@ -1,5 +1,6 @@
 """The git settings that a worker gets from its user: who commits, what is ignored, and habits that name no program."""
 
+import os
 from collections.abc import Iterator, Mapping
 
 from msgspec.structs import replace
@@ -57,7 +58,7 @@ def furnished(spec: RunSpec, environ: Mapping[str, str], home: str, notices: lis
     variables = {name: environ[name] for name in _IDENTITY if name in environ}
     git_name = View(list(spec.resources)).name_of(trace(found.own).real)
     can_write = git_name and any("write" in ops and paths.is_under(git_name, at) for at, ops in spec.grant.items())
-    if git_name and not can_write:
+    if git_name and not can_write and os.path.isdir(found.own):
         variables["GIT_OPTIONAL_LOCKS"] = "0"  # or `git status` would try to refresh the index
     if signing := [key for key in _SIGNING if gitconfig.is_true((last | dict(local)).get(key, ""))]:
         variables["GIT_CONFIG_PARAMETERS"] = " ".join(f"'{key}=false'" for key in signing)  # over the repository's too

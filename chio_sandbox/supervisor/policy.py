@@ -10,7 +10,8 @@ from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Guard
 from chio_sandbox.kernel.guards import host_executed, integrity, secrets
 from chio_sandbox.kernel.guards.copies import PointerNotes
-from chio_sandbox.kernel.guards.rules import ImportPathRule, KeptName, PathRule, RelativeNameRule, is_pattern
+from chio_sandbox.kernel.guards.packages import is_in_package
+from chio_sandbox.kernel.guards.rules import ImportPathRule, KeptLinks, KeptName, PathRule, RelativeNameRule, is_pattern
 from chio_sandbox.kernel.guards.work_trees import OUTSIDE_GIT
 from chio_sandbox.store.state import usual_folder
 from chio_sandbox.store.worker_made import WorkerMade
@@ -62,11 +63,11 @@ def build_guards(plan: Plan) -> list[Guard]:
     if obeyed := _names(plan, (*spec.settings_files, *states)):
         guards.append(PathRule(integrity.NAME, "later runs take their settings from it", ("write",), literals=obeyed))
     guards += git_limits.guards(plan)
-    guards += [_rule_guard(plan, rule) for rule in spec.rules]
+    guards += [guard for rule in spec.rules for guard in _rule_guards(plan, rule)]
     # Links are followed only from the folders where the user's own tools start, so start-up needs no tree walk.
     tops = [folder for folder in (spec.cwd, *paths.ancestors(spec.cwd)) if paths.is_under(folder, spec.workspace)]
     if secrets.NAME in spec.guards:
-        guards.append(secrets.SecretsGuard(set(_names(plan, _secrets_behind_links(tops)))))
+        guards += _secrets_guards(plan, list(_secrets_behind_links(tops)))
     if host_executed.NAME in spec.guards:
         guards += _host_executed_guards(plan, tops)
     return [*guards, PointerNotes(_MadeHere(plan))]
@@ -77,6 +78,23 @@ def workspace_parents(plan: Plan) -> set[str]:
     view = plan.view
     folders = {*paths.ancestors(plan.spec.workspace), *git_limits.looked_for(plan)}
     return {view.name_of(folder) or view.outside_name(folder) for folder in folders}
+
+
+def _secrets_guards(plan: Plan, linked: list[str]) -> Iterator[Guard]:
+    yield secrets.SecretsGuard(set(_names(plan, linked)))
+    reals = {path: plan.view.name_of(trace(path).real) or "/" for path in linked}
+    # A target that is known by its own name needs no link.
+    needed = [
+        path
+        for path, real in reals.items()
+        if paths.is_under(real, paths.WORKSPACE) and (is_in_package(real) or not secrets.has_secret_name(real))
+    ]
+    yield from _kept_links(plan, secrets.NAME, needed)
+
+
+def _kept_links(plan: Plan, name: str, host_paths: Iterable[str]) -> Iterator[Guard]:
+    if links := {link for path in host_paths for hop in trace(path).hops if (link := plan.view.name_of(hop))}:
+        yield KeptLinks(name, links)
 
 
 def _secrets_behind_links(tops: list[str]) -> Iterator[str]:
@@ -114,19 +132,22 @@ def _host_executed_guards(plan: Plan, tops: list[str]) -> Iterator[Guard]:
         yield ImportPathRule(name, "the next chio-run would import it", searched, modules)
 
 
-def _rule_guard(plan: Plan, rule: Rule) -> Guard:
+def _rule_guards(plan: Plan, rule: Rule) -> Iterator[Guard]:
     """A rule that names a link holds for what the link leads to as well."""
     view = plan.view
-    literals = _names(plan, (view.host_path_of(path) for path in rule.paths if not is_pattern(path)))
+    named = [view.host_path_of(path) for path in rule.paths if not is_pattern(path)]
+    literals = _names(plan, named)
     patterns = list(rule.paths)
     for pattern in filter(is_pattern, rule.paths):
         folder = paths.split(re.split(r"[*?]", pattern)[0])[0]
-        route = trace(view.host_path_of(folder))
+        named.append(view.host_path_of(folder))
+        route = trace(named[-1])
         literals += filter(None, map(view.name_of, route.hops))
         if real := view.name_of(route.real):
             patterns.append(paths.rebase(pattern, folder.rstrip("/"), real))
     reason = f"the rule {rule.name} denies it"
-    return PathRule(rule.name, reason, rule.deny, literals=literals, patterns=dict.fromkeys(patterns))
+    yield PathRule(rule.name, reason, rule.deny, literals=literals, patterns=dict.fromkeys(patterns))
+    yield from _kept_links(plan, rule.name, named)
 
 
 def _names(plan: Plan, host_paths: Iterable[str]) -> list[str]:

@@ -141,9 +141,10 @@ def test_a_submodule_as_the_workspace(project):
         "echo gitdir: $main/.git > .git",
         "echo gitdir: $main/.git/worktrees/tree > .git",
         "ln -s ../tree/.git .git",
-        "mkdir own; echo gitdir: own > .git; echo $main/.git > own/commondir; echo $PWD/.git > own/gitdir; cp $main/.git/HEAD own",
+        "mkdir own; echo gitdir: own > .git; echo $main/.git > own/commondir;"
+        "echo $PWD/.git > own/gitdir; cp $main/.git/HEAD own",
     ],
-)  # fmt: skip
+)
 def test_a_pointer_that_came_with_a_download_brings_nothing(project, forge):
     with_trees(project)
     on_host(project, f"main=$PWD; mkdir ../download; cd ../download; {forge}; git log")

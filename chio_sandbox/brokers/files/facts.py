@@ -8,7 +8,7 @@ import stat
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 
-from chio_sandbox.brokers.files import host
+from chio_sandbox.brokers.files import host, repository
 from chio_sandbox.brokers.files.host import Host
 from chio_sandbox.brokers.files.provenance import Provenance
 from chio_sandbox.brokers.files.view import View
@@ -120,18 +120,14 @@ def _indexes(host_path: str, locate: Callable[[str], str]) -> Iterator[bytes]:
         with host.Pinned(os.open(locate(path), os.O_PATH)) as pinned:
             return read_small_file(pinned, limit)
 
-    markers = (paths.join(folder, ".git") for folder in paths.ancestors(host_path))
-    git_folder = next((marker for marker in markers if os.path.lexists(locate(marker))), None)
-    if git_folder is None:
+    found = repository.around(paths.split(host_path)[0], locate)
+    if found is None:
         return
     with suppress(OSError, ValueError):
-        if os.path.isfile(locate(git_folder)):
-            pointer = os.fsdecode(read(git_folder, 4096)).removeprefix("gitdir:").strip()
-            git_folder = os.path.join(os.path.dirname(git_folder), pointer)
         room = _MAX_INDEX_BYTES
-        for name in sorted(os.listdir(locate(git_folder))):
+        for name in sorted(os.listdir(locate(found.own))):
             if name == "index" or name.startswith("sharedindex."):
-                index = read(f"{git_folder}/{name}", room)
+                index = read(f"{found.own}/{name}", room)
                 room -= len(index)
                 if index.startswith(b"DIRC"):
                     yield index

@@ -95,6 +95,19 @@ class KeptName(Guard):
         return self._reason if touch.source == self._path and not touch.linked else None
 
 
+class KeptLinks(Guard):
+    """The links by which a guard or rule came to cover a file. Without them, the next run wouldn't cover it."""
+
+    def __init__(self, name: str, links: Collection[str]) -> None:
+        self.name = name
+        self._links = links
+
+    def objection(self, touch: Touch, files: Files) -> str | None:
+        if touch.action in (Action.REMOVE, Action.PLACE) and touch.path in self._links:
+            return "what this link leads to is protected only as long as it does"
+        return None
+
+
 class ImportPathRule(Guard):
     """Keeps a worker from planting any of `modules`, given by dotted name, in folders that Python searches for them.
 

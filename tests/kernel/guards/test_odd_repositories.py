@@ -51,3 +51,15 @@ def test_a_repository_that_has_been_cloned_can_be_cloned_again(project):
     on_host(project, "git init -q; git commit -q --allow-empty -m first; git clone -q . ../copy")
 
     attempt(project, ["git clone -q . again"])
+
+
+def test_a_link_that_protects_its_target_cannot_be_taken_away(project):
+    for name in ("real.txt", "data/one", "data/two.csv", "prod.env"):
+        project.write(name, "TOKEN=1\n")
+    project.write("chio.toml", '[[rules]]\nname = "r"\ndeny = ["read"]\npaths = ["/workspace/a", "/workspace/b/*.csv"]')
+    on_host(project, "mkdir way; ln -s ../real.txt way/hop; ln -s way/hop .env; ln -s data/one a; ln -s data b")
+    commands = [Denied(f"{way} {link}") for link in (".env", "way/hop", "a", "b") for way in ("rm", "mv -T mine")]
+    commands += [Denied("mv way other"), Denied("mv a other"), Denied("exchange mine b"), "rm .env.local"]
+    on_host(project, "touch mine; ln -s prod.env .env.local")
+    attempt(project, commands)
+    attempt(project, [Denied(f"cat {name}") for name in ("real.txt", "data/one", "data/two.csv", "prod.env")])

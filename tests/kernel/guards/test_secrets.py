@@ -157,7 +157,8 @@ def test_a_linked_name_guards_what_it_leads_to(project):
         [
             *(Denied(f"cat {name}") for name in (".env", "conf/local.txt", ".aws/credentials", "cloud/credentials")),
             Denied("mv conf other"),
-            "rm .env; cat .aws/notes",
+            Denied("rm .env"),
+            "cat .aws/notes",
             Denied("cat conf/local.txt"),
         ],
     )
