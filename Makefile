@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 DEMO := $(CURDIR)/build/demo
 
-.PHONY: test lint demo test-agents test-browser test-cpython bench bench-parts fuzz
+.PHONY: test lint demo test-agents test-browser test-toolchains test-cpython bench bench-parts fuzz
 
 test: .venv/has-test
 	"$(BIN)/pytest" -n 3 --dist worksteal
@@ -23,6 +23,9 @@ test-agents: .venv/has-test
 
 test-browser: .venv/has-test
 	"$(BIN)/pytest" tests/outside/test_report_in_a_browser.py tests/outside/test_shell_completion.py
+
+test-toolchains: .venv/has-test
+	"$(BIN)/pytest" -s tests/outside/test_toolchains.py tests/outside/test_projects.py
 
 test-cpython: .venv/has-test
 	"$(BIN)/pytest" tests/outside/test_cpython.py

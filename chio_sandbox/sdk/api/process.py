@@ -12,6 +12,7 @@ from chio_sandbox.kernel import errors, money
 from chio_sandbox.sdk.api.receipts import History, Receipt
 from chio_sandbox.sdk.api.usd import USD
 from chio_sandbox.store.state import StateFolder
+from chio_sandbox.supervisor.environment import for_a_supervisor
 from chio_sandbox.supervisor.outcome import SANDBOX_FAILED
 
 # -P keeps the working folder, which is a workspace, off the import path.
@@ -55,7 +56,7 @@ class Process(subprocess.Popen[Any], _Record):
             decided = stack.enter_context(open(ends[0], "rb", buffering=0))
             with open(ends[1], "wb"):
                 fds = [orders.fileno(), self._report.fileno(), ends[1]]
-                environ = {**os.environ, "CHIO_HOME": state.path}
+                environ = {**for_a_supervisor(os.environ), "CHIO_HOME": state.path}
                 command = [sys.executable, *_SUPERVISOR, *map(str, fds)]
                 super().__init__(command, cwd=flags["workspace"], env=environ, pass_fds=fds, **streams)
             decided.read(1)
