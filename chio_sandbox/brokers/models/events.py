@@ -1,11 +1,32 @@
-"""Cutting a stream of server-sent events at their borders. No client can use less than a whole event."""
+"""Reading replies, and cutting a stream of them at its events' borders. No client can use less than a whole event."""
 
+import json
 import re
+from typing import Any
 
+import msgspec
+from msgspec import Raw, Struct
+
+from chio_sandbox.brokers import bulk
 from chio_sandbox.brokers.models.endpoints import Fault
 
-MAX_REPLY_BYTES = 64 << 20
+MAX_REPLY_BYTES = 32 << 20
+_MAX_PARSED_BYTES = 8 << 20
+_MAX_LINES = 100_000
+_DECODER = json.JSONDecoder(parse_float=lambda number: float(number))  # see bulk.finite
 _BORDER = re.compile(rb"\n\r?\n|\r\r")
+
+
+class _Outline(Struct):
+    """What is billed by, in a reply that is too large to parse whole, as one with log probabilities can be."""
+
+    type: Raw = Raw()
+    status: Raw = Raw()
+    service_tier: Raw = Raw()
+    usage: Raw = Raw()
+    response: Raw = Raw()
+    delta: Raw = Raw()
+    choices: Raw = Raw()
 
 
 class Splitter:
@@ -30,4 +51,37 @@ def with_data(event: bytes, data: bytes) -> bytes:
 
 
 def data_of(event: bytes) -> bytes:
+    if len(event) > _MAX_LINES and max(map(event.count, b"\r\n")) > _MAX_LINES:
+        raise Fault(f"the provider sent an event of more than {_MAX_LINES:,} lines; check base_url", 502)
     return b"\n".join(line[5:].strip() for line in event.splitlines() if line.startswith(b"data:"))
+
+
+def fields_of(data: bytes, is_event: bool = False) -> dict[str, Any] | None:
+    """None unless it is a JSON object. Of a very large one, only what is billed by."""
+    try:
+        value = _parsed(data)
+    except bulk.Excess:
+        try:
+            value = _outline(data, is_event)
+        except (ValueError, RecursionError, msgspec.DecodeError):
+            raise Fault("the provider's reply is too large or too odd to be read; ask for less", 502) from None
+    except ValueError:
+        return None
+    return value if isinstance(value, dict) else None
+
+
+def _parsed(data: bytes | Raw) -> object:
+    """By the standard library, which takes the NaN and the broken characters that some servers send."""
+    if len(data) > _MAX_PARSED_BYTES:
+        raise bulk.Excess
+    bulk.check_shape(text := bytes(data))
+    return _DECODER.decode(text.decode(errors="replace"))
+
+
+def _outline(data: bytes | Raw, is_event: bool) -> dict[str, Any]:
+    outline = msgspec.json.decode(data, type=_Outline)
+    if is_event and (outline.delta or outline.choices):
+        raise bulk.Excess  # it can't be searched for a part of the key
+    names = ("type", "status", "service_tier", "usage")
+    fields = {name: _parsed(raw) for name in names if (raw := getattr(outline, name))}
+    return fields | ({"response": _outline(outline.response, False)} if is_event and outline.response else {})

@@ -5,21 +5,23 @@ import json
 import os
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
 
 import aiohttp
 from aiohttp import web
 
+from chio_sandbox.brokers.bulk import PIECE, Lane
 from chio_sandbox.brokers.door import Door
 from chio_sandbox.brokers.models.endpoints import Fault, error_body, error_event
-from chio_sandbox.brokers.models.events import MAX_REPLY_BYTES, Splitter, data_of, with_data
+from chio_sandbox.brokers.models.events import MAX_REPLY_BYTES, Splitter, data_of, fields_of, with_data
 from chio_sandbox.brokers.models.meters import meter_for
 from chio_sandbox.brokers.models.provider import Provider
 from chio_sandbox.brokers.models.quote import Quote, dollars
 from chio_sandbox.brokers.models.request import Request
+from chio_sandbox.brokers.models.routes import Route
 from chio_sandbox.kernel.calls import Hold
 from chio_sandbox.kernel.canonical import Json
 
+_STREAM_CHUNK = 4 << 10  # even this may hold two thousand events
 _GATEWAY_GAVE_UP = (504, 524)  # the model behind it may have run to the end
 _NOT_SENT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.ClientHttpProxyError)
 
@@ -32,10 +34,11 @@ class Exchange:
         money: tuple[Quote, Hold] | None,
         door: Door,
         say: Callable[[str], None],
+        lane: Lane,
     ) -> None:
         self._provider, self._request, self._money, self._door, self._say = provider, request, money, door, say
-        self._route = provider.route
-        self._cap = money[0].cap_for(money[1].amount) if money else None
+        self._route, self._lane = provider.route, lane
+        self._cap = money[0].cap_for(money[1].amount) if money else _cap_when_free(provider.route, request)
         self._meter = meter_for(request)
         self._deltas = provider.scrubber.for_stream()
         self._status: int | None = None
@@ -84,27 +87,29 @@ class Exchange:
 
     async def _relay_whole(self, reply: aiohttp.ClientResponse) -> web.Response:
         body = bytearray()
-        while chunk := await self._next_chunk(reply):
+        while chunk := await self._next_chunk(reply, PIECE):
             body += chunk
             if len(body) > MAX_REPLY_BYTES:
                 raise Fault(f"the provider's reply is over {MAX_REPLY_BYTES >> 20} MiB; ask for less", 502)
+        whole = bytes(body)
         if reply.status < 300:
-            if (fields := _parsed(body)) is None:
+            if (fields := await self._lane.run(whole, lambda: fields_of(whole))) is None:
                 raise Fault("the provider's reply is not a JSON object; check base_url and api", 502)
             self._meter.see_reply(fields)
         self._settle()
         headers = self._provider.headers_for_worker(reply)
-        return web.Response(status=reply.status, body=self._provider.scrubber.whole(bytes(body)), headers=headers)
+        return web.Response(status=reply.status, body=await self._scrubbed(whole), headers=headers)
 
     async def _relay_stream(self, reply: aiohttp.ClientResponse, incoming: web.BaseRequest) -> web.StreamResponse:
         stream = self._stream = web.StreamResponse(headers=self._provider.headers_for_worker(reply))
         await _to_worker(stream.prepare(incoming))
         splitter = Splitter()
-        while chunk := await self._next_chunk(reply):
+        while chunk := await self._next_chunk(reply, _STREAM_CHUNK):
             await self._pass_on(stream, splitter.feed(chunk))
+            await asyncio.sleep(0)  # reading doesn't yield while there is data
         # Some servers leave out the last border. Anything else that is left over is half an event.
         last = bytes(splitter.rest) + b"\n\n"
-        if data_of(last) == b"[DONE]" or _parsed(data_of(last)):
+        if await self._lane.run(last, lambda: data_of(last) == b"[DONE]" or fields_of(data_of(last), is_event=True)):
             await self._pass_on(stream, [last])
         if not self._meter.has_ended:
             raise Fault("the provider's stream stopped before the reply was complete; retry", 502)
@@ -117,23 +122,26 @@ class Exchange:
         data = data_of(event)
         if data == b"[DONE]":
             self._meter.see_done()
-        if (fields := _parsed(data)) is None:
+        if (fields := fields_of(data, is_event=True)) is None:
             return event
         if not self._meter.see_event(fields):
             return b""
         return with_data(event, json.dumps(fields).encode()) if self._deltas.clean(fields) else event
 
     async def _pass_on(self, stream: web.StreamResponse, events: list[bytes]) -> None:
-        passed = b"".join(map(self._seen, events))
+        passed = await self._lane.run(b"".join(events), lambda: b"".join(map(self._seen, events)))
         # First, since a worker may exit or call again as soon as it has the last event.
         if self._meter.is_final or self._meter.was_rejected:
             self._settle()
         if passed:
-            await _to_worker(stream.write(self._provider.scrubber.whole(passed)))
+            await _to_worker(stream.write(await self._scrubbed(passed)))
 
-    async def _next_chunk(self, reply: aiohttp.ClientResponse) -> bytes:
+    async def _scrubbed(self, data: bytes) -> bytes:
+        return await self._lane.run(data, lambda: self._provider.scrubber.whole(data))
+
+    async def _next_chunk(self, reply: aiohttp.ClientResponse, size: int) -> bytes:
         async with asyncio.timeout(self._route.timeout):
-            return await reply.content.readany()
+            return await reply.content.read(size)
 
     def _settle(self, problem: str | None = None) -> None:
         if self._money is None:
@@ -145,7 +153,10 @@ class Exchange:
         if self._meter.was_rejected:
             cost, details["basis"] = 0, "rejected"
         elif usage := self._meter.usage():
-            cost, details["basis"], details["usage"] = quote.bill(usage, hold.amount), "usage", usage._asdict()
+            cost = quote.bill(usage, hold.amount, self._meter.served)
+            details |= {"basis": "usage", "usage": usage._asdict()}
+            if self._meter.served:
+                details["served"] = dict(self._meter.served)
         else:
             cost, details["basis"] = hold.amount, "hold"
         if problem:
@@ -168,12 +179,9 @@ async def _to_worker(sending: Awaitable[object]) -> None:
         await sending
 
 
-def _parsed(data: bytes | bytearray) -> dict[str, Any] | None:
-    try:
-        value = json.loads(data.decode(errors="replace"))
-    except (ValueError, RecursionError):
-        return None
-    return value if isinstance(value, dict) else None
+def _cap_when_free(route: Route, request: Request) -> int | None:
+    limit = route.max_output_tokens
+    return limit if limit is None or request.cap is None else min(limit, request.cap)
 
 
 def _cause(error: Exception) -> str:

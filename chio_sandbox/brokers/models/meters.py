@@ -6,6 +6,10 @@ from chio_sandbox.brokers.models.endpoints import CHAT, RESPONSES
 from chio_sandbox.brokers.models.request import Request
 
 _MAX_TOKENS = 1 << 31
+_COUNTS = (  # all that is read of a message's usage, so that a stream of other names piles up nothing
+    *("input_tokens", "output_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "cache_creation"),
+    *("server_tool_use", "iterations"),
+)
 _Object = dict[str, Any]
 
 
@@ -31,9 +35,11 @@ class Meter:
         self.is_final = False  # the usage, if any, is that of the whole call
         self.has_ended = False  # the worker has been told how the reply ends
         self.was_rejected = False
+        self.served: dict[str, str] = {}  # those of the request's modes that the reply confirms
 
     def see_reply(self, reply: _Object) -> None:
         self._reported, self.is_final = reply.get("usage"), True
+        self._see_modes(reply, self._reported)
 
     def see_event(self, event: _Object) -> bool:
         """Returns whether the event is for the worker."""
@@ -47,7 +53,15 @@ class Meter:
             usage = self._counted(_object(self._reported)) if self.is_final else None
         except ValueError:
             return None
-        return usage if usage and usage.all_input and min(usage) >= 0 else None
+        return usage if usage and usage.all_input and 0 <= min(usage) <= max(usage) < _MAX_TOKENS else None
+
+    def _see_modes(self, *holders: object) -> None:
+        for name, asked in self._request.modes.items():
+            for stated in (holder.get(name) for holder in holders if isinstance(holder, dict)):
+                if stated == asked:
+                    self.served[name] = asked
+                elif stated is not None:
+                    self.served.pop(name, None)
 
     def _counted(self, reported: _Object) -> Usage:
         raise NotImplementedError
@@ -70,6 +84,7 @@ class Meter:
 
 class _Chat(Meter):
     def see_event(self, event: _Object) -> bool:
+        self._see_modes(event)
         choices = event.get("choices") or []
         if event.get("error") or (
             isinstance(choices, list) and any(isinstance(one, dict) and one.get("finish_reason") for one in choices)
@@ -115,8 +130,10 @@ class _Messages(Meter):
         if kind in ("message_start", "message_delta"):
             holder = event.get("message") if kind == "message_start" else event
             counts = holder.get("usage") if isinstance(holder, dict) else None
-            given = {name: n for name, n in counts.items() if n is not None} if isinstance(counts, dict) else {}
+            counts = counts if isinstance(counts, dict) else {}
+            given = {name: counts[name] for name in (*_COUNTS, *self._request.modes) if counts.get(name) is not None}
             self._reported = _object(self._reported) | given  # each count is the total so far
+            self._see_modes(given)
             self._has_total = kind == "message_delta" and "output_tokens" in given
         elif kind == "message_stop":
             self.is_final, self.has_ended = self._has_total, True

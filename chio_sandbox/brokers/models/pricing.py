@@ -7,7 +7,7 @@ from fnmatch import fnmatchcase
 from msgspec.structs import astuple, replace
 
 from chio_sandbox.brokers.models.endpoints import COUNT_TOKENS, Fault
-from chio_sandbox.brokers.models.quote import Quote
+from chio_sandbox.brokers.models.quote import Discount, Quote
 from chio_sandbox.brokers.models.request import Request
 from chio_sandbox.brokers.models.routes import Price, Route, Tier
 
@@ -24,7 +24,12 @@ class Pricer:
         """None for a call that costs nothing."""
         if not any(_matches(request.model, pattern) for pattern in route.allow):
             raise Fault(f"the model {request.model} is not in allow; add it under {_place(route)}")
-        price, source = (_FREE, "") if request.endpoint is COUNT_TOKENS else await self._price(route, request)
+        # A provider may serve a call in the usual way, and at the usual price, whatever it was asked for.
+        cheaper = {name: value for name, value in request.modes.items() if _is_discount(route, name, value)}
+        price, source = _FREE, ""
+        if request.endpoint is not COUNT_TOKENS:
+            others = {name: value for name, value in request.modes.items() if name not in cheaper}
+            price, source = await self._price(route, request.model, others)
         features = request.features - _ONLY_COSTLY if price.is_free else request.features
         if missing := sorted(features - route.ceilings.keys())[:5]:
             raise Fault(
@@ -35,35 +40,41 @@ class Pricer:
         ceilings = {name: route.ceilings[name] for name in features}
         if request.endpoint is COUNT_TOKENS or (price.is_free and not any(ceilings.values())):
             return None
-        return Quote(request, price, source, ceilings, route.max_output_tokens)
+        discount = Discount(cheaper, (await self._price(route, request.model, request.modes))[0]) if cheaper else None
+        return Quote(request, price, source, ceilings, route.max_output_tokens, discount)
 
-    async def _price(self, route: Route, request: Request) -> tuple[Price, str]:
-        modes = {f"{name}={value}": (name, value) for name, value in request.modes.items()}
+    async def _price(self, route: Route, model: str, asked: Mapping[str, str]) -> tuple[Price, str]:
+        modes = {f"{name}={value}": (name, value) for name, value in asked.items()}
         factors = [route.multipliers[mode] for mode in modes if mode in route.multipliers]
         others = dict(modes[mode] for mode in modes if mode not in route.multipliers)
-        price, source = _best_match(route.prices, request.model) or route.price, "settings"
+        price, source = _best_match(route.prices, model) or route.price, "settings"
         if price is None:
             # On a thread, so that streams and the other brokers go on meanwhile.
             table = self._table = self._table or await asyncio.to_thread(_load_table)
-            if others and (price := table(route.api, route.base_url, request.model, others)):
+            if others and (price := table(route.api, route.base_url, model, others)):
                 others = {}
-            price, source = price or table(route.api, route.base_url, request.model, {}), "genai-prices"
+            price, source = price or table(route.api, route.base_url, model, {}), "genai-prices"
         if price is None:
-            price, source = _best_match(route.fallback_prices, request.model), "fallback"
+            price, source = _best_match(route.fallback_prices, model), "fallback"
         if price is None:
             raise Fault(
-                f'the model {request.model} has no price; add "{request.model}" = {{ input = "USD", output = "USD" }} '
+                f'the model {model} has no price; add "{model}" = {{ input = "USD", output = "USD" }} '
                 f"under {_place(route, '.prices')}, with its prices for a million tokens"
             )
         for name, value in others.items():
-            if not price.is_free and value != "flex":  # which is never dearer
+            if not price.is_free and not _is_discount(route, name, value):
                 raise Fault(
-                    f'{name} "{value}" has no price for {request.model}; add "{name}={value}" = "FACTOR" '
+                    f'{name} "{value}" has no price for {model}; add "{name}={value}" = "FACTOR" '
                     f"under {_place(route, '.multipliers')}, with how many times the usual price it costs"
                 )
         for factor in factors:
             price = replace(price, tiers=tuple(_scaled(tier, factor) for tier in price.tiers))
         return price, source
+
+
+def _is_discount(route: Route, name: str, value: str) -> bool:
+    factor = route.multipliers.get(f"{name}={value}")
+    return (name, value) == ("service_tier", "flex") if factor is None else factor < 10**9
 
 
 def _load_table() -> _Lookup:

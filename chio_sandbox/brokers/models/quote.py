@@ -1,6 +1,8 @@
 """The arithmetic of one call: the most it can cost, the cap that a hold pays for, and the bill. All in integers."""
 
 import re
+from collections.abc import Mapping
+from typing import NamedTuple
 
 from chio_sandbox.brokers.models.endpoints import MESSAGES, RESPONSES
 from chio_sandbox.brokers.models.meters import Usage
@@ -17,10 +19,25 @@ _AMPLE_UNASKED = 4096
 _IN_USAGE = {"documents", "extended_reasoning", "prediction", "stored_input", "url_input"}  # they cost only tokens
 
 
+class Discount(NamedTuple):
+    modes: dict[str, str]  # the reply must state each of them
+    price: Price
+
+
 class Quote:
-    def __init__(self, request: Request, price: Price, source: str, ceilings: dict[str, int], limit: int | None):
+    def __init__(
+        self,
+        request: Request,
+        price: Price,
+        source: str,
+        ceilings: dict[str, int],
+        limit: int | None,
+        discount: Discount | None,
+    ) -> None:
         self._request, self._price, self._source, self._ceilings = request, price, source, ceilings
-        self._tiers = [tier for tier in price.tiers if tier.above < request.input_tokens or ceilings]
+        self._discount = discount
+        tiers = price.tiers + (discount.price.tiers if discount else ())
+        self._tiers = [tier for tier in tiers if tier.above < request.input_tokens or ceilings]
         input_rate = max(map(self._dearest_input, self._tiers))
         # These two are in millionths of a nano-dollar, so that there is only one rounding.
         self._fixed = request.input_tokens * input_rate + sum(ceilings.values()) * _MILLION
@@ -39,8 +56,12 @@ class Quote:
             return self._most_tokens
         return min(self._most_tokens, (held * _MILLION - self._fixed) // self._per_token)
 
-    def bill(self, usage: Usage, held: int) -> int:
-        tier = [tier for tier in self._price.tiers if tier.above < usage.all_input][-1]
+    def bill(self, usage: Usage, held: int, served: Mapping[str, str] | None = None) -> int:
+        """`served` has the modes that the reply states."""
+        tier = _tier_for(self._price, usage)
+        if self._discount and served and self._discount.modes.items() <= served.items():
+            cheaper = _tier_for(self._discount.price, usage)
+            tier = cheaper if cheaper.above >= tier.above else tier  # its entry may lack the tiers for long input
         tokens = _rounded_up(
             usage.input * tier.input
             + usage.output * tier.output
@@ -59,9 +80,10 @@ class Quote:
 
     def terms(self) -> Json:
         """For the receipt: enough to work out the hold and the bill again."""
-        names = ("input", "output", "cache_read", "cache_write", "cache_write_long")
-        rates = [{"above": t.above, **{name: dollars(getattr(t, name)) for name in names}} for t in self._price.tiers]
-        terms: Json = {"rates": rates, "rates_from": self._source, "input_bound": self._request.input_tokens}
+        terms: Json = {"rates": _rates(self._price), "rates_from": self._source}
+        terms["input_bound"] = self._request.input_tokens
+        if self._discount:
+            terms["discount_rates"] = _rates(self._discount.price)
         if self._request.replies > 1:
             terms["replies"] = self._request.replies
         if self._request.modes:
@@ -83,6 +105,15 @@ class Quote:
 def dollars(nanos: int) -> str:
     whole, part = divmod(nanos, 10**9)
     return f"{whole}.{f'{part:09}'.rstrip('0'):0<2}"
+
+
+def _tier_for(price: Price, usage: Usage) -> Tier:
+    return [tier for tier in price.tiers if tier.above < usage.all_input][-1]
+
+
+def _rates(price: Price) -> list[Json]:
+    names = ("input", "output", "cache_read", "cache_write", "cache_write_long")
+    return [{"above": tier.above, **{name: dollars(getattr(tier, name)) for name in names}} for tier in price.tiers]
 
 
 def _rounded_up(millionths: int) -> int:

@@ -1,5 +1,6 @@
 """Reading a worker's request. What is forwarded is encoded anew from what was read, so it is what was priced."""
 
+import math
 import re
 import unicodedata
 from typing import Any
@@ -8,15 +9,17 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Struct
 
+from chio_sandbox.brokers import bulk
 from chio_sandbox.brokers.models.endpoints import CHAT, COUNT_TOKENS, MESSAGES, Endpoint, Fault
 from chio_sandbox.brokers.models.routes import Route
-from chio_sandbox.brokers.models.survey import CAP_FIELDS, PLAIN_MODES, REPLY_COUNTS, survey
+from chio_sandbox.brokers.models.survey import CAP_FIELDS, PLAIN_MODES, REPLY_COUNTS, Survey, survey
 
 LEAST_THINKING = 1024  # Anthropic takes no smaller budget
-_MAX_VALUES = 2_000_000  # each becomes an object of many times its size
+_MAX_REPLIES = 1024
 _MAX_COUNT = 1 << 31
 _TEMPLATE_TOKENS = 100
-_PIECE = 1 << 16
+_PIECE = 64  # characters; normalizing takes time by the square of a run of accents
+_DECODER = msgspec.json.Decoder(float_hook=bulk.finite)
 _LONG_LIVED = re.compile(rb'"ttl":"(?!5m"|30m")')
 
 
@@ -49,19 +52,13 @@ class Request(Struct):
         return b"%b,%b" % (self.rest[:-1], msgspec.json.encode(fields)[1:]) if fields else self.rest
 
 
-def read(route: Route, endpoint: Endpoint, body: bytes) -> Request:
-    try:
-        return _read(route, endpoint, _decoded(body))
-    except RecursionError:
-        raise Fault("the request is nested too deeply; flatten it", 400) from None
-
-
 def _decoded(body: bytes) -> dict[str, Any]:
-    if len(body) > _MAX_VALUES and sum(map(body.count, (b",", b"[", b"{"))) > _MAX_VALUES:
-        raise Fault(f"the request has more than {_MAX_VALUES:,} values; send less", 413)
     try:
-        fields = msgspec.json.decode(body)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+        bulk.check_shape(body)
+        fields = _DECODER.decode(body)
+    except bulk.Excess as excess:
+        raise Fault(f"the request {excess}", 400) from None
+    except (msgspec.DecodeError, ValueError):
         fields = None
     if not isinstance(fields, dict):
         raise Fault("the request's body is not a JSON object in UTF-8; correct the client", 400)
@@ -71,7 +68,8 @@ def _decoded(body: bytes) -> dict[str, Any]:
     return fields
 
 
-def _read(route: Route, endpoint: Endpoint, fields: dict[str, Any]) -> Request:
+def read(route: Route, endpoint: Endpoint, body: bytes) -> Request:
+    fields = _decoded(body)
     found = survey(route.api, fields)
     stream = fields.get("stream")
     if not isinstance(stream, bool | None):
@@ -82,9 +80,9 @@ def _read(route: Route, endpoint: Endpoint, fields: dict[str, Any]) -> Request:
     has_budget = endpoint is MESSAGES and isinstance(thinking, dict) and _count(thinking, "budget_tokens") is not None
     if has_budget:
         del fields["thinking"]
-    replies = 1
-    for name in REPLY_COUNTS:
-        replies *= _count(fields, name) or 1
+    replies = math.prod(_count(fields, name) or 1 for name in REPLY_COUNTS)
+    if replies > _MAX_REPLIES:
+        raise Fault(f'the request asks for more than {_MAX_REPLIES:,} replies; lower "n" or its like', 400)
     modes = _modes(fields)
     if _host(route) == "api.openai.com" and "service_tier" not in modes:
         fields["service_tier"] = "default"  # else a setting of the account could choose a dearer one
@@ -94,7 +92,7 @@ def _read(route: Route, endpoint: Endpoint, fields: dict[str, Any]) -> Request:
         model=fields["model"],
         stream=bool(stream),
         wants_usage=wants_usage,
-        input_tokens=_most_tokens(rest) - found.image_bytes + found.added_tokens,
+        input_tokens=_TEMPLATE_TOKENS + _most_tokens(rest) - found.image_bytes + found.added_tokens + _referred(found),
         replies=replies,
         cap=max((own for own in caps.values() if own is not None), default=None),
         thinking=thinking if has_budget else None,
@@ -109,12 +107,21 @@ def _read(route: Route, endpoint: Endpoint, fields: dict[str, Any]) -> Request:
 
 def _most_tokens(encoded: bytes) -> int:
     """A token is at least a byte, once the provider has put spaces into JSON and spelt out compatibility characters."""
-    count = _TEMPLATE_TOKENS + len(encoded) + encoded.count(b",") + encoded.count(b":")
+    count = len(encoded) + encoded.count(b",") + encoded.count(b":")
     text = "" if encoded.isascii() else encoded.decode()
     for start in range(0, len(text), _PIECE):
-        piece = text[start : start + _PIECE]
-        count += max(0, len(unicodedata.normalize("NFKC", piece).encode()) - len(piece.encode()))
+        if not (piece := text[start : start + _PIECE]).isascii():
+            count += max(0, len(unicodedata.normalize("NFKC", piece).encode()) - len(piece.encode()))
     return count
+
+
+def _referred(found: Survey) -> int:
+    """The provider puts a tool's whole definition in the place of each reference to it."""
+    return sum(
+        times * (_most_tokens(msgspec.json.encode(tool.fields)) + tool.added_tokens)
+        for tool in found.tools
+        if (times := sum(found.references[name] for name in tool.names))
+    )
 
 
 def _take_caps(route: Route, endpoint: Endpoint, fields: dict[str, Any]) -> dict[str, int | None]:
@@ -128,8 +135,10 @@ def _take_caps(route: Route, endpoint: Endpoint, fields: dict[str, Any]) -> dict
         # OpenAI's newer models reject the older field, and many other servers ignore the newer one.
         is_openai = _host(route) == "api.openai.com" or _host(route).endswith(".azure.com")
         honoured = route.cap_field or ("max_completion_tokens" if is_openai else "max_tokens")
-        if "max_tokens" in caps:
+        if "max_tokens" in caps and not route.cap_field:
             return caps
+        if (older := caps.pop("max_tokens", None)) is not None:
+            caps[honoured] = min(older, caps.get(honoured) or older)
     return {honoured: None} | caps
 
 

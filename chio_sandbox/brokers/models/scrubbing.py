@@ -4,7 +4,10 @@ import os
 import re
 from typing import Any
 
+from chio_sandbox.brokers.bulk import PIECE
+
 _SHORTEST_SECRET = 8  # local servers take keys such as "x" or "none", which any text may hold
+_LONGEST_ESCAPE = len(r"\u002f")
 _IN_ITS_PLACE = "[key removed]"
 _LABELS = ("id", "role", "type")  # repeated in each delta, and no part of the text
 
@@ -16,7 +19,19 @@ class Scrubber:
 
     def whole(self, data: bytes) -> bytes:
         """`data` is a reply, an event or a header, so the key can't lie across its border."""
-        return self._pattern.sub(_IN_ITS_PLACE.encode(), data) if self._key else data
+        if not self._key:
+            return data
+        kept, at = bytearray(), 0
+        while at < len(data):
+            end = at + PIECE
+            found = self._pattern.search(data, at, end + _LONGEST_ESCAPE * len(self._key))
+            if found and found.start() < end:
+                kept += data[at : found.start()] + _IN_ITS_PLACE.encode()
+                at = found.end()
+            else:
+                kept += data[at:end]
+                at = end
+        return bytes(kept)
 
     def for_stream(self) -> "DeltaScrubber":
         return DeltaScrubber(self._key)
@@ -48,19 +63,20 @@ class DeltaScrubber:
         return changed
 
     def _cleaned(self, piece: str) -> str:
-        kept = ""
+        text, at = self._recent + piece, len(self._recent)  # nothing is recent while something is expected
+        kept: list[str] = []
+        searched = 0
         while True:
-            expected = len(os.path.commonprefix([piece, self._expected]))  # noqa: RUF071
-            if expected == len(piece):
-                self._expected = self._expected[expected:]
-                return kept
-            piece, self._expected = piece[expected:], ""
-            text = self._recent + piece
-            if (start := text.find(self._first)) < 0:
-                self._recent = text[1 - len(self._first) :]
-                return kept + piece
-            kept += text[len(self._recent) : start] + _IN_ITS_PLACE
-            piece, self._recent, self._expected = text[start + len(self._first) :], "", self._second
+            if self._expected:
+                met = len(os.path.commonprefix([text[at : at + len(self._expected)], self._expected]))  # noqa: RUF071
+                searched = at = at + met
+                self._expected = self._expected[met:] if at == len(text) else ""
+            if (start := text.find(self._first, searched)) < 0:
+                self._recent = text[max(searched, len(text) + 1 - len(self._first)) :]
+                return "".join([*kept, text[at:]])
+            kept += [text[at:start], _IN_ITS_PLACE]
+            searched = at = start + len(self._first)
+            self._expected = self._second
 
 
 def _spellings(character: str) -> str:

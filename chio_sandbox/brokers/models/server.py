@@ -5,11 +5,11 @@ import hashlib
 import logging
 import socket
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
+from chio_sandbox.brokers.bulk import Lane
 from chio_sandbox.brokers.door import Door
 from chio_sandbox.brokers.models import endpoints, request
 from chio_sandbox.brokers.models.endpoints import Fault, brief
@@ -24,7 +24,6 @@ MAX_REQUEST_BYTES = 32 << 20
 MAX_BYTES_IN_FLIGHT = 128 << 20
 MAX_CONNECTIONS = 256
 READ_ON_SECONDS = 120  # for the usage of a call whose worker has hung up
-_READ_ON_THE_LOOP = 256 << 10
 
 
 async def serve(
@@ -63,7 +62,7 @@ class _Broker:
     def __init__(self, providers: Mapping[str, Provider], door: Door, say: Callable[[str], None]) -> None:
         self._providers, self._door, self._say = providers, door, say
         self._pricer = Pricer()
-        self._reader = ThreadPoolExecutor(1)  # one at a time, since a decoded request is many times its size
+        self._requests, self._replies = Lane(), Lane()
         self._in_flight: dict[asyncio.Task[web.StreamResponse], int] = {}  # each call's task, and its bytes
         self._exchanges: dict[asyncio.Task[web.StreamResponse], Exchange] = {}
 
@@ -83,7 +82,6 @@ class _Broker:
             raise
 
     async def close(self) -> None:
-        self._reader.shutdown(wait=False, cancel_futures=True)
         for task in self._in_flight:
             task.cancel()
         await asyncio.gather(*self._in_flight, return_exceptions=True)
@@ -111,7 +109,8 @@ class _Broker:
                 call.defect, status = str(fault), fault.status
             hold = await self._door.admit(call)
             assert provider and not call.defect and bool(hold) == bool(quote)
-            exchange = Exchange(provider, asked, (quote, hold) if quote and hold else None, self._door, self._say)
+            money = (quote, hold) if quote and hold else None
+            exchange = Exchange(provider, asked, money, self._door, self._say, self._replies)
             self._exchanges[_this_task()] = exchange
             return await exchange.run(incoming)
         except Refused as refused:
@@ -127,10 +126,7 @@ class _Broker:
         call.parameters["endpoint"] = endpoint.name
         body = await self._body(incoming)
         call.parameters["request_hash"] = hashlib.sha256(body).hexdigest()
-        if len(body) <= _READ_ON_THE_LOOP:
-            asked = request.read(route, endpoint, body)
-        else:
-            asked = await asyncio.wrap_future(self._reader.submit(request.read, route, endpoint, body))
+        asked = await self._requests.run(body, lambda: request.read(route, endpoint, body))
         call.parameters |= {"model": asked.model, "stream": asked.stream}
         call.preview = asked.model
         return asked

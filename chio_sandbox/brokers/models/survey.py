@@ -1,6 +1,7 @@
 """Finding what in a request can cost more than its bytes show."""
 
 import re
+from collections import Counter
 from typing import Any
 
 from msgspec import Struct, field
@@ -23,15 +24,23 @@ _BUILT_IN_TOOL = 2000
 _SCREEN_TOOL = 10_000
 _IMAGE = {"anthropic": 8000, "openai": 50_000}
 
+_LONGEST_NAME = 256
+_MOST_FEATURES = 100
+
 _FEATURE_FIELDS = {
     **dict.fromkeys(("previous_response_id", "conversation", "prompt", "container", "cached_content"), "stored_input"),
     **dict.fromkeys(("web_search_options", "search_parameters", "enable_search"), "web_search"),
     **dict.fromkeys(("fallbacks", "models"), "fallbacks"),
-    **{name: name for name in ("audio", "background", "compaction", "plugins", "prediction")},
+    **{name: name for name in ("audio", "background", "compaction", "multi_agent", "plugins", "prediction")},
     "mcp_servers": "mcp",
 }
+_SWITCHED_OFF: tuple[object, ...] = (None, False, [])
 _PREAMBLE_FIELDS = ("tools", "functions", "response_format", "text", "output_config", "output_format", "thinking")
-_NESTED = ("content", "output", "source", "file", "tool", "tool_changes")
+_NESTED = ("content", "output", "source", "file", "tool", "tool_changes", "tool_references")
+_TOOL_CHANGES = {"add", "remove", "replace"}
+# Fields of a block in which some server takes an address in place of the content, as _folded spells them.
+_MEDIA = ("audio", "audios", "file", "filedata", "image", "images", "inputaudio", "inputvideo", "video", "videos")
+_CITING = ("web_fetch_result", "web_search_result")  # their "url" says where the content came from
 _PLAIN_TYPES = ("", "input_text", "message", "output_text", "text", "tool_result")
 _PLAIN_FIELDS = {"cache_control", "content", "is_error", "role", "text", "tool_call_id", "tool_use_id", "type"}
 _IMAGE_TYPES = {"anthropic": ("image",), "openai": ("image_url", "input_image", "computer_screenshot")}
@@ -45,14 +54,17 @@ _JUDGED = {
     *_FEATURE_FIELDS,
     *_PREAMBLE_FIELDS,
     *_NESTED,
+    *_TOOL_CHANGES,
     *("budget_tokens", "cache_control", "context_management", "data", "definition", "edits", "environment"),
     *("execution", "experimental", "file_id", "file_url", "id", "image_url", "include_usage", "input", "instructions"),
     *("messages", "modalities", "mode", "model", "reasoning", "stream", "stream_options", "system", "thread", "ttl"),
-    *("type", "url"),
+    *("enabled", "name", "tool_name", "type", "url"),
 }
 
 
 def _folded(key: str) -> str:
+    if len(key) > _LONGEST_NAME:
+        raise Fault(f'the name of the field "{brief(key)}" is over {_LONGEST_NAME} characters; shorten it', 400)
     return key.upper().casefold().replace("_", "").replace("-", "")
 
 
@@ -60,17 +72,27 @@ _SPELLINGS = {_folded(key): key for key in _JUDGED}
 _SOUND = _JUDGED | _PLAIN_FIELDS
 
 
+class Tool(Struct):
+    fields: dict[str, Any]
+    names: set[str]  # its own, and those of the tools inside it
+    added_tokens: int
+
+
 class Survey(Struct):
     api: str
     features: set[str] = field(default_factory=set)  # each needs a ceiling
     added_tokens: int = 0
     image_bytes: int = 0  # billed by the image, and not by the byte
+    tools: list[Tool] = field(default_factory=list)
+    references: Counter[str] = field(default_factory=Counter)  # by the tool's name
 
 
 def survey(api: str, request: dict[str, Any]) -> Survey:
     found = Survey(api)
     _check_spelling(request)
-    found.features.update(name for key, name in _FEATURE_FIELDS.items() if request.get(key) not in (None, False, []))
+    found.features.update(name for key, name in _FEATURE_FIELDS.items() if request.get(key) not in _SWITCHED_OFF)
+    if [agents.get("enabled") for agents in _objects(request.get("multi_agent"))] == [False]:
+        found.features.discard("multi_agent")
     if any(request.get(key) for key in _PREAMBLE_FIELDS):
         found.added_tokens += _TOOL_PREAMBLE
     if re.search("(?<!re)search|deep-research|:online", request["model"].lower()):
@@ -88,6 +110,8 @@ def survey(api: str, request: dict[str, Any]) -> Survey:
         _look_at_blocks(request.get(key), found)
     for key in ("thinking", "stream_options"):
         _objects(request.get(key))
+    if len(found.features) > _MOST_FEATURES:
+        raise Fault(f"the request has more than {_MOST_FEATURES} kinds of hosted tool; send fewer", 400)
     return found
 
 
@@ -101,8 +125,9 @@ def _look_at_blocks(value: object, found: Survey) -> None:
             continue
         if feature := _feature_of(block, kind):
             found.features.add(feature)
-        if "image" in kind or kind == "computer_screenshot" or "image_url" in block:
-            _look_at_image(block, found)
+        _look_at_media(block, kind, found)
+        if kind == "tool_reference":
+            found.references.update(_texts(block, "name", "tool_name"))
         _look_at_reasoning(block, found)
         for key in block.keys() & ("tools", "definition"):
             _look_at_tools(block[key], found)
@@ -116,9 +141,7 @@ def _feature_of(block: dict[str, Any], kind: str) -> str | None:
         return "stored_input"
     if kind == "reasoning" and block.get("id") and not block.get("encrypted_content"):
         return "stored_input"
-    if kind.endswith("url") and kind != "image_url":
-        return "url_input"
-    if block.get("file_url"):
+    if block.get("file_url") or (kind.endswith("url") and kind not in ("audio_url", "image_url", "video_url")):
         return "url_input"
     if "audio" in kind or block.get("audio"):
         return "audio"
@@ -131,33 +154,67 @@ def _feature_of(block: dict[str, Any], kind: str) -> str | None:
     return "compaction" if kind == "compaction_trigger" else None
 
 
-def _look_at_image(block: dict[str, Any], found: Survey) -> None:
-    found.added_tokens += _IMAGE[found.api]
-    places = [place.get("url") for place in _objects(block.get("image_url"))] or [block.get("image_url")]
-    if not all(place is None or (isinstance(place, str) and place.startswith("data:")) for place in places):
-        found.features.add("url_input")
-    elif block.get("type") in _IMAGE_TYPES[found.api]:
-        source = block.get("source")
-        inline = source.get("data") if found.api == "anthropic" and isinstance(source, dict) else places[0]
+def _look_at_media(block: dict[str, Any], kind: str, found: Survey) -> None:
+    """By a block's fields as well as its type, since some servers go by those alone."""
+    media = {key: name for key in block if (name := _folded(key)) in _MEDIA or name.endswith(("url", "urls", "uri"))}
+    for key, name in media.items():
+        if not (key == "url" and kind in _CITING) and _has_address(block[key], may_be_base64=name in _MEDIA):
+            found.features.add("url_input")
+        found.features.update(form for form in ("audio", "video") if form in name and block[key])
+    if "image" in kind or kind == "computer_screenshot" or any("image" in name for name in media.values()):
+        found.added_tokens += _IMAGE[found.api] * max([1, *(len(block[k]) for k in media if type(block[k]) is list)])
+    if block.get("type") in _IMAGE_TYPES[found.api]:
+        holder, key = ("source", "data") if found.api == "anthropic" else ("image_url", "url")
+        inline = block.get(holder)
+        inline = inline.get(key) if isinstance(inline, dict) else inline if holder == "image_url" else None
         found.image_bytes += len(inline) if isinstance(inline, str) else 0
 
 
+def _has_address(value: object, may_be_base64: bool) -> bool:
+    if isinstance(value, str):
+        return bool(value) and not value.startswith("data:") and (":" in value or not may_be_base64)
+    if isinstance(value, dict):
+        _check_spelling(value)
+        return _has_address(value.get("url"), False) or _has_address(value.get("data"), True)
+    return isinstance(value, list) and any(_has_address(each, may_be_base64) for each in value)
+
+
 def _look_at_tools(value: object, found: Survey) -> None:
-    """A tool is taken for hosted unless the worker is known to be the one who runs it."""
     for tool in _objects(value):
-        family = re.sub(r"(_preview|_[0-9_]+)+$", "", str(tool.get("type") or "custom")[:100])
-        is_local = (family == "tool_search" and tool.get("execution") == "client") or (
-            family == "shell" and [_kind(place) for place in _objects(tool.get("environment"))] == ["local"]
-        )
-        if family in _SCREEN_TOOLS:
-            found.added_tokens += _SCREEN_TOOL
-        elif family in _WORKER_RUNS or is_local:
-            found.added_tokens += _BUILT_IN_TOOL
-        elif family not in _OWN_TOOLS:
-            found.features.add(re.sub("[^a-z0-9]", "_", family.lower().removesuffix("_toolset"))[:60] or "unknown")
-        elif not (tool.get("type") or tool.get("name") or tool.get("function")):
-            found.features.add("untyped_tool")  # as in {"google_search": {}}
-        _look_at_tools(tool.get("tools"), found)
+        if tool and _TOOL_CHANGES.issuperset(tool):
+            _look_at_tools([tool.get("add"), tool.get("replace")], found)
+        else:
+            before, names = found.added_tokens, set[str]()
+            _look_at_tool(tool, names, found)
+            found.tools.append(Tool(tool, names, found.added_tokens - before))
+
+
+def _look_at_tool(tool: dict[str, Any], names: set[str], found: Survey) -> None:
+    """A tool is taken for hosted unless the worker is known to be the one who runs it."""
+    family = _family(tool.get("type") or "custom")
+    is_local = (family == "tool_search" and tool.get("execution") == "client") or (
+        family == "shell" and [_kind(place) for place in _objects(tool.get("environment"))] == ["local"]
+    )
+    if family in _SCREEN_TOOLS:
+        found.added_tokens += _SCREEN_TOOL
+    elif family in _WORKER_RUNS or is_local:
+        found.added_tokens += _BUILT_IN_TOOL
+    elif family not in _OWN_TOOLS:
+        found.features.add(re.sub("[^a-z0-9]", "_", family.lower().removesuffix("_toolset"))[:60] or "unknown")
+    elif not (tool.get("type") or tool.get("name") or tool.get("function")):
+        found.features.add("untyped_tool")  # as in {"google_search": {}}
+    for holder in (tool, tool.get("function")):
+        names.update(_texts(holder, "name") if isinstance(holder, dict) else ())
+    for inner in _objects([tool.get("tools"), tool.get("add"), tool.get("replace")]):
+        _look_at_tool(inner, names, found)
+
+
+def _family(kind: object) -> str:
+    """A tool's type without its date, or "_preview"."""
+    words = kind[:100].split("_") if isinstance(kind, str) else [""]
+    while len(words) > 1 and (words[-1] == "preview" or not words[-1].strip("0123456789")):
+        words.pop()
+    return "_".join(words)
 
 
 def _look_at_reasoning(holder: dict[str, Any], found: Survey) -> None:
@@ -167,15 +224,23 @@ def _look_at_reasoning(holder: dict[str, Any], found: Survey) -> None:
 
 
 def _objects(value: object) -> list[dict[str, Any]]:
-    if isinstance(value, dict):
-        _check_spelling(value)
-        return [value]
-    return [each for item in value for each in _objects(item)] if isinstance(value, list) else []
+    objects, unseen = [], [value]
+    while unseen:
+        if isinstance(item := unseen.pop(), dict):
+            _check_spelling(item)
+            objects.append(item)
+        elif isinstance(item, list):
+            unseen += reversed(item)
+    return objects
+
+
+def _texts(holder: dict[str, Any], *keys: str) -> set[str]:
+    return {text for key in keys if isinstance(text := holder.get(key), str)}
 
 
 def _kind(block: dict[str, Any]) -> str:
     kind = block.get("type")
-    return kind.lower() if isinstance(kind, str) else ""
+    return kind[:_LONGEST_NAME].lower() if isinstance(kind, str) else ""
 
 
 def _check_spelling(fields: dict[str, Any]) -> None:

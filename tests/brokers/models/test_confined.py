@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+import socket
 import ssl
 import threading
 import time
@@ -15,6 +16,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ed25519
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
 
+from support import loopback
 from support.model_bench import KEY, PRICE, Raw, Say, ScriptedProvider, rendered, settings
 from support.project import TIMEOUT, ok
 
@@ -152,6 +154,55 @@ def test_the_key_goes_only_to_a_server_with_a_trusted_certificate(project):
 
     assert (unknown.stdout[:3], "certificate is not valid" in unknown.stdout) == ("502", True)
     assert (trusted.stdout[:3], len(provider.asked)) == ("200", 1)
+
+
+def test_https_proxy_gets_a_tunnel_and_never_the_key(project):
+    """The provider's name is one that nothing resolves, so only our proxy can lead to it."""
+    heads, carried = [], []
+
+    def pipe(source, sink):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                carried.append(data)
+                sink.sendall(data)
+            sink.shutdown(socket.SHUT_WR)
+
+    def tunnel(client):
+        heads.append(loopback.read_head(client))
+        if b"refused.invalid" in heads[-1]:
+            return client.sendall(b"HTTP/1.1 403 No\r\nContent-Length: 0\r\n\r\n")
+        with socket.create_connection(provider.server_address, TIMEOUT) as server:
+            client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
+            threading.Thread(target=pipe, args=(client, server), daemon=True).start()
+            return pipe(server, client)
+
+    def call(host):
+        project.write("../home/.config/chio/config.toml", settings(f"https://{host}"))
+        env = {"TEST_KEY": KEY, "SSL_CERT_FILE": str(pem), "HTTPS_PROXY": f"{loopback.REMOTE}:{proxy.port}"}
+        return ok(project.python(f"{CLIENT}\n    print(*post())", "--model", "gpt", "--budget", "1", env=env)).stdout
+
+    pem = loopback.certificate(project.write("../tls.pem", ""), "provider.invalid")
+    context, provider = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ScriptedProvider()
+    context.load_cert_chain(pem)
+    provider.socket = context.wrap_socket(provider.socket, server_side=True)
+    with provider, loopback.tcp(tunnel) as proxy:
+        assert call("provider.invalid").startswith("200")
+        assert "certificate is not valid" in call("impostor.invalid")
+        assert "HTTPS_PROXY gave no tunnel" in call("refused.invalid")
+
+    assert heads[0].startswith(b"CONNECT provider.invalid:443 ")
+    assert [asked.headers["authorization"] for asked in provider.asked] == [f"Bearer {KEY}"]
+    assert KEY.encode() not in b"".join(heads + carried)
+
+
+def test_the_largest_counts_get_a_refusal_and_a_receipt(project, provider):
+    source = f"""{CLIENT}
+    print(post(n=2 * 10**9, best_of=2 * 10**9, n_cmpl=2 * 10**9)[0], post(n=1024, max_output_tokens=2 * 10**9)[0])
+    """
+    assert ok(project.python(source, "--model", "gpt", "--budget", "1")).stdout == "400 403\n"
+    assert [each["decision"]["verdict"] for each in project.receipts() if each["tool_server"] == "models"] == [
+        "deny"
+    ] * 2
 
 
 def test_a_call_with_a_huge_cap_does_not_hold_up_the_next(project, provider, gate):

@@ -10,9 +10,10 @@ import threading
 
 import pytest
 
+from chio_sandbox.brokers.bulk import PIECE
 from chio_sandbox.brokers.models import server
 from chio_sandbox.brokers.models.events import Splitter
-from chio_sandbox.brokers.models.scrubbing import DeltaScrubber
+from chio_sandbox.brokers.models.scrubbing import DeltaScrubber, Scrubber
 from support.model_bench import (
     ENDPOINTS,
     KEY,
@@ -175,7 +176,13 @@ def test_bad_requests_are_refused_at_the_door_and_never_sent(bench):
         (400, "not a JSON object", "chat", sound.decode().encode("utf-16")),
         (400, "names no model", "chat", b"{}"),
         (400, "nested too deeply", "chat", b'{"model":"m","x":' + b"[" * 50_000 + b"]" * 50_000 + b"}"),
-        (413, "values", "chat", b'{"model":"m","x":[' + b"0," * 2_000_000 + b"0]}"),
+        (400, "250,000 values", "chat", b'{"model":"m","x":[' + b"0," * 250_000 + b"0]}"),
+        (400, "64 digits", "chat", b'{"model":"m","x":' + b"9" * 65 + b"}"),
+        (400, "not a JSON object", "chat", b'{"model":"m","x":1e999}'),
+        (400, "over 256 characters", "chat", question("chat", **{"x" * 257: 0})),
+        (400, "kinds of hosted tool", "chat", question("chat", tools=[{"type": f"t{n}"} for n in range(101)])),
+        (400, "1,024 replies", "chat", question("chat", n=2 * 10**9, best_of=2 * 10**9, n_cmpl=2 * 10**9)),
+        (403, "nothing bounds", "chat", question("chat", tools=[{"type": "_" * 99 + "x"}])),
         (413, "over 32 MiB", "chat", b"", {"content-length": str(1 << 30)}),
         (413, "over 32 MiB", "chat", iter([bytes(1 << 20)] * 33)),
         (415, "compressed", "chat", gzip.compress(sound), {"content-encoding": "gzip"}),
@@ -389,3 +396,61 @@ def test_a_free_route_holds_nothing_and_adds_no_cap():
     with serving("price = 0") as bench:
         assert bench.ask("chat").status == 200
     assert (bench.door.calls[0].cost, bench.provider.asked[0].body) == (None, question("chat"))
+
+
+def test_a_free_route_keeps_to_its_max_output_tokens():
+    with serving("price = 0\nmax_output_tokens = 100") as bench:
+        for fields in ({}, {"max_tokens": 99_999}, {"max_tokens": 7}):
+            bench.ask("chat", **fields)
+        bench.ask("count_tokens")
+    assert [asked.body.get("max_tokens") for asked in bench.provider.asked] == [100, 100, 7, None]
+
+
+@pytest.mark.parametrize("endpoint", ["chat", "responses"])
+@streamed_or_not
+def test_a_discount_is_given_only_if_the_reply_states_its_mode(endpoint, stream):
+    with serving(f'{PRICE}\nmultipliers."service_tier=flex" = 0.5') as bench:
+        for served, cost in ((b'"flex"', BILL // 2), (b'"default"', BILL), (b"null", BILL)):
+            bench.provider.script = with_field(b'"service_tier": ' + served)
+            bench.ask(endpoint, stream=stream, service_tier="flex")
+            assert bench.settled().cost == cost
+
+
+def with_field(field):
+    """A script that puts it beside the usage."""
+
+    def script(asked):
+        raw = rendered(asked, SAY)
+        return Raw([chunk.replace(b'"usage": {', field + b', "usage": {') for chunk in raw.chunks], headers=raw.headers)
+
+    return script
+
+
+@streamed_or_not
+def test_a_reply_of_too_many_values_to_parse_passes_and_is_billed_by_its_usage(bench, stream):
+    crowd = b'"logprobs": [' + b"0," * 250_000 + b"0]"
+    bench.provider.script = with_field(crowd)
+    reply = bench.ask("responses", stream=stream)
+    assert (crowd in reply.body, b"chio-sandbox" in reply.body, bench.settled().cost) == (True, False, BILL)
+
+
+@pytest.mark.parametrize(
+    ("event", "words"),
+    [
+        (b'data: {"delta": %b}' % (b'{"a":' * 200 + b"0" + b"}" * 200), b"too large or too odd"),
+        (b'data: {"usage": {"output_tokens": %b}}' % (b"9" * 4000), b"too large or too odd"),
+        (b"data:\n" * 100_001, b"100,000 lines"),
+    ],
+    ids=["deep", "digits", "lines"],
+)
+def test_an_event_that_would_be_slow_to_read_ends_the_stream(bench, event, words):
+    bench.provider.script = lambda asked: Raw([event + b"\n\n"], headers=STREAM)
+    assert words in bench.ask("responses", stream=True).body
+    held, cost, _ = bench.settled()
+    assert cost == held
+
+
+def test_a_key_is_removed_wherever_it_lies_in_a_large_reply():
+    scrubber, escaped = Scrubber(KEY), KEY.replace("/", "\\u002f").encode()
+    for before in range(PIECE - len(escaped) - 1, PIECE + 2):
+        assert scrubber.whole(b"x" * before + escaped * 2 + b"y") == b"x" * before + b"[key removed]" * 2 + b"y"

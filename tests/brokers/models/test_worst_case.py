@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import unicodedata
 
 import pytest
 from hypothesis import given
@@ -12,6 +13,8 @@ from chio_sandbox.brokers.models import endpoints, request, survey
 from chio_sandbox.brokers.models.endpoints import Fault
 from chio_sandbox.brokers.models.meters import Usage, meter_for
 from chio_sandbox.brokers.models.pricing import Pricer
+from chio_sandbox.brokers.models.quote import Discount, Quote
+from chio_sandbox.brokers.models.routes import Price, Tier
 from support.model_bench import DOLLAR, ENDPOINTS, PRICE, question, routes_from, settings
 
 PRICER = Pricer()
@@ -47,6 +50,10 @@ def tool_result(block):
     return saying({"type": "tool_result", "tool_use_id": "t", "content": [block]})
 
 
+def tool_update(**changes):
+    return {"input": [{"type": "configuration_update", "tools": changes}]}
+
+
 UNBOUNDED = [
     ("web_search", "chat", {"web_search_options": {}}),
     ("web_search", "chat", {"model": "gpt-4o-search-preview"}),
@@ -72,6 +79,13 @@ UNBOUNDED = [
     ("url_input", "responses", saying({"type": "input_image", "image_url": "https://a.invalid"}, under="input")),
     ("url_input", "responses", saying({"type": "input_file", "file_url": "https://a.invalid"}, under="input")),
     ("url_input", "messages", tool_result({"type": "image", "source": {"type": "url", "url": "https://a.invalid"}})),
+    ("url_input", "chat", saying({"image_url": "https://a.invalid"})),
+    ("multi_agent", "responses", {"multi_agent": {"enabled": True}}),
+    ("multi_agent", "responses", {"multi_agent": {}}),
+    ("mcp", "responses", tool_update(add=[{"type": "mcp"}])),
+    ("mcp", "responses", tool_update(replace=[{"type": "namespace", "tools": [{"type": "mcp"}]}])),
+    ("mcp", "responses", tool_update(name="stray", add=[{"type": "mcp"}])),
+    ("video", "chat", saying({"video_url": {"url": "data:video/mp4;base64,AAAA"}})),
     ("documents", "messages", saying({"type": "document", "source": {"type": "base64", "data": "AAAA"}})),
     ("documents", "chat", saying({"type": "file", "file": {"file_data": "AAAA"}})),
     ("audio", "chat", saying({"type": "input_audio", "input_audio": {"data": "AAAA"}})),
@@ -102,6 +116,9 @@ def test_what_has_no_bound_needs_a_ceiling_which_is_then_held(feature, endpoint,
         ("responses", {"background": False, "previous_response_id": None, "service_tier": "auto"}),
         ("responses", {"input": [{"type": "reasoning", "id": "rs_1", "encrypted_content": "x"}]}),
         ("responses", {"tools": [{"type": "tool_search", "execution": "client"}, {"type": "custom", "name": "t"}]}),
+        ("responses", {"multi_agent": {"enabled": False}}),
+        ("responses", tool_update(add=[{"type": "function", "name": "f"}], remove=[{"type": "web_search"}])),
+        ("messages", tool_result({"type": "web_search_result", "url": "https://a.invalid"})),
         ("chat", {"model": "gpt-rosalind-research", "modalities": ["text"]}),
     ],
 )
@@ -113,6 +130,26 @@ def test_a_free_call_still_needs_leave_for_what_reaches_out():
     assert quote("chat", "price = 0", **saying({"type": "file", "file": {"file_data": "AAAA"}})) is None
     assert "url_input" in refusal("count_tokens", **saying({"type": "image", "source": {"type": "url"}}))
     assert "web_search" in refusal("responses", "price = 0", tools=[{"type": "web_search"}])
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        lambda place: {"audio_url": place},
+        lambda place: {"Video_URL": {"url": place}},
+        lambda place: {"type": "text", "text": "", "uuid": "a", "video_url": place},
+        lambda place: {"type": "image", "url": place},
+        lambda place: {"type": "image", "image": place},
+        lambda place: {"type": "video", "video": [PIXEL, place]},
+        lambda place: {"type": "input_audio", "input_audio": {"data": place}},
+        lambda place: {"type": "file", "file": {"file_data": place}},
+        lambda place: {"type": "novel", "file_uri": place},
+    ],
+)
+def test_an_address_in_any_field_of_a_block_needs_leave_even_on_a_free_route(block):
+    for place in ("https://a.invalid", " " * 500 + "file:///a"):
+        assert "url_input" in refusal("chat", "price = 0", **saying(block(place)))
+    assert quote("chat", "price = 0", **saying(block(PIXEL))) is None
 
 
 @pytest.mark.parametrize(
@@ -135,6 +172,12 @@ def test_another_spelling_of_a_judged_field_is_refused(fields):
 def test_a_count_that_a_server_could_read_otherwise_is_refused(name):
     for value in (-1, 0, "9", 1.5, True, 1 << 70):
         assert f'"{name}" must be a whole number' in refusal("chat", **{name: value})
+
+
+def test_counts_of_replies_are_bounded_together():
+    assert "more than 1,024 replies" in refusal("chat", n=2 * 10**9, best_of=2 * 10**9, n_cmpl=2 * 10**9)
+    assert "more than 1,024 replies" in refusal("chat", n=33, best_of=32)
+    assert quote("chat", n=32, best_of=32).terms()["replies"] == 1024
 
 
 @given(
@@ -200,6 +243,30 @@ def test_the_input_bound_counts_what_the_provider_adds():
     assert read("chat", **saying({"type": "image_url", "image_url": {"url": PIXEL}}))[1].input_tokens > 48_169
 
 
+def test_a_run_of_accents_is_normalized_in_small_pieces(monkeypatch):
+    lengths, normalize = [], unicodedata.normalize
+    monkeypatch.setattr(unicodedata, "normalize", lambda form, text: lengths.append(len(text)) or normalize(form, text))
+    read("chat", user="\u0301" * 2000 + "\u0316" * 2000)
+    assert max(lengths) <= 64 < 4000 <= sum(lengths)
+
+
+def test_each_reference_to_a_tool_counts_as_its_definition():
+    def bound(*blocks, **fields):
+        return read("messages", **saying(*blocks), **fields)[1].input_tokens
+
+    tool = {"name": "big", "description": "x" * 10_000}
+    named = {"type": "tool_reference", "tool_name": "big"}
+    for block in (
+        {"type": "tool_result", "content": [named]},
+        {"type": "tool_search_tool_result", "content": {"tool_references": [named]}},
+        {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "big"}},
+    ):
+        assert bound(*[block] * 100, tools=[tool]) > 101 * 10_000
+        assert bound(*[block] * 100, {"type": "tool_addition", "tool": {"definition": tool}}) > 101 * 10_000
+        assert bound(*[block] * 100, tools=[{"type": "computer_20250124", "name": "big"}]) > 101 * 10_000
+        assert bound(*[block] * 100, tools=[tool | {"name": "other"}, {"name": "big"}]) < 30_000
+
+
 def test_the_cap_goes_in_the_field_that_the_server_honours():
     def caps(*asked, **fields):
         return {name: n for name, n in sent("chat", *asked, cap=300, **fields).items() if isinstance(n, int)}
@@ -209,6 +276,8 @@ def test_the_cap_goes_in_the_field_that_the_server_honours():
     assert caps(n_predict=7, max_tokens=900) == {"max_tokens": 300, "n_predict": 7}
     assert caps(PRICE, "https://api.openai.com") == {"max_completion_tokens": 300}
     assert caps('cap_field = "max_completion_tokens"') == {"max_completion_tokens": 300}
+    assert caps('cap_field = "max_completion_tokens"', max_tokens=7) == {"max_completion_tokens": 7}
+    assert caps('cap_field = "max_tokens"', max_tokens=900) == {"max_tokens": 300}
     assert sent("responses", cap=300, max_output_tokens=None)["max_output_tokens"] == 300
     assert sent("responses", PRICE, "https://api.openai.com", cap=300)["service_tier"] == "default"
 
@@ -240,7 +309,23 @@ def test_the_table_gives_tiers_and_modes():
     assert rates("messages", "", model="claude-opus-5-5", speed="fast") == [(0, "8.00", "40.00")]
     assert rates("chat", "", model="gpt-5") == [(0, "1.25", "10.00")]
     assert rates("chat", "", model="gpt-5", service_tier="priority") == [(0, "2.50", "20.00")]
-    assert rates("chat", "", model="gpt-5", service_tier="flex") == [(0, "0.625", "5.00")]
+
+
+@pytest.mark.parametrize(("terms", "tier"), [("", "flex"), ('multipliers."service_tier=slow" = 0.5', "slow")])
+def test_a_cheaper_mode_is_held_at_the_usual_price_and_billed_as_it_was_served(terms, tier):
+    usual, cheap = (quote("chat", terms, model="gpt-5", service_tier=name) for name in ("default", tier))
+    usage = Usage(1000, 1000)
+    assert cheap.cap_for(DOLLAR // 10) <= usual.cap_for(DOLLAR // 10) + 1
+    assert cheap.bill(usage, DOLLAR) == usual.bill(usage, DOLLAR) == 11_250_000
+    assert cheap.bill(usage, DOLLAR, {"service_tier": tier}) == 5_625_000
+    assert cheap.terms()["discount_rates"][0]["output"] == "5.00"
+
+
+def test_a_discount_that_has_no_rate_for_long_input_does_not_apply_to_it():
+    short, long = Tier(*[10**9] * 5), Tier(*[4 * 10**9] * 5, above=1000)
+    discount = Discount({"service_tier": "flex"}, Price((Tier(*[10**8] * 5),)))
+    quoted = Quote(read("chat")[1], Price((short, long)), "", {}, None, discount)
+    assert [quoted.bill(Usage(n, 0), DOLLAR, discount.modes) for n in (1000, 2000)] == [100_000, 8_000_000]
 
 
 @pytest.mark.parametrize("model", ["claude-opus-4-15", "claude-haiku-4-5-pro", "claude-next"])
@@ -299,6 +384,11 @@ def test_usage_is_counted_as_each_api_reports_it():
 def test_absurd_usage_counts_as_none(tokens):
     usage = {"prompt_tokens": tokens, "completion_tokens": 5, "prompt_tokens_details": {"cached_tokens": 4}}
     assert metered("chat", usage) is None
+
+
+def test_usage_that_is_absurd_only_in_sum_counts_as_none():
+    step = {"type": "compaction", "input_tokens": 2 * 10**9, "output_tokens": 1}
+    assert metered("messages", step | {"iterations": [step]}) is None
 
 
 def test_the_bill_has_cache_rates_and_is_rounded_up_once():
