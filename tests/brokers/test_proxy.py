@@ -208,6 +208,11 @@ def test_a_body_has_one_framing_and_may_wait_for_continue(proxy):
     assert heard[1] == b"4\r\nbody\r\n0\r\n\r\n"
 
 
+def test_a_host_far_too_long_is_refused_before_it_is_taken_apart(proxy):
+    assert "400 chio-run: the host's name is too long" in proxy.ask(f"CONNECT [{':' * 60_000} HTTP/1.0\r\n\r\n")
+    assert proxy.receipts() == [("deny", "", None)]
+
+
 def test_garbage_from_a_server_is_a_502_and_a_cut_body_is_a_reset(proxy):
     def answering(answer):
         with loopback.tcp(lambda c: read_head(c) and c.sendall(answer)) as web:

@@ -267,6 +267,12 @@ def test_arguments_too_deep_for_the_sdk_fail_that_call_alone(broker):
     assert broker.call("tracker", "look") == '{"tool": "look", "arguments": {}}'
 
 
+def test_arguments_that_would_be_slow_to_parse_are_refused_but_the_same_as_text_pass(broker):
+    for words, value in (("250,000 values", [0] * 250_001), ("64 digits", 10**64)):
+        assert words in broker.request("tracker", "tools/call", name="look", arguments={"a": value})["error"]["message"]
+        assert json.loads(broker.call("tracker", "look", a=str(value)))["arguments"] == {"a": str(value)}
+
+
 def test_a_large_result_passes_and_a_huge_one_is_an_error(broker):
     assert len(broker.call("tracker", "big", size=3 << 20)) == 3 << 20
     assert "more than 32 MiB" in broker.call("tracker", "big", size=33 << 20)

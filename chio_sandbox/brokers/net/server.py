@@ -16,6 +16,7 @@ from chio_sandbox.kernel import network
 from chio_sandbox.kernel.errors import InputError
 
 MAX_CONNECTIONS = 256
+_MAX_TARGET = 300  # a name and a port; taking apart a far longer text would hold up the supervisor
 _MAX_SERVER_NAMES = 1  # as RFC 6066 has it
 
 
@@ -86,6 +87,8 @@ class _Broker:
                 raise ConnectionAbortedError from None
 
     async def _target(self, text: str, default_port: int) -> tuple[str, int]:
+        if len(text) > _MAX_TARGET:
+            await self._dialler.refuse(400, "the host's name is too long; give a name such as pypi.org, or one address")
         try:
             host, port = network.split_target(text)
             return network.normal_host(host), port or default_port
@@ -102,9 +105,9 @@ class _Broker:
         opening = opening or await sockets.receive(client)
         while True:
             try:
-                names = [network.normal_host(name) for name in tls.server_names(opening)]
-                if len(names) > _MAX_SERVER_NAMES:
+                if len(names := tls.server_names(opening)) > _MAX_SERVER_NAMES:
                     raise ValueError
+                names = [network.normal_host(name) for name in names]
             except tls.Incomplete:
                 if not (more := await sockets.receive(client)):
                     raise ConnectionAbortedError from None

@@ -1,5 +1,6 @@
 """The MCP server that a worker sees. It knows tools and nothing else, so no other request can reach a real server."""
 
+import asyncio
 import contextlib
 import hashlib
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any, NoReturn
 from msgspec import UNSET, DecodeError, Raw, Struct, UnsetType, field, json
 
 from chio_sandbox import __version__
+from chio_sandbox.brokers import bulk
 from chio_sandbox.brokers.door import Door
 from chio_sandbox.brokers.tools.link import Content, Link
 from chio_sandbox.brokers.tools.messages import NOTHING, Failure, Order
@@ -26,8 +28,10 @@ MAX_CALLS = 64
 
 _MAX_NAME = 128
 _MAX_DEPTH = 64  # well below what makes the SDK drop a connection
+_ARGUMENTS = json.Decoder(dict[str, Any] | None, float_hook=bulk.finite)
 _NO_TOOL = "-"  # in the receipt of a request that names none
 _SIDE_DOORS = ("resources/read", "resources/subscribe", "prompts/get", "completion/complete")
+_OBJECT = Raw(b'"object"')
 _UNCACHED = {"ttlMs": 0, "cacheScope": "private"}
 
 
@@ -52,6 +56,10 @@ class Message(Struct):
     params: Params | None = None
 
 
+class _Schema(Struct):
+    type: Raw = NOTHING
+
+
 class RpcError(Exception):
     def __init__(self, code: int, message: str, status: int = 200, **data: object) -> None:
         self.status = status
@@ -62,6 +70,7 @@ class Methods:
     def __init__(self, link: Link, door: Door) -> None:
         self._link, self._door = link, door
         self._calls = 0
+        self._lane = bulk.Lane()
 
     async def answer(self, server: str, message: Message, on_progress: Callable[[Content], None]) -> dict[str, Any]:
         """Raises RpcError."""
@@ -108,10 +117,12 @@ class Methods:
 
     async def _offered(self, server: str, is_stateless: bool) -> list[Content]:
         offered = []
-        for tool in json.decode((await self._link.ask(Order("list", server)))["tools"], type=list[Content]):
+        for listed in json.decode((await self._link.ask(Order("list", server)))["tools"], type=list[Raw]):
+            await asyncio.sleep(0)  # there may be thousands
+            tool = json.decode(listed, type=Content)
             name = json.decode(tool["name"])
             if _is_name(name) and self._door.offers(f"tools.{server}", name):
-                if not is_stateless and json.decode(tool.get("outputSchema", b"{}")).get("type") != "object":
+                if not is_stateless and json.decode(tool.get("outputSchema", b"{}"), type=_Schema).type != _OBJECT:
                     tool.pop("outputSchema", None)
                 offered.append(tool)
         return offered
@@ -121,7 +132,8 @@ class Methods:
         if not _is_name(params.name):
             await self.refuse(server, "the tool's name is missing or unusable; list the tools", INVALID_PARAMS, 200)
         try:
-            arguments = _written_anew(params.arguments)
+            written = bytes(params.arguments)
+            arguments = await self._lane.run(written, lambda: _written_anew(written))
         except ValueError as error:
             await self.refuse(server, str(error), INVALID_PARAMS, 200, params.name)
         defect = f"{MAX_CALLS} tool calls are under way already; wait for one" if self._calls >= MAX_CALLS else None
@@ -140,18 +152,15 @@ class Methods:
         return {"content": [{"type": "text", "text": f"chio-run: {text}"}], "isError": True}
 
 
-def _written_anew(arguments: Raw) -> bytes:
+def _written_anew(arguments: bytes) -> bytes:
     """So that a server can't read other arguments than those whose hash is recorded. Raises ValueError."""
     try:
-        value = json.decode(arguments, type=dict[str, Any] | None) or {}
-    except (DecodeError, UnicodeError, RecursionError):
+        bulk.check_shape(arguments, _MAX_DEPTH)
+        value = _ARGUMENTS.decode(arguments) or {}
+    except bulk.Excess as excess:
+        raise ValueError(f"the object of arguments {excess}") from None
+    except (DecodeError, ValueError):
         raise ValueError("the arguments are not a JSON object; send one") from None
-    level: list[Any] = [value]
-    for _ in range(_MAX_DEPTH):
-        members = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [member for each in members for member in each if isinstance(member, dict | list)]
-    if level:
-        raise ValueError(f"the arguments are nested too deeply; use at most {_MAX_DEPTH} levels")
     return json.encode(value, order="sorted")
 
 
