@@ -42,7 +42,11 @@ def execute(command: click.Command, program: str, failure: int, refusal: int | N
     try:
         if sys.platform != "linux":
             raise ChioError("only Linux can confine a worker; use a Linux virtual machine, or WSL2 on Windows")
-        if "CHIO_RUN" in os.environ and os.path.exists(inside := f"/run/chio/bin/{program}"):
+        if f"_{program.replace('-', '_').upper()}_COMPLETE" in os.environ:
+            from chio_sandbox.cli import completion
+
+            completion.attach(command)
+        elif "CHIO_RUN" in os.environ and os.path.exists(inside := f"/run/chio/bin/{program}"):
             os.execv(inside, [inside, *sys.argv[1:]])  # in a sandbox, only its supervisor can do anything
         status = command.main(prog_name=program, standalone_mode=False)
     except click.exceptions.NoArgsIsHelpError as error:

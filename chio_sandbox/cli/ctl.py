@@ -9,20 +9,48 @@ from functools import partial
 import click
 
 from chio_sandbox import __version__
-from chio_sandbox.cli import forks, grants, options, people
+from chio_sandbox.cli import forks, grants, options, people, records
 from chio_sandbox.cli.common import HELP_OPTIONS, execute, say
+from chio_sandbox.cli.progress import ProgressBar
 from chio_sandbox.sdk.text import plural, shown
 
 _PROGRAM = "chioctl"
 _FAILED, _BAD_INPUT, _NOT_WHOLE = 1, 2, 3
 
+_TOPICS = {
+    "Runs and their receipts": "runs ps receipts why report verify export key gc",
+    "Settings": "init learn trust",
+    "Forks": "forks diff apply discard",
+    "Authority": "grant delegate grants revoke account whoami approve consent",
+    "This machine": "doctor selftest completion",
+}
+
 _run_option = click.option("--run", metavar="ID", help="One run: 'last', or the start or end of its id.")
 
 
-@click.group(context_settings=HELP_OPTIONS)
+class _Chioctl(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        """By topic: an alphabet of thirty commands tells a new user nothing."""
+        named = {name for names in _TOPICS.values() for name in names.split()}
+        others = " ".join(sorted(self.commands.keys() - named))
+        for topic, names in {**_TOPICS, "Other": others}.items():
+            rows = [(f"{name:10}", self.commands[name].get_short_help_str(200)) for name in names.split()]
+            if rows:
+                with formatter.section(topic):
+                    formatter.write_dl(rows)
+
+
+@click.group(cls=_Chioctl, context_settings=HELP_OPTIONS)
 @click.version_option(__version__, prog_name=_PROGRAM)
 def chioctl() -> None:
-    """Govern what chio-run may do, and inspect and verify what it has done."""
+    """Govern what chio-run may do, and inspect and verify what it has done.
+
+    \b
+    Examples:
+      chioctl report                  # a page about the last run
+      chioctl why last                # why the last refusal happened
+      chioctl learn -o ../tight.toml  # settings that grant only what it used
+    """
 
 
 @chioctl.command()
@@ -35,7 +63,13 @@ def chioctl() -> None:
 def receipts(
     run: str | None, agent: str | None, outcome: str | None, path: str | None, follow: bool, as_json: bool
 ) -> None:
-    """List receipts, oldest first."""
+    """List receipts, oldest first.
+
+    \b
+    Examples:
+      chioctl receipts --run last --outcome deny
+      chioctl receipts --path src --follow
+    """
     from chio_sandbox.sdk import history
 
     for line in history.listing(history.Query(run, agent, outcome, path), as_json, follow, partial(say, _PROGRAM)):
@@ -51,29 +85,38 @@ def receipts(
 def verify(file: str | None, run: str | None, key: str | None, as_json: bool) -> int:
     """Check that FILE, or every stored log, is whole and untouched.
 
-    Exits 0 if so, 1 if a log was tampered with, and 3 if one only stops early.
+    FILE is a log or a bundle. Exits 0 if so, 1 if a log was tampered with, and 3 if one only stops early.
+
+    \b
+    Examples:
+      chioctl verify --run last
+      chioctl verify audit.jsonl --key HEX
     """
-    from chio_sandbox.sdk import verification
+    from chio_sandbox.sdk import checking
 
     if file is not None and run is not None:
         raise click.UsageError("Give a FILE or --run, not both.")
     statuses = set()
-    for verdict in [verification.verify_file(file, key)] if file is not None else verification.verify_stored(run, key):
-        statuses.add(verdict.status)
-        if as_json:
-            click.echo(json.dumps(verdict._asdict()))
-        elif verdict.problem is None:
-            click.echo(
-                shown(f"ok: run {verdict.run}: {plural(verdict.receipts, 'receipt')} verified, whole and untouched")
-            )
-        else:
-            click.echo(shown(f"{verdict.status}: {verdict.log}: {verdict.problem}"))
-    return _FAILED if "tampered" in statuses else 0 if statuses == {"ok"} else _NOT_WHOLE
+    with ProgressBar("verifying") as bar:
+        for verdict in checking.check_stored(run, key, bar) if file is None else checking.check_file(file, key, bar):
+            bar.clear()
+            statuses.add(verdict.status)
+            whole = f"ok: run {verdict.run}: {plural(verdict.receipts, 'receipt')} verified, whole and untouched"
+            line = whole if verdict.problem is None else f"{verdict.status}: {verdict.log}: {verdict.problem}"
+            click.echo(json.dumps(verdict._asdict()) if as_json else shown(line))
+    if not statuses:
+        say(_PROGRAM, "there is nothing to verify: 'chioctl gc' has removed every run")
+    return _FAILED if "tampered" in statuses else 0 if statuses <= {"ok"} else _NOT_WHOLE
 
 
 @chioctl.command()
 def key() -> None:
-    """Print the public key that verifies this machine's receipts."""
+    """Print the public key that verifies this machine's receipts.
+
+    \b
+    Example:
+      chioctl verify audit.jsonl --key "$(chioctl key)"
+    """
     from chio_sandbox.sdk import verification
 
     click.echo(verification.public_key())
@@ -82,7 +125,12 @@ def key() -> None:
 @chioctl.command()
 @options.as_json
 def doctor(as_json: bool) -> int:
-    """Build a real sandbox, and say how to cure what is missing."""
+    """Build a real sandbox, and say how to cure what is missing.
+
+    \b
+    Example:
+      chioctl doctor
+    """
     from chio_sandbox.sdk.doctor import checks
 
     status = 0
@@ -100,6 +148,11 @@ def selftest(words: tuple[str, ...], as_json: bool) -> int:
     """Try to break out of real sandboxes, aiming only at canaries made for the purpose.
 
     With WORDS, runs only the probes whose names hold one of them. Exits 1 unless every probe holds.
+
+    \b
+    Examples:
+      chioctl selftest
+      chioctl selftest symlink rename
     """
     from chio_sandbox.sdk import selftest
 
@@ -119,6 +172,10 @@ def trust(path: str | None, revoke: bool) -> None:
     """Let a workspace's chio.toml, as it is now, widen runs.
 
     PATH is the file or its folder; the default is the current workspace's. Any edit ends the trust.
+
+    \b
+    Example:
+      less chio.toml && chioctl trust
     """
     from chio_sandbox.sdk import describe, workspace
 
@@ -129,7 +186,24 @@ def trust(path: str | None, revoke: bool) -> None:
         click.echo(line)
 
 
-for _command in (*grants.COMMANDS, *people.COMMANDS, *forks.COMMANDS):
+@chioctl.command()
+@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
+def completion(shell: str) -> None:
+    """Print the script that completes chio-run and chioctl in a shell.
+
+    \b
+    Examples:
+      source <(chioctl completion bash)    # in ~/.bashrc
+      source <(chioctl completion zsh)     # in ~/.zshrc, after compinit
+      chioctl completion fish > ~/.config/fish/conf.d/chio.fish
+    """
+    from chio_sandbox.cli.completion import script
+    from chio_sandbox.cli.run import chio_run
+
+    click.echo(script(shell, {_PROGRAM: chioctl, "chio-run": chio_run}))
+
+
+for _command in (*grants.COMMANDS, *people.COMMANDS, *forks.COMMANDS, *records.COMMANDS):
     chioctl.add_command(_command)
 
 

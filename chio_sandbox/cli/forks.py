@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import click
 
 from chio_sandbox.cli.common import say
+from chio_sandbox.cli.progress import ProgressBar
 from chio_sandbox.sdk.text import plural, shown
 
 if TYPE_CHECKING:
@@ -20,7 +21,6 @@ _REFUSED = 1
 _LETTERS = {"added": "A", "modified": "M", "deleted": "D"}
 _COLOURS = {"+": "green", "-": "red", "@": "cyan"}
 _WIDEST_BAR = 40
-_SECONDS_BEFORE_PROGRESS = 1
 
 _fork_argument = click.argument("fork", required=False)
 
@@ -104,7 +104,7 @@ def apply(fork: str | None, no_git: bool, force: bool, no_guard: str | None) -> 
     if chosen.id in _recover():
         return 0
     try:
-        with _ProgressLine() as progress:
+        with ProgressBar("applying") as progress:
             made = sdk.apply(state, chosen, progress, git=not no_git, force=force, guarded=not no_guard)
     except (sdk.ForkConflict, sdk.ForkRefused) as refusal:
         say(_PROGRAM, str(refusal))
@@ -138,24 +138,6 @@ def discard(fork: tuple[str, ...]) -> None:
 
 
 COMMANDS = (forks, diff, apply, discard)
-
-
-class _ProgressLine:
-    def __init__(self) -> None:
-        self._next_at = time.monotonic() + _SECONDS_BEFORE_PROGRESS
-        self._is_shown = False
-
-    def __enter__(self) -> "_ProgressLine":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        if self._is_shown:
-            click.echo("\r\x1b[K", nl=False, err=True)
-
-    def __call__(self, done: int, total: int) -> None:
-        if time.monotonic() >= self._next_at and sys.stderr.isatty():
-            click.echo(f"\rapplying: {done / total:.0%}", nl=False, err=True)
-            self._next_at, self._is_shown = time.monotonic() + 0.1, True
 
 
 def _recover() -> list[str]:

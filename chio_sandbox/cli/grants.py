@@ -109,7 +109,12 @@ def revoke(asked: str, by: str | None) -> None:
 @click.command()
 @options.as_json
 def ps(as_json: bool) -> None:
-    """List the live runs, with their grant, time left, calls, spending and memory."""
+    """List the live runs, with their grant, time left, calls, spending and memory.
+
+    \b
+    Example:
+      chioctl ps --json
+    """
     from chio_sandbox.sdk import governing, ids, live, units
 
     runs = live.runs(governing.own_state())

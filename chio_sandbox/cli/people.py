@@ -97,7 +97,12 @@ def consent() -> None:
 @consent.command()
 @click.argument("file")
 def key(file: str) -> None:
-    """Make a person's key in FILE, unless it is there, and print its public half."""
+    """Make a person's key in FILE, unless it is there, and print its public half.
+
+    \b
+    Example:
+      chioctl consent key ~/alice.key
+    """
     from chio_sandbox.sdk import consenting
 
     click.echo(consenting.person_key(file, create=True).public_key)
@@ -117,7 +122,12 @@ def key(file: str) -> None:
 def give(
     resource: str, to: str, key_file: str | None, by: str | None, expires: str, as_json: bool, **flags: Any
 ) -> None:
-    """Consent to RESOURCE, such as /workspace/photos or /tools/screen/capture."""
+    """Consent to RESOURCE, such as /workspace/photos or /tools/screen/capture.
+
+    \b
+    Example:
+      chioctl consent give /workspace/photos --to helper --key ~/alice.key
+    """
     from chio_sandbox.sdk import consenting, governing
 
     state = governing.own_state()
@@ -130,7 +140,12 @@ def give(
 @consent.command()
 @click.argument("asked", metavar="ID")
 def withdraw(asked: str) -> None:
-    """End a consent at once, for files that are open too."""
+    """End a consent at once, for files that are open too.
+
+    \b
+    Example:
+      chioctl consent withdraw last
+    """
     from chio_sandbox.sdk import consenting, governing
 
     _print_consents([consenting.withdraw(governing.own_state(), asked)], as_json=False)
@@ -139,7 +154,12 @@ def withdraw(asked: str) -> None:
 @consent.command(name="list")
 @options.as_json
 def list_consents(as_json: bool) -> None:
-    """List the consents, oldest first."""
+    """List the consents, oldest first.
+
+    \b
+    Example:
+      chioctl consent list
+    """
     from chio_sandbox.sdk import consenting, governing
 
     _print_consents(consenting.listing(governing.own_state()), as_json)

@@ -11,7 +11,7 @@ _MAX_REPORTED_BYTES = 16 << 10
 class Sightings:
     def __init__(self) -> None:
         self._found: set[str] = set()
-        self._tested: set[str] = set()
+        self._tested: dict[str, bool] = {}  # whether for writing
         self._used: set[str] = set()
         self._listed: set[str] = set()
 
@@ -19,10 +19,10 @@ class Sightings:
         if len(self._found) < _MAX_KEPT:
             self._found.add(path)
 
-    def tested(self, path: str) -> None:
-        """By access(), whose answer depends on the right to read even in a folder that was listed."""
+    def tested(self, path: str, writes: bool = False) -> None:
+        """By access(), whose answer depends on the grant even in a folder that was listed."""
         if len(self._tested) < _MAX_KEPT:
-            self._tested.add(path)
+            self._tested[path] = writes or self._tested.get(path, False)
 
     def admitted(self, call: Call) -> None:
         if call.touches and len(self._used) < _MAX_KEPT:
@@ -35,9 +35,12 @@ class Sightings:
         if _MAX_KEPT in (len(self._found), len(self._tested)):
             return {}
         left = {path for path in self._found - self._used if not paths.is_under_any(path, self._listed)}
-        left |= self._tested - self._used
+        left |= self._tested.keys() - self._used
         if left:
             holders = {paths.split(path)[0] for path in left | self._used}
             left -= holders.union(*map(paths.ancestors, holders))
         names = sorted(map(paths.to_wire, left))
-        return {"looked_up": names} if sum(map(len, names)) <= _MAX_REPORTED_BYTES else {}
+        for_writing = sorted(paths.to_wire(path) for path, writes in self._tested.items() if writes)
+        if sum(map(len, names + for_writing)) > _MAX_REPORTED_BYTES:
+            return {}
+        return {"looked_up": names} | ({"tested_for_writing": for_writing} if for_writing else {})

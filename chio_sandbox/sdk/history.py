@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError, StateError
+from chio_sandbox.sdk import ids
 from chio_sandbox.sdk.listed_receipt import Receipt
 from chio_sandbox.sdk.recovery import recover
 from chio_sandbox.store import logs
@@ -50,18 +51,21 @@ def stored_runs(store: Store) -> list[RunRecord]:
         if name.endswith(logs.JOURNAL_SUFFIX):
             recover(store, name.partition(".")[0])
     known = store.database.runs()
-    ids = {record.id for record in known}
-    return [RunRecord(run, "", None, None) for run in logged if run not in ids] + known
+    recorded = {record.id for record in known}
+    return [RunRecord(run, "", None, None) for run in logged if run not in recorded] + known
 
 
-def select_run(runs: list[RunRecord], asked: str) -> RunRecord:
-    """`asked` is "last", or the start or end of a run's id."""
+def select_run(runs: list[RunRecord], asked: str, label: str = "--run") -> RunRecord:
+    """`asked` is "last", or the start or end of a run's id, or the start of its random part."""
     if not asked:
-        raise InputError("--run: the id is empty; give 'last', or the id that chio-run printed")
+        raise InputError(f"{label}: the id is empty; give 'last', or the id that chio-run printed")
     matches = runs[-1:] if asked == "last" else [r for r in runs if r.id.startswith(asked) or r.id.endswith(asked)]
-    if len(matches) != 1:
-        problem = f"{len(matches)} runs match; give more of the id" if matches else "no such run; check the id"
-        raise InputError(f"--run {asked}: {problem}")
+    matches = matches or [record for record in runs if record.id.rpartition("-")[2].startswith(asked)]
+    if not matches:
+        spellings = ["last", *(name for record in runs for name in (record.id, record.id.rpartition("-")[2]))]
+        raise InputError(f"{label} {asked}: no such run; {ids.suggestion(asked, spellings)}'chioctl runs' lists them")
+    if matches[1:]:
+        raise InputError(f"{label} {asked}: {len(matches)} runs match; give more of the id")
     return matches[0]
 
 
@@ -76,6 +80,9 @@ def listing(query: Query, as_json: bool, follow: bool, warn: Callable[[str], Non
         if not runs and not waits_for_runs:
             raise no_runs(store.folder)
         runs = runs if query.run is None else [select_run(runs, query.run)]
+        agents = list(store.agents().values())
+        if query.agent not in (None, *agents) and all(record.agent for record in runs):
+            warn(f"no agent is called {query.agent}; {ids.suggestion(query.agent or '', agents)}see 'chioctl account'")
         readers: dict[str, _LogReader] = {}
         while True:
             for record in runs:

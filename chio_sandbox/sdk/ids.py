@@ -24,7 +24,17 @@ def select(known: Sequence[str], asked: str, kind: str) -> str:
         return matches[0]
     if len(matches) > 1 and asked:
         raise InputError(f"{len(matches)} {kind}s match {asked[:80]!r}; give more of the id")
-    raise InputError(f"there is no {kind} {asked[:80]!r}; '{_LISTED_BY[kind]}' lists them")
+    raise InputError(
+        f"there is no {kind} {asked[:80]!r}; {suggestion(asked, ['last', *known])}'{_LISTED_BY[kind]}' lists them"
+    )
+
+
+def suggestion(asked: str, known: Sequence[str]) -> str:
+    """The start of a cure, or nothing. Ids have much in common, so only a near miss counts."""
+    import difflib
+
+    close = difflib.get_close_matches(asked[:80], known, n=1, cutoff=0.7 if len(asked) <= 8 else 0.9)
+    return f"did you mean {close[0]}? " if close else ""
 
 
 def shortened(whole: str) -> str:

@@ -28,6 +28,11 @@ class _Parameters(msgspec.Struct):
     port: int | None = None
     model: str | None = None
     cost: str | None = None
+    hold: str | None = None
+    held: str | None = None
+    access: str = ""
+    exchange: bool = False
+    address: str | None = None
 
 
 class _Action(msgspec.Struct):
@@ -40,12 +45,20 @@ class _Decision(msgspec.Struct):
     guard: str = ""
 
 
+class _Hold(msgspec.Struct):
+    id: str
+
+
 class _Metadata(msgspec.Struct):
     run: str
     seq: int
     agent: str
     routine: bool = False
     refused_path: str | None = None
+    term: str = ""
+    hold: _Hold | None = None
+    looked_up: tuple[str, ...] | None = None
+    tested_for_writing: tuple[str, ...] = ()
 
 
 class Receipt(msgspec.Struct):

@@ -1,0 +1,106 @@
+"""What `chioctl export` writes: a bundle, or CSV."""
+
+import csv
+import io
+import re
+import time
+from collections.abc import Sequence
+from typing import BinaryIO, NamedTuple
+
+from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.errors import StateError
+from chio_sandbox.sdk import bundles, history, output_file, past_runs
+from chio_sandbox.sdk.listed_receipt import Receipt
+from chio_sandbox.sdk.past_runs import PastRun
+from chio_sandbox.sdk.progress import Progress, Reading, size_of
+from chio_sandbox.sdk.text import shown
+
+COLUMNS = (
+    *("run", "seq", "time", "agent", "verdict", "operation", "op", "resource", "target", "detail", "cost_usd"),
+    *("guard", "reason", "routine", "grant", "receipt"),
+)
+
+_VERIFYING_SHARE = 0.85  # of the whole time
+# Where a spreadsheet splits on another mark than the comma, it ignores our quotes, and any mark can start a cell.
+_RISKY = re.compile(r'(\A|[,;|])([ "]*[-=+@\uff0d\uff1d\uff0b\uff20])')
+_ROWS_AT_ONCE = 1000
+
+
+class Exported(NamedTuple):
+    path: str
+    runs: int
+    receipts: int
+    key: str
+    not_whole: list[str]
+
+
+def export(asked: Sequence[str] | None, out: str | None, as_csv: bool, force: bool, progress: Progress) -> Exported:
+    """`asked` is None for every run. Without `out`, the file is named after the run."""
+    with history.open_history() as store:
+        records = past_runs.chosen(store, asked)
+        name = records[0].id if asked and not asked[1:] else time.strftime("%Y%m%d-%H%M%S", time.gmtime())
+        out = f"chio-{name}.{'csv' if as_csv else 'bundle.jsonl'}" if out is None else out
+        start = ",".join(f'"{column}"' for column in COLUMNS[:3]).encode() if as_csv else bundles.START
+        with output_file.writing(out, replaces=start, force=force) as file:
+            runs = past_runs.verified(store, records, lambda done, total: progress(int(done * _VERIFYING_SHARE), total))
+            for run in runs:
+                if run.verdict.status == "tampered":
+                    raise StateError(f"{run.verdict.log}: {run.verdict.problem}; restore the log, or leave it out")
+            reading = Reading(
+                lambda done, total: progress(int(total * _VERIFYING_SHARE + done * (1 - _VERIFYING_SHARE)), total),
+                [run.verdict.log for run in runs],
+            )
+            if as_csv:
+                _write_csv(runs, file, reading)
+            else:
+                bundles.write(store, runs, file, reading)
+        not_whole = [f"run {run.id} is {run.verdict.status}" for run in runs if run.verdict.status != "ok"]
+        receipts = sum(run.verdict.receipts for run in runs)
+        return Exported(out, len(runs), receipts, store.kernel_signer().public_key, not_whole)
+
+
+def inert(text: str) -> str:
+    """A cell that no spreadsheet takes for a formula, and that stays on one line."""
+    return _RISKY.sub(r"\1'\2", shown(text))
+
+
+def _write_csv(runs: Sequence[PastRun], file: BinaryIO, reading: Reading) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text, quoting=csv.QUOTE_ALL)
+
+    def flush() -> None:
+        file.write(text.getvalue().encode())
+        text.seek(0)
+        text.truncate()
+
+    writer.writerow(COLUMNS)
+    for run in runs:
+        bytes_each = size_of(run.verdict.log) // max(run.verdict.receipts, 1)
+        for receipt in run.receipts():
+            writer.writerow(map(inert, _row(receipt)))
+            if receipt.metadata.seq % _ROWS_AT_ONCE == 0:
+                flush()
+                reading.advance(bytes_each * _ROWS_AT_ONCE)
+    flush()
+
+
+def _row(receipt: Receipt) -> tuple[str, ...]:
+    parameters, decision, metadata = receipt.action.parameters, receipt.decision, receipt.metadata
+    return (
+        metadata.run,
+        str(metadata.seq),
+        time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(receipt.timestamp)),
+        metadata.agent,
+        decision.verdict,
+        receipt.operation,
+        parameters.op,
+        "" if receipt.tool_server == "process" else receipt.resource,
+        paths.from_wire(parameters.target or ""),
+        receipt.subject if receipt.tool_server == "process" else parameters.model or parameters.address or "",
+        parameters.cost or "",
+        decision.guard,
+        paths.from_wire(decision.reason),
+        "true" if metadata.routine else "",
+        receipt.capability_id,
+        receipt.id,
+    )

@@ -1,0 +1,146 @@
+"""What `chioctl gc` removes, and what it keeps although it is old."""
+
+import os
+import re
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Literal, NamedTuple
+
+from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.errors import ChioError, InputError
+from chio_sandbox.sdk import forks, governing, history, past_runs, units
+from chio_sandbox.sdk.forks import removal
+from chio_sandbox.sdk.progress import size_of
+from chio_sandbox.sdk.settings import blaming
+from chio_sandbox.sdk.text import plural
+from chio_sandbox.store import forks as stored_forks
+from chio_sandbox.store import logs, pruning
+from chio_sandbox.store.database import RunRecord
+from chio_sandbox.store.forks import ForkFolder, ForkRecord
+from chio_sandbox.store.store import Store
+
+_SECONDS_TO_START = 120  # a run enters the database before its log is there and locked
+
+
+class Pruned(NamedTuple):
+    kind: Literal["run", "fork", "grant"]
+    id: str
+    removed: bool
+    bytes: int = 0
+    detail: str = ""  # what it was; for one that is kept, why
+
+
+def prune(older_than: str, unapplied: bool, dry_run: bool) -> Iterator[Pruned]:
+    with blaming("--older-than"):
+        age = 0 if re.fullmatch(r"0+ ?[smhd]?", older_than.strip()) else units.duration(older_than)
+    if not os.path.lexists(governing.own_state().path):
+        return
+    with history.open_history() as store:
+        before = time.time() - age
+        yield from _prune_forks(store, before, unapplied, dry_run)
+        yield from _prune_runs(store, before, dry_run)
+
+
+def _prune_runs(store: Store, before: float, dry_run: bool) -> list[Pruned]:
+    """A coordinator and its sub-workers go together or not at all, or a report would lack a part."""
+    families: dict[str, list[RunRecord]] = {}
+    top_of: dict[str, str] = {}
+    for record in history.stored_runs(store):
+        top_of[record.id] = top_of.get(past_runs.parent_of(store, record.id) or "", record.id)
+        families.setdefault(top_of[record.id], []).append(record)
+    found = []
+    for top, family in families.items():
+        if all(_last_active(store, record.id) <= before for record in family):
+            if any(_is_live(store, record) for record in family):
+                found.append(Pruned("run", top, False, detail="it is running"))
+            else:
+                found += [_described(store, record.id) for record in family]
+    runs = {each.id for each in found if each.removed}
+    with store.database.transaction():  # so that no run starts under a grant between the look and the removal
+        grants = pruning.dead_grants(store.database, runs, time.time(), before)
+        if not dry_run:
+            pruning.forget(store.database, runs, grants)
+    for run in () if dry_run else runs:
+        pruning.remove_log(store.folder, run)
+    return found + [Pruned("grant", grant, True) for grant in grants]
+
+
+def _described(store: Store, run: str) -> Pruned:
+    log, status = store.folder.log(run), store.database.status_of(run)
+    size = size_of(log) + size_of(log + logs.JOURNAL_SUFFIX)
+    return Pruned("run", run, True, size, paths.from_wire(status.command or "") if status else "")
+
+
+def _last_active(store: Store, run: str) -> float:
+    with suppress(OSError):
+        return os.stat(store.folder.log(run)).st_mtime
+    status = store.database.status_of(run)
+    return status.started_at if status else 0
+
+
+def _is_live(store: Store, record: RunRecord) -> bool:
+    status = None if record.head else store.database.status_of(record.id)
+    is_starting = (
+        status and time.time() < status.started_at + _SECONDS_TO_START and os.path.exists(f"/proc/{status.pid}")
+    )
+    return bool(is_starting) or store.is_live(record.id)
+
+
+def _prune_forks(store: Store, before: float, unapplied: bool, dry_run: bool) -> Iterator[Pruned]:
+    old = [fork for fork in stored_forks.listing(store.folder) if _last_used(store, fork) <= before]
+    granted = {facts["fork"] for facts in governing.listing(store.folder)} if old else set()
+    for fork in old:
+        folder = ForkFolder(store.folder, fork.id)
+        try:
+            with folder.locked(wait=False):  # held throughout, so that no run changes it after we have looked
+                changes = _count_changes(store, fork)
+                if reason := _why_kept(folder, changes, fork.id in granted, unapplied):
+                    yield Pruned("fork", fork.id, False, detail=reason)
+                    continue
+                size = _size_of_tree(folder.path)
+                if not dry_run:
+                    removal.remove(folder)
+        except BlockingIOError:
+            yield Pruned("fork", fork.id, False, detail="it is in use")
+        except InputError:  # it has gone meanwhile
+            continue
+        else:
+            lost = f", with {plural(changes, 'unapplied change')}" if changes else ""
+            yield Pruned("fork", fork.id, True, size, f"of {fork.workspace}{lost}")
+
+
+def _why_kept(folder: ForkFolder, changes: int | None, is_granted: bool, unapplied: bool) -> str | None:
+    if folder.users():
+        return "it is in use"
+    if folder.has_unfinished_apply():
+        return "applying it was interrupted; 'chioctl forks' settles that"
+    if is_granted:
+        return "a grant on it still holds"
+    if changes == 0 or unapplied:
+        return None
+    state = "its project can't be compared with it" if changes is None else f"it has {plural(changes, 'change')}"
+    return f"{state}; apply or discard it, or pass --unapplied"
+
+
+def _count_changes(store: Store, fork: ForkRecord) -> int | None:
+    with suppress(ChioError):
+        return len(forks.changes(store.folder, fork, git=True))
+    return None
+
+
+def _last_used(store: Store, fork: ForkRecord) -> float:
+    runs = (run.id for run in store.database.runs_on(fork.workspace) if run.fork == fork.id)
+    return max((fork.created_at, *(_last_active(store, run) for run in runs)))
+
+
+def _size_of_tree(top: str) -> int:
+    total, pending = 0, [top]
+    while pending:
+        with suppress(OSError), os.scandir(pending.pop()) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    pending.append(entry.path)
+                else:
+                    total += entry.stat(follow_symlinks=False).st_size
+    return total

@@ -1,0 +1,21 @@
+"""One self-contained HTML page about a run and its sub-workers."""
+
+from chio_sandbox.sdk import history, output_file, past_runs
+from chio_sandbox.sdk.progress import Progress
+from chio_sandbox.sdk.report import page
+from chio_sandbox.sdk.report.activity import Activity
+from chio_sandbox.sdk.report.authority import grant_tree
+from chio_sandbox.sdk.verification import Verdict
+
+
+def write(asked: str, out: str | None, force: bool, progress: Progress | None = None) -> tuple[str, list[Verdict]]:
+    """Returns where it went, and the verdicts on logs that aren't whole. Without `out`, it is named after the run."""
+    with history.open_history() as store:
+        records = past_runs.chosen(store, [asked])
+        out = f"chio-{records[0].id}.html" if out is None else out
+        with output_file.writing(out, replaces=page.START.encode(), force=force) as file:
+            runs = past_runs.verified(store, records, progress)
+            activity = Activity(runs)
+            grants = grant_tree(store, runs, activity)
+            file.write(page.render(runs, activity, grants, store.kernel_signer().public_key).encode())
+    return out, [run.verdict for run in runs if run.verdict.problem]

@@ -1,0 +1,73 @@
+"""Forgetting runs, and the grants that nothing can use any more.
+
+What guards later runs is never forgotten: keys, accounts, trusted files, and the places where workers could write.
+"""
+
+import os
+from collections.abc import Collection
+from contextlib import suppress
+
+from chio_sandbox.store import logs
+from chio_sandbox.store.database import Database
+from chio_sandbox.store.state import StateFolder
+
+_MARK = "has_pruned"
+
+
+def has_pruned(database: Database) -> bool:
+    return database.setting(_MARK) is not None
+
+
+def dead_grants(database: Database, without_runs: Collection[str], now: float, before: float) -> list[str]:
+    """Whole trees only, since a child's calls and money count against every ancestor. Children come first.
+
+    A tree is dead when no remaining run used it, and it expired `before` then, or was one run's own and is over.
+    """
+    grants = {row[0]: row[1:] for row in database.rows("SELECT id, parent, expires_at, revoked_at FROM grants")}
+    trees: dict[str, list[str]] = {}
+    root_of: dict[str, str] = {}
+    for (grant,) in database.rows("SELECT id FROM grants ORDER BY rowid"):
+        root_of[grant] = root_of.get(grants[grant][0], grant)
+        trees.setdefault(root_of[grant], []).append(grant)
+    needed, own, presented = set(), set(), set()
+    for run, grant, issued, parent in database.rows("SELECT id, grant_id, issued, parent FROM runs"):
+        root = root_of.get(grant)
+        if run not in without_runs:
+            needed.add(root)
+        elif issued:
+            own.add(root)
+        elif parent is None:
+            presented.add(root)
+
+    def has_ended(grant: str) -> bool:
+        _, expires_at, revoked_at = grants[grant]
+        return revoked_at is not None or (expires_at is not None and expires_at <= now)
+
+    def is_dead(root: str) -> bool:
+        _, expires_at, revoked_at = grants[root]
+        if expires_at is not None and expires_at <= (now if root in own or root in presented else before):
+            return True
+        # A revoked one stays until it expires, so that whoever presents it is told why it fails.
+        return root in own and root not in presented and revoked_at is None and all(map(has_ended, trees[root][1:]))
+
+    return [grant for root, tree in trees.items() if root not in needed and is_dead(root) for grant in reversed(tree)]
+
+
+def forget(database: Database, runs: Collection[str], grants: Collection[str]) -> None:
+    """A hold that is forgotten stays charged, as one of a crashed run does."""
+    with database.transaction():
+        for run in runs:
+            for table, column in (("holds", "run"), ("questions", "run"), ("runs", "id")):
+                database.rows(f"DELETE FROM {table} WHERE {column} = ?", run)
+        for grant in grants:
+            database.rows("DELETE FROM counts WHERE counter >= ? AND counter < ?", f"{grant}#", f"{grant}$")
+            database.rows("DELETE FROM grants WHERE id = ?", grant)
+        if runs:
+            database.set_once(_MARK, "yes")
+
+
+def remove_log(folder: StateFolder, run: str) -> None:
+    """Only once the run is forgotten: a sealed run that has lost its log counts as tampered with."""
+    for path in (folder.log(run) + logs.JOURNAL_SUFFIX, folder.log(run)):
+        with suppress(FileNotFoundError):
+            os.unlink(path)
