@@ -10,7 +10,7 @@ from chio_sandbox.store.state import StateFolder
 from chio_sandbox.store.store import Store
 
 _MAX_NAMES = 200
-_PLAIN = re.compile(r"[\w.=-]+", re.ASCII)  # a completion script must be given nothing that it could expand
+_PLAIN = re.compile(r"[\w.=+-]+", re.ASCII)  # a completion script must be given nothing that it could expand
 
 
 def names(kind: str, start: str) -> list[str]:

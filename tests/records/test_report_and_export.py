@@ -71,7 +71,7 @@ def check_the_page(project, logs, receipts):
     assert re.search(
         r"owner.*of \$5\.00.*lead.*of \$2\.00.*reviewer.*25%.*1 refused.*tester.*cat out/final", said["grant"]
     )
-    assert "/workspace/src/copy.py" in said["refusals"] and "lead.reviewer" in said["refusals"]
+    assert "/workspace/src/copy.py" in said["refusals"] and "lead+reviewer" in said["refusals"]
     (cost,) = (each["action"]["parameters"]["cost"] for each in receipts if "cost" in each["action"]["parameters"])
     assert f"${float(cost):.4f}".rstrip("0") in said["spending"] and "=cmd|<b>" in said["services"]
     files = {f"{folder}/{name}" for folder, entries in json.loads(page.blocks["tree-data"]) for name in entries[::2]}
