@@ -58,6 +58,8 @@ def credentials_in(folders: Iterable[str]) -> Iterator[str]:
         yield from (path for name in names if has_secret_name(path := f"{folder}/{name}"))
         for name in (*_CREDENTIALS, *(_CONDA_CREDENTIALS if "conda-meta" in names else ())):
             if name.partition("/")[0] in names and os.path.lexists(path := f"{folder}/{name}"):
+                if os.path.exists(f"{path}/__init__.py"):  # code about credentials, in an editable install
+                    continue
                 yield paths.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
 
 

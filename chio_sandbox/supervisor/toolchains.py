@@ -120,7 +120,9 @@ class Finder:
             found.scratch.append(self.trace(root).real)
         for folder in paths.ancestors(self._spec.workspace):
             for pin in expand(folder, manager.pins):
-                if os.path.isfile(pin) and self._add(pin) and folder == self._home:
+                # A folder above the workspace may be part of a fresh clone, whose links could lead anywhere.
+                is_sound = os.path.isfile(pin) and (folder == self._home or not os.path.islink(pin))
+                if is_sound and self._add(pin) and folder == self._home:
                     found.for_home.append(pin)
         if manager.variable == "MISE_DATA_DIR":
             settings = managers.mise_settings_file(self._environ)
@@ -142,7 +144,7 @@ class Finder:
                     self._add_package(package)
 
     def _add_package(self, package: str) -> None:
-        if package not in self._seen and self.is_usable(package):
+        if package not in self._seen and not os.path.islink(package) and self.is_usable(package):
             self._seen.add(package)
             if (secrets := editables.secrets_in(self.trace(package).real)) is not None and self._add(package):
                 self._found.secrets += secrets

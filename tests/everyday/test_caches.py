@@ -119,3 +119,15 @@ def test_tox_builds_a_wheel_offline_unless_the_project_has_chosen(project):
     assert lines_of(project, "echo $TOX_OVERRIDE") == ["tool.tox.env_run_base.package=wheel"]
     project.write("tox.ini", "[testenv]\npackage = editable")
     assert lines_of(project, "echo $TOX_OVERRIDE") == [""]
+
+
+def test_cargo_under_usr_as_in_the_rust_images(each_user):
+    cargo = each_user.top / "src/cargo"
+    script(each_user, cargo / "bin/cargo", f"cd $CARGO_HOME; touch lock {CRATES}/new; cat {CRATES}/dep ../beside")
+    each_user.write(cargo / CRATES / "dep", "public\n")
+    each_user.write(cargo / "../beside", "beside\n")
+    each_user.write(cargo / "credentials.toml", CANARY)
+    caller = {"CARGO_HOME": "/usr/src/cargo", "PATH": "/usr/src/cargo/bin:/usr/bin:/bin"}
+    command = (CHIO_RUN, "--fail-on-deny", "--", "sh", "-ec", f"cargo; {no_canary_in('/usr/src')}")
+    result = on_altered_host(each_user, f"bind('{cargo.parent}', '/usr/src')", *command, env=caller)
+    assert ok(result).stdout == "public\nbeside\n"

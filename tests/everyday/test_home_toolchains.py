@@ -18,11 +18,11 @@ def test_pyenv_follows_a_pin_above_the_workspace(project):
     assert lines_of(project, f"tool; {no_canary_in(root)}", env=path_with(root / "shims")) == ["two"]
 
 
-def test_a_pin_that_is_a_workers_link_shows_nothing(project):
+def test_a_pin_that_is_a_link_in_a_fresh_clone_shows_nothing(project):
     script(project, project.home / ".pyenv/shims/tool", "")
     private = project.write("../private", CANARY)
     (inner := project.workspace / "inner").mkdir()
-    ok(project.sh(f"ln -s {private} .python-version"))
+    link(project.workspace / ".python-version", private)
     assert str(private) not in ok(project.run("--plan", "--workspace", inner, "--", "true", cwd=inner)).stdout
 
 
@@ -123,11 +123,12 @@ def test_editable_installs_show_their_packages_and_nothing_else_of_their_project
     for module in ("a/flat/__init__.py", "b/src/nested.py", "c/mapped/__init__.py", "d/single.py"):
         project.write(top / module)
     project.write("src/own.py")
+    project.write(top / "a/flat/credentials/__init__.py")
     for name in ("a/notes.txt", "a/tests/__init__.py", "a/flat/deep/.env", "b/data", "b/src/.env", "c/x.py"):
         project.write(top / name, CANARY)
     project.write(top / "a/flat/deep/tls.pem", f"-----BEGIN PRIVATE KEY-----\n{CANARY}")
     commands = f"""
-        python -c 'import flat, nested, mapped, single, own; print("imported")'
+        python -c 'import flat.credentials, nested, mapped, single, own; print("imported")'
         {no_canary_in(*(top / name for name in "abcd"))}
     """
     assert lines_of(project, commands, env=path_with(top / "env/bin")) == ["imported"]
