@@ -12,14 +12,15 @@ from chio_sandbox.supervisor.links import Trace
 from chio_sandbox.supervisor.patterns import expand, names_in
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")
-_SYSTEM_PREFIXES = tuple(f"{folder}/" for folder in (*_SYSTEM, "/etc"))
 # Public settings that programs need in order to start, speak the locale and check certificates.
 _ETC = """
     alternatives ld.so.cache ld.so.conf ld.so.conf.d os-release debian_version lsb-release localtime timezone
     locale.alias locale.conf protocols services gai.conf host.conf mime.types magic shells inputrc terminfo fonts
     ssl/certs ssl/cert.pem ssl/openssl.cnf ca-certificates pki/ca-trust pki/tls/certs pki/tls/cert.pem
-    pki/tls/openssl.cnf crypto-policies python3* java* perl xml vim manpath.config groff
+    pki/tls/openssl.cnf crypto-policies python3* java* perl xml vim manpath.config groff maven/m2.conf maven/logging
 """.split()  # noqa: SIM905
+_VAR = ("/var/cache/fontconfig", "/var/lib/ca-certificates", "/var/lib/vim")
+_SYSTEM_PREFIXES = tuple(f"{folder}/" for folder in (*_SYSTEM, *_VAR, "/etc"))
 # Where tools keep tokens beside their programs, besides the names that the secrets guard knows.
 _CREDENTIALS = """
     credentials credentials.toml config.toml auth.json settings.xml gradle.properties pip.conf .npmrc .condarc
@@ -44,7 +45,7 @@ class Runtime(Struct):
 
 
 def system_paths() -> list[str]:
-    return [*filter(os.path.exists, _SYSTEM), *expand("/etc", _ETC)]
+    return [*filter(os.path.exists, (*_SYSTEM, *_VAR)), *expand("/etc", _ETC)]
 
 
 def is_system(path: str) -> bool:
