@@ -91,39 +91,18 @@ def make_plan(spec: RunSpec, state: StateFolder, environ: Mapping[str, str]) -> 
 
     view = View(list(spec.resources))
     shown = _placements(spec, view)
-    hosts = [resource.host for resource in spec.resources]
-    mount_points = {mount.path for mount in mounts}
     finder = toolchains.Finder(spec, environ, home)
     tools = finder.detect()
-    asked = [finder.trace(path) for path in spec.runtime]
-    spoken_for = {*hidden, *hosts, *spec.settings_files, *(route.real for route in asked)}
-
-    def can_replace(path: str) -> bool:
-        return finder.is_usable(path, may_hold_resources=True) and _is_mountable(finder.trace(path).real)
-
-    cached = caches.find(spec, environ, home, can_replace, spoken_for, mount_points)
-    notes = [path for path in tools.scratch if can_replace(path) and not paths.is_under_any(path, spoken_for)]
-    replaced = {*cached.roots, *notes}
-    scratch = tuple(path for path in (*SCRATCH, *sorted(replaced)) if path not in shown)
     made_up = {**environment.etc_files(who), **listeners.files(spec), **tools.made_up}
-    # A coordinator may start chio-run by its host path, and an editable install keeps its code elsewhere.
-    own = chio_sandbox.__path__ if any(DELEGATE in operations for operations in spec.grant.values()) else []
-    found = [route for route in map(finder.trace, dict.fromkeys((*tools.paths, *own))) if _is_mountable(route.real)]
-    found = [route for route in found if not paths.is_under_any(route.real, cached.layers)]
-    # A tool looks for its own settings as a matter of course. In a folder that the user named, an attempt is news.
-    named = {route.real for route in asked}
-    watched = [path for path in runtime.credentials_in(named) if paths.split(path)[0] in named]
-    mounted = runtime.assemble(
-        [*map(finder.trace, runtime.system_paths()), *found, *asked],
-        secrets=(*tools.secrets, *runtime.credentials_in(set(tools.installations))),
-        hidden={*hidden, *hosts, *spec.settings_files, *watched, *made_up, *_LINKS},
-        mount_points={*mount_points, *scratch, *shown},
-        replaced=replaced,
+    mounted, cached = _runtime(
+        spec,
+        environ,
+        finder,
+        tools,
+        hidden={*hidden, *(resource.host for resource in spec.resources), *spec.settings_files, *made_up, *_LINKS},
+        mount_points={*(mount.path for mount in mounts), *SCRATCH, *shown},
     )
-    mounted.folders += cached.layers
-    mounted.layered += cached.layers
-    mounted.masks |= cached.layers
-
+    scratch = tuple(path for path in (*SCRATCH, *cached.roots) if path not in shown)
     served = tuple(f"{place}/" for place in shown)
 
     def is_served(path: str) -> bool:
@@ -169,6 +148,45 @@ def make_plan(spec: RunSpec, state: StateFolder, environ: Mapping[str, str]) -> 
         host_home=home,
         control_files=control.files(),
     )
+
+
+def _runtime(
+    spec: RunSpec,
+    environ: Mapping[str, str],
+    finder: toolchains.Finder,
+    tools: toolchains.Toolchains,
+    hidden: set[str],
+    mount_points: set[str],
+) -> tuple[Runtime, caches.Caches]:
+    asked = [finder.trace(path) for path in spec.runtime]
+    named = {route.real for route in asked}
+    taken = hidden | named
+
+    def can_replace(path: str) -> bool:
+        return finder.is_usable(path, may_hold_resources=True) and _is_mountable(finder.trace(path).real)
+
+    cached = caches.find(spec, environ, finder.home, can_replace, taken, mount_points)
+    cached.roots += [path for path in tools.scratch if can_replace(path) and not paths.is_under_any(path, taken)]
+    # A coordinator may start chio-run by its host path, and an editable install keeps its code elsewhere.
+    own = chio_sandbox.__path__ if any(DELEGATE in operations for operations in spec.grant.values()) else []
+    found = [
+        route
+        for route in map(finder.trace, dict.fromkeys((*tools.paths, *own)))
+        if _is_mountable(route.real) and not paths.is_under_any(route.real, cached.layers)
+    ]
+    # A tool looks for its own settings as a matter of course. In a folder that the user named, an attempt is news.
+    watched = {path for path in runtime.credentials_in(named) if paths.split(path)[0] in named}
+    mounted = runtime.assemble(
+        [*map(finder.trace, runtime.system_paths()), *found, *asked],
+        secrets={*tools.secrets, *runtime.credentials_in(set(tools.installations))} - named,
+        hidden=hidden | watched,
+        mount_points=mount_points,
+        replaced=cached.roots,
+    )
+    mounted.folders += cached.layers
+    mounted.layered += cached.layers
+    mounted.masks |= cached.layers
+    return mounted, cached
 
 
 def _placements(spec: RunSpec, view: View) -> dict[str, Resource]:

@@ -46,7 +46,7 @@ class Finder:
         self._found = Toolchains()
         self._spec = spec
         self._environ = environ
-        self._home = home
+        self.home = home
         self._data_folder = os.path.realpath(xdg_folder(environ, "DATA", ".local/share"))
         self._resources = [resource.host for resource in spec.resources]
         self._tainted = spec.tainted
@@ -56,14 +56,14 @@ class Finder:
     def detect(self) -> Toolchains:
         environ, command = self._environ, self._spec.command[0]
         for manager in managers.MANAGERS:
-            if root := managers.folder_of(manager.variable, manager.default, environ, self._home):
+            if root := managers.folder_of(manager.variable, manager.default, environ, self.home):
                 self._add_manager(manager, root)
         # Our own Python is the likeliest base of a virtualenv whose links we may not follow.
         self._add_program_folder(f"{sys.base_prefix}/bin")
         for root in managers.SHARED_ROOTS:
             self._add(root)
         for base in managers.CONDA_BASES:
-            if os.path.isdir(f"{(base := base.replace('~', self._home, 1))}/conda-meta"):
+            if os.path.isdir(f"{(base := base.replace('~', self.home, 1))}/conda-meta"):
                 self._add_program_folder(f"{base}/bin")
         folders = [folder for folder in environ.get("PATH", os.defpath).split(":") if os.path.isabs(folder)]
         for folder in folders:
@@ -97,7 +97,7 @@ class Finder:
         route = self.trace(path)
         if any(paths.is_under_any(link, self._tainted) for link in route.hops):
             return False
-        return not paths.is_under(self._home, route.real) and not any(
+        return not paths.is_under(self.home, route.real) and not any(
             route.passes_through(resource)
             or paths.is_under(route.real, resource)
             or (paths.is_under(resource, route.real) and not (may_hold_resources or paths.is_under(route.real, "/usr")))
@@ -121,8 +121,8 @@ class Finder:
         for folder in paths.ancestors(self._spec.workspace):
             for pin in expand(folder, manager.pins):
                 # A folder above the workspace may be part of a fresh clone, whose links could lead anywhere.
-                is_sound = os.path.isfile(pin) and (folder == self._home or not os.path.islink(pin))
-                if is_sound and self._add(pin) and folder == self._home:
+                is_sound = os.path.isfile(pin) and (folder == self.home or not os.path.islink(pin))
+                if is_sound and self._add(pin) and folder == self.home:
                     found.for_home.append(pin)
         if manager.variable == "MISE_DATA_DIR":
             settings = managers.mise_settings_file(self._environ)
@@ -131,7 +131,7 @@ class Finder:
             # Its trust keeps a project's settings from running code as the user. In here, they run as the worker.
             found.variables["MISE_TRUSTED_CONFIG_PATHS"] = self._spec.workspace
         if ".tool-versions" in manager.pins:
-            found.for_home += filter(self._add, expand(self._home, manager.pins))
+            found.for_home += filter(self._add, expand(self.home, manager.pins))
 
     def _note_installation(self, prefix: str) -> None:
         real = self.trace(prefix).real
@@ -215,12 +215,12 @@ class Finder:
             is_public = is_public or real.startswith(("/etc/ssl/certs", "/etc/pki/ca-trust", "/etc/pki/tls/certs"))
             if (is_public or variable in _PUBLIC_TABLES or not _may_hold_a_key(real)) and self._add(path):
                 self._found.variables[variable] = path
-        if "TERMINFO" not in self._found.variables and self._add(own := f"{self._home}/.terminfo"):
+        if "TERMINFO" not in self._found.variables and self._add(own := f"{self.home}/.terminfo"):
             self._found.variables["TERMINFO"] = own
 
     def _is_personal(self, prefix: str) -> bool:
         """Whether the "share" beside its programs is where applications keep a user's data and tokens."""
-        return prefix == self._home or prefix.endswith("/.local") or f"{prefix}/share" == self._data_folder
+        return prefix == self.home or prefix.endswith("/.local") or f"{prefix}/share" == self._data_folder
 
 
 def _may_hold_a_key(path: str) -> bool:

@@ -18,6 +18,11 @@ def test_pyenv_follows_a_pin_above_the_workspace(project):
     assert lines_of(project, f"tool; {no_canary_in(root)}", env=path_with(root / "shims")) == ["two"]
 
 
+def test_a_file_that_is_asked_for_by_name_is_shown_after_all(project):
+    settings = project.write(project.home / ".pyenv/versions/2/pip.conf", "asked\n")
+    assert lines_of(project, f"cat {settings}", "--runtime", settings) == ["asked"]
+
+
 def test_a_pin_that_is_a_link_in_a_fresh_clone_shows_nothing(project):
     script(project, project.home / ".pyenv/shims/tool", "")
     private = project.write("../private", CANARY)
