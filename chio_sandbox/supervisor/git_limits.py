@@ -26,7 +26,7 @@ def guards(plan: Plan) -> Iterator[Guard]:
 
     def is_held(top: str) -> bool:
         name = view.name_of(top) or "/"
-        return not paths.is_under(name, common) and paths.is_under_any(name, (paths.WORKSPACE, *writable))
+        return not paths.is_under(name, OUTSIDE_GIT) and paths.is_under_any(name, (paths.WORKSPACE, *writable))
 
     linked = [other for other in others if other.own != other.common]
     if folders := [paths.rebase(other.own, found.common, common) for other in linked if not is_held(other.top)]:

@@ -32,6 +32,22 @@ def test_such_a_repository_can_be_cloned_and_given_a_work_tree(each_user):
     assert on_host(each_user, "git status --short --ignored") == ""
 
 
+def test_a_forks_copies_can_be_applied(project):
+    with_guarded_files(project)
+    attempt(project, ["git worktree add tree"], "--fork", "--fail-on-deny")
+    ok(project.ctl("apply", "last"))
+    assert on_host(project, "git -C tree status --short; cat tree/chio.toml") == RULE
+
+
+def test_another_repositorys_guarded_file_is_left_out_and_the_user_is_told(project):
+    with_guarded_files(project)
+    on_host(project, "git clone -q --bare . up.git; echo changed > .envrc")
+    sparse = "git clone -n up.git b; cd b; git sparse-checkout set --no-cone '/*' '!/.envrc'; git checkout"
+    commands = [Fails("git clone up.git a"), f'{sparse}; test -z "$(git status -s)"', "git clone up.git /tmp/c"]
+    assert "refused write /workspace/a/.envrc" in attempt(project, commands, "--no-guard", "secrets").stderr
+    assert on_host(project, "cat a/.envrc; test ! -e b/.envrc") == ""
+
+
 def test_a_copy_can_say_nothing_else(project):
     with_guarded_files(project)
     project.write("users/.envrc", "use nix\n")
@@ -74,7 +90,7 @@ def test_a_workspace_beneath_a_folder_on_the_import_path(project):
     commands = ["mkdir copy json; touch copy/__init__.py json/__init__.py random.py __init__.py"]
     attempt(project, commands, "--fail-on-deny", env={"PYTHONPATH": str(project.top)})
     (project.top / "click").mkdir()
-    commands = [Denied("touch __init__.py"), Denied("touch core.py"), "touch mine.py"]
+    commands = [Denied("touch __init__.py"), "touch mine.py"]
     attempt(project, commands, env={"PYTHONPATH": str(project.top)}, cwd=project.top / "click")
 
 

@@ -46,6 +46,17 @@ def test_everyday_git_in_a_linked_work_tree(each_user):
     assert on_host(project, "cd ../other; git log -1 --format=%s; git show :staged") == "detached\nstaged\n"
 
 
+def test_under_tmp_through_a_link_and_beside_a_granted_main_checkout(project_in_tmp):
+    project = project_in_tmp
+    tree, main = with_trees(project), project.workspace
+    on_host(project, "ln -s workspace ../link; echo gitdir: $PWD/../link/.git/worktrees/tree > ../tree/.git")
+    attempt(project, [COMMIT], "--fail-on-deny", cwd=tree)
+    attempt(project, [COMMIT, f"cat {main}/untracked", Denied(f"touch {main}/.git/index")], "-r", main, cwd=tree)
+    attempt(project, [COMMIT, f"cd {main}; git add untracked; {COMMIT}"], "-w", main, "--fail-on-deny", cwd=tree)
+    attempt(project, ["git log", Fails(COMMIT)], "-r", main / ".git", cwd=tree)
+    assert on_host(project, "git rev-list --count tree; git rev-list --count main") == "4\n2\n"
+
+
 def test_the_rest_of_the_repository_stays_guarded(project):
     tree, main = with_trees(project), project.workspace
     project.write(".git/rebase-merge/git-rebase-todo")

@@ -45,11 +45,17 @@ _WORD = r"""(?:[^\s"'\\]|"[^"\\]*"|'[^'\\]*')++"""
 
 
 def is_harmless(value: str) -> bool:
-    if not re.fullmatch(rf"{_WORD}(?: +{_WORD})*+", value):
-        return False
-    words = [re.sub(r""""([^"]*)"|'([^']*)'""", r"\1\2", word) for word in re.findall(_WORD, value)]
-    command, *arguments = words
+    command, *arguments = _words(value) or [""]
     return command in _COMMANDS and all(_is_harmless_argument(word, _COMMANDS[command]) for word in arguments)
+
+
+def _words(value: str) -> list[str]:
+    """Empty if git might split it otherwise."""
+    if value.isascii() and value.isprintable() and not any(mark in value for mark in "\"'\\"):
+        return value.split()  # most aliases, and start-up is spared three patterns
+    if not re.fullmatch(rf"{_WORD}(?: +{_WORD})*+", value):
+        return []
+    return [re.sub(r""""([^"]*)"|'([^']*)'""", r"\1\2", word) for word in re.findall(_WORD, value)]
 
 
 def _is_harmless_argument(word: str, letters: str) -> bool:

@@ -83,3 +83,30 @@ def test_inert_settings(setting):
 )
 def test_settings_that_could_run_a_program(setting):
     assert not gitconfig.is_inert(setting)
+
+
+@pytest.mark.parametrize(
+    "value",
+    ["status -sb", "log -1 HEAD", "reset HEAD --", "log --graph --pretty=format:'%h %s' @{u}..", "commit --amend"],
+)
+def test_harmless_aliases(value):
+    assert gitconfig.is_inert(("alias.a", value))
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        *("!mine", "", " !mine", "'!mine'", "-c core.pager=mine log", "config core.pager mine", "bisect run mine"),
+        *("rebase -x mine", "rebase -ixmine", "rebase --exe=mine", "rebase '--exec' mine", "rebase \\--exec mine"),
+        *("merge -s mine", "log --output=file", "log\t--output=file", "fetch --upload-pack=mine", "grep -Omine a"),
+        *("push ext::mine", "remote add a mine://host", "commit -F /etc/passwd", "diff /etc/passwd a", "log 'a"),
+    ],
+)
+def test_aliases_that_could_do_harm(value):
+    assert not gitconfig.is_inert(("alias.a", value))
+
+
+def test_what_is_rendered_is_read_back_by_git(tmp_path):
+    settings = [("user.name", ' a "b" \\ #c\n[core]\npager = mine'), ('color.a"].b\\.new', ""), ("a.b", "\udcff")]
+    (tmp_path / "config").write_bytes(gitconfig.render(settings).encode(errors="surrogateescape"))
+    assert read_by_git(tmp_path / "config") == settings
