@@ -9,7 +9,8 @@ from chio_sandbox.kernel.calls import Action, Touch
 # What tools look for in every folder above the one they start in.
 _SETTINGS = r"""
       \.git | \.git(ignore|attributes|modules) | HEAD | objects | \.hg | \.svn | \.jj | \.sl | \.bzr
-    | \.(rg|fd)?ignore | \.editorconfig | \.config | \.tool-versions | \.?mise(\.local)?\.toml | chio\.toml
+    | \.(rg|fd)?ignore | \.editorconfig | \.config | \.tool-versions | chio\.toml | \.python-versions | \.condarc
+    | \.?mise(\.([\w.]+\.)?toml)? | mise\.lock | \.rtx(\.local)?\.toml
     | pyproject\.toml | setup\.(cfg|py) | \.?(tox|pytest|mypy|ruff|uv)\.(ini|toml) | conftest\.py | __init__\.pyi?
     | pyvenv\.cfg | \.venv | \.(python|node|ruby|java|go)-version | \.flake8 | \.?pylintrc | \.coveragerc
     | node_modules | package(-lock)?\.json | [tj]sconfig\.json | \.nvmrc | \.npmrc | \.yarnrc(\.yml)? | yarn\.lock

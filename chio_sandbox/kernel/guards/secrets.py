@@ -39,6 +39,8 @@ _SECRET_CONTENT = re.compile(
     re.VERBOSE,
 )
 _HOLDERS = ("/.ssh", "/.aws", "/.docker", "/.kube", "/.cargo", "/.streamlit")
+# Nobody puts a key in these, and uv links them from its cache, which may be in the workspace.
+_BUNDLES = ("/cacert.pem", "/cacerts.pem", "/ca-bundle.pem", "/roots.pem")
 _PUBLIC_CONTENT = re.compile(rb"\s*-----BEGIN (CERTIFICATE|(RSA |PGP )?PUBLIC KEY)")
 
 
@@ -60,7 +62,7 @@ class SecretsGuard(Guard):
             return None
         if is_in_package(path) and not is_linked:
             return None
-        if _leaves_a_way_in(touch, files, by_name):
+        if (by_name or not path.endswith(_BUNDLES)) and _leaves_a_way_in(touch, files, by_name):
             return "a credential that is put there later could be read by another name"
         if files.kind(path) != "file" or files.is_own(path):
             return None

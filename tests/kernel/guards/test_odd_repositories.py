@@ -26,6 +26,12 @@ def test_a_secret_name_may_link_only_to_another(project):
     )
 
 
+def test_a_bundle_of_certificates_can_be_linked_from_a_cache_unless_it_holds_a_key(project):
+    project.write("cache/cacert.pem", "-----BEGIN CERTIFICATE-----")
+    project.write("odd/cacert.pem", "-----BEGIN PRIVATE KEY-----")
+    attempt(project, ["mkdir venv; ln cache/cacert.pem venv/", Denied("ln odd/cacert.pem key")])
+
+
 def test_a_hooks_folder_is_guarded_though_the_settings_have_an_odd_line(project):
     project.write(".git/config", b"[user]\n\tname = a\rb\n[odd!]\n[core]\n\thooksPath = scripts/hooks\n")
     project.write("scripts/hooks/README")

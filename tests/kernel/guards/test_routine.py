@@ -10,6 +10,11 @@ from support.project import ok
     [
         (Action.SEE, "/home/ada/pyproject.toml", True),
         (Action.SEE, "/home/ada/.git", True),
+        (Action.SEE, "/home/ada/.mise.ci.local.toml", True),
+        (Action.SEE, "/home/ada/mise", True),
+        (Action.SEE, "/usr/etc/npmrc", True),
+        (Action.SEE, "/var/cache", True),
+        (Action.PLACE, "/usr/etc/npmrc", False),
         (Action.SEE, "/home/ada/.ssh", False),
         (Action.SEE, "/home/ada/.env", False),
         (Action.SEE, "/home/ada/other/pyproject.toml", False),
