@@ -2,6 +2,7 @@
 
 from chio_sandbox.kernel import paths, rights, tokens
 from chio_sandbox.kernel.errors import InputError
+from chio_sandbox.kernel.guards.work_trees import OUTSIDE_GIT
 from chio_sandbox.kernel.issuing import Terms
 from chio_sandbox.kernel.lineage import Verified
 from chio_sandbox.kernel.rights import DELEGATE
@@ -18,11 +19,22 @@ def terms(parent: Verified, typed: Settings, share: object, inherits: str | None
         asked = {name: ops - {DELEGATE} for name, ops in held if DELEGATE in ops and paths.is_under(name, inherits)}
     for prefix, operations, _ in typed.allowances:
         asked[prefix] = asked.get(prefix, frozenset()) | operations
+    asked |= _outside_git(parent, asked)
     if typed.is_delegable:
         asked = {name: operations | {DELEGATE} for name, operations in asked.items()}
     values = typed.values
     limits = values.get("expires"), values.get("max_calls"), values.get("budget"), _share(share)
     return Terms(grants.new_id(), parent.token.subject, asked, *limits, typed.needs_proof)
+
+
+def _outside_git(parent: Verified, asked: rights.Rights) -> rights.Rights:
+    """A linked work tree's git folder goes with the workspace's `.git`, as far as the parent can pass it on."""
+    held = rights.of_scope(parent.scope).get(OUTSIDE_GIT, frozenset())
+    if DELEGATE not in held or any(paths.is_under(name, OUTSIDE_GIT) for name in asked):
+        return {}
+    covering = (ops for name, ops in asked.items() if paths.is_under(f"{paths.WORKSPACE}/.git", name))
+    operations = held & frozenset[str]().union(*covering)
+    return {OUTSIDE_GIT: operations} if operations - {DELEGATE} else {}
 
 
 def _share(share: object) -> int | None:

@@ -67,7 +67,7 @@ def furnished(spec: RunSpec, environ: Mapping[str, str], home: str, notices: lis
     ours = _home_files(gitconfig.render([*passed, *_ALWAYS]), spec, home)
     return replace(
         spec,
-        variables=tuple((variables | dict(spec.variables)).items()),
+        git_variables=variables,
         home_files=tuple({file.path: file for file in (*ours, *lists, *spec.home_files)}.values()),
     )
 

@@ -143,7 +143,12 @@ def make_plan(spec: RunSpec, state: StateFolder, environ: Mapping[str, str]) -> 
             for path in sorted((*spec.host_paths, *spec.runtime, *tools.for_home))
             if path.startswith(home + "/") and not paths.is_under(path, spec.workspace)
         },
-        variables={**environment.variables(environ, who, spec.cwd, is_visible), **tools.variables, **cached.variables},
+        variables={
+            **environment.variables(environ, who, spec.cwd, is_visible),
+            **tools.variables,
+            **spec.git_variables,
+            **cached.variables,
+        },
         hidden=hidden,
         host_home=home,
         control_files=control.files(),

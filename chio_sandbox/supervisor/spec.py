@@ -47,6 +47,7 @@ class RunSpec(Struct, frozen=True):
     runtime: tuple[str, ...] = ()
     tainted: frozenset[str] = frozenset()  # host paths under which earlier workers could write
     variables: tuple[tuple[str, str], ...] = ()
+    git_variables: Mapping[str, str] = {}  # worked out for each run, where `variables` were asked for
     rules: tuple[Rule, ...] = ()
     guards: tuple[str, ...] = GUARD_NAMES
     settings_files: tuple[str, ...] = ()  # what later runs will obey, so a worker must not change it

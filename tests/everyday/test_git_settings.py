@@ -54,6 +54,9 @@ def test_signing_is_off_and_the_user_is_told(project, where):
     project.write("../home/.gitconfig", IDENTITY)
     host(project, f"git init -q; git config {where} commit.gpgSign yes; git config {where} tag.gpgSign true")
     run = ok(project.sh("git commit -q --allow-empty -m one && git tag -m one v1", env={"GIT_AUTHOR_NAME": "Grace"}))
+    assert "GIT_" not in ok(project.ctl("learn", "last")).stdout
+    inner = ("chio-run", "--", "git", "config", "commit.gpgsign")
+    assert ok(project.run("--delegable", "--", *inner)).stdout == "false\n"
     assert "git signs nothing in this run, though commit.gpgsign is on" in run.stderr
     assert host(project, "git log --format='%G? %an'; git config --bool commit.gpgsign") == "N Grace\ntrue\n"
 
