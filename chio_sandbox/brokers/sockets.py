@@ -16,6 +16,8 @@ MAX_HEAD = 1 << 16
 HEAD_SECONDS = 60
 _LINGER_SECONDS = 2
 _POLL_SECONDS = 0.05
+# h11 takes time by the square of a run of blanks in a head or a chunk's line, and no other thread runs meanwhile.
+_BLANKS, _AS_SPACES = b" " * 256, bytes.maketrans(b"\t\r\n", b"   ")
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 _Result = TypeVar("_Result")
@@ -131,6 +133,7 @@ class Http:
         self.connection = connection
         self.state = h11.Connection(role, MAX_HEAD)
         self._is_head = False
+        self._unfed = b""
 
     async def request(self) -> h11.Request | None:
         """None if the peer sent nothing. Raises h11.RemoteProtocolError if it didn't send HTTP."""
@@ -139,12 +142,22 @@ class Http:
         if not isinstance(event, h11.Request):
             return None
         self._is_head = event.method == b"HEAD"
+        if event.method == b"CONNECT" and self._unfed:
+            self.state.receive_data(self._unfed)  # the tunnel's first bytes, which h11 only keeps
+            self._unfed = b""
         return event
 
     async def next_event(self) -> object:
         await asyncio.sleep(0)  # one read can hold thousands of tiny chunks
         while (event := self.state.next_event()) is h11.NEED_DATA:
-            self.state.receive_data(await receive(self.connection))
+            # h11 keeps back only what is to be parsed, so feeding it a run in steps tells that from a body's blanks.
+            if _BLANKS in self.state.trailing_data[0].translate(_AS_SPACES):
+                raise h11.RemoteProtocolError("too many blanks in a row")
+            data = self._unfed or await receive(self.connection)
+            run = data.translate(_AS_SPACES).find(_BLANKS)
+            end = len(data) if run < 0 else run + 4 * len(_BLANKS)
+            self.state.receive_data(data[:end])
+            self._unfed = data[end:]
         return event
 
     async def send(self, *events: h11.Event) -> None:

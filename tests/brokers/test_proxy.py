@@ -310,3 +310,17 @@ def test_connections_beyond_the_bound_wait_their_turn(monkeypatch, echo):
             assert len(proxy.receipts()) == 2
             first.close()
             assert read_head(third).startswith(b"HTTP/1.1 200")
+
+
+def test_a_long_run_of_blanks_is_refused_in_a_head_and_passes_in_a_body_or_a_tunnel(proxy, echo):
+    for blanks in (" " * 20_000, "\r\n " * 10_000):
+        assert "not a sound HTTP request" in proxy.ask(f"GET http://good.test/ HTTP/1.0\r\nA:{blanks}b\r\n\r\n")
+
+    body = b"a" + b" " * 20_000 + b"b"
+    chunked = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n%x\r\n%b\r\n0\r\n\r\n" % (len(body), body)
+    with loopback.tcp(lambda c: read_head(c) and c.sendall(chunked)) as web:
+        assert proxy.ask(f"GET http://good.test:{web.port}/ HTTP/1.0\r\n\r\n").endswith(f"\r\n\r\n{body.decode()}")
+    with proxy.send(f"CONNECT good.test:{echo.port} HTTP/1.0\r\n\r\n{body.decode()}") as tunnel:
+        assert read_head(tunnel).startswith(b"HTTP/1.1 200 ")
+        tunnel.shutdown(socket.SHUT_WR)
+        assert read_all(tunnel) == body
