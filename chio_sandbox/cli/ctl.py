@@ -208,5 +208,6 @@ for _command in (*grants.COMMANDS, *people.COMMANDS, *forks.COMMANDS, *records.C
 
 
 def main() -> None:
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # under `| head`, end as other tools do, not with a verdict's status
+    if sys.platform == "linux":  # under `| head`, end as other tools do, not with a verdict's status
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     sys.exit(execute(chioctl, _PROGRAM, failure=_BAD_INPUT, refusal=_FAILED))

@@ -97,8 +97,8 @@ def test_a_state_folder_that_cannot_keep_forks(project):
     assert not list(top.glob("upper/doctor-*"))
 
 
-@pytest.mark.parametrize("platform", ["darwin"])
-@pytest.mark.parametrize(("module", "arguments"), [("run", ["--", "true"]), ("ctl", ["doctor"])])
+@pytest.mark.parametrize("platform", ["darwin", "win32"])
+@pytest.mark.parametrize(("module", "arguments"), [("start", ["--", "true"]), ("ctl", ["doctor"])])
 def test_on_another_system_both_commands_get_as_far_as_the_cure(project, platform, module, arguments):
     result = project.native(sys.executable, "-c", ELSEWHERE.format(platform=platform, module=module), *arguments)
     [line] = result.stderr.splitlines()

@@ -76,7 +76,7 @@ class Lookups:
         tree.require_seen("access", node)
         if touches:
             tree.kernel.check(file_call("access", *touches))
-            tree.kernel.sightings.tested(path)
+            tree.kernel.sightings.tested(path, writes=bool(mask & os.W_OK))
         if not is_made_up:
             with tree.pin_held(node) as pinned:
                 tree.require_access(pinned, mask)
