@@ -23,7 +23,7 @@ def take_folders(plan: Plan, lent: dict[str, int], stage: str) -> dict[str, int]
     for path in plan.runtime.folders:  # first, as `stage` may hold one
         with step(f"mount {path}"):
             sources[path] = lent[path] if path in lent else files.pin_exact(path)
-    # Before Linux 6.15, a layer must be attached. Detaching is slow, so one empty layer serves all.
+    # A layer that is named by a path must be attached. Detaching is slow, so one empty layer serves all.
     with ExitStack() as undo, step("mount the runtime"):
         empty = mounts.new("tmpfs", READ_ONLY | _PLAIN, mode="0755", uid=plan.who.uid, gid=plan.who.gid)
         undo.callback(os.close, empty)
@@ -66,14 +66,13 @@ def add_layers(plan: Plan, taken: dict[str, int], stage: str) -> dict[str, int]:
 
 
 def _read_only(source: int, empty: int, path: str, stage: str | None) -> int:
-    with suppress(OSError):
-        return mounts.overlay(source, empty)
+    """`stage` is given for a source that is not attached yet."""
     with ExitStack() as undo:
         if stage:
             mounts.attach(source, stage)
             undo.callback(mounts.detach, stage)
-            with suppress(OSError):
-                return mounts.overlay(source, empty)
+        with suppress(OSError):
+            return mounts.overlay(source, empty)
         _require_no_channels(source, path)
         return mounts.clone(source, READ_ONLY | _PLAIN)
 
