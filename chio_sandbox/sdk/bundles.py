@@ -19,7 +19,6 @@ from chio_sandbox.kernel.errors import AuthorityError, FormatError, InputError
 from chio_sandbox.kernel.signing import is_public_key, signature_holds
 from chio_sandbox.sdk.auditing import audit_file
 from chio_sandbox.sdk.past_runs import CHECKPOINT_START, PastRun
-from chio_sandbox.sdk.progress import Reading
 from chio_sandbox.sdk.verification import Verdict
 from chio_sandbox.store import logs
 from chio_sandbox.store.store import Store
@@ -54,7 +53,7 @@ class _Manifest(msgspec.Struct):
     runs: list[_ListedRun]
 
 
-def write(store: Store, runs: Sequence[PastRun], file: BinaryIO, reading: Reading) -> None:
+def write(store: Store, runs: Sequence[PastRun], file: BinaryIO) -> None:
     signer = store.kernel_signer()
     grants = _grants_of(store, runs)
     manifest = _Manifest(_SCHEMA, VERSION, signer.public_key, int(time.time()), [], [])
@@ -74,7 +73,7 @@ def write(store: Store, runs: Sequence[PastRun], file: BinaryIO, reading: Readin
         file.write(_heading(run.id) + b"\n")
         for line in _verified_lines(run):
             file.write(line + b"\n")
-            reading.advance(len(line))
+            run.reading.advance(len(line))
 
 
 def verify(name: str, file: BinaryIO, key: str) -> Iterator[Verdict]:

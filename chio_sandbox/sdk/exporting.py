@@ -12,7 +12,7 @@ from chio_sandbox.kernel.errors import StateError
 from chio_sandbox.sdk import bundles, history, output_file, past_runs
 from chio_sandbox.sdk.listed_receipt import Receipt
 from chio_sandbox.sdk.past_runs import PastRun
-from chio_sandbox.sdk.progress import Progress, Reading, size_of
+from chio_sandbox.sdk.progress import Progress
 from chio_sandbox.sdk.text import shown
 
 COLUMNS = (
@@ -20,7 +20,6 @@ COLUMNS = (
     *("guard", "reason", "routine", "grant", "receipt"),
 )
 
-_VERIFYING_SHARE = 0.85  # of the whole time
 # Where a spreadsheet splits on another mark than the comma, it ignores our quotes, and any mark can start a cell.
 _RISKY = re.compile(r'(\A|[,;|])([ "]*[-=+@\uff0d\uff1d\uff0b\uff20])')
 _ROWS_AT_ONCE = 1000
@@ -42,18 +41,14 @@ def export(asked: Sequence[str] | None, out: str | None, as_csv: bool, force: bo
         out = f"chio-{name}.{'csv' if as_csv else 'bundle.jsonl'}" if out is None else out
         start = ",".join(f'"{column}"' for column in COLUMNS[:3]).encode() if as_csv else bundles.START
         with output_file.writing(out, replaces=start, force=force) as file:
-            runs = past_runs.verified(store, records, lambda done, total: progress(int(done * _VERIFYING_SHARE), total))
+            runs = past_runs.verified(store, records, progress)
             for run in runs:
                 if run.verdict.status == "tampered":
                     raise StateError(f"{run.verdict.log}: {run.verdict.problem}; restore the log, or leave it out")
-            reading = Reading(
-                lambda done, total: progress(int(total * _VERIFYING_SHARE + done * (1 - _VERIFYING_SHARE)), total),
-                [run.verdict.log for run in runs],
-            )
             if as_csv:
-                _write_csv(runs, file, reading)
+                _write_csv(runs, file)
             else:
-                bundles.write(store, runs, file, reading)
+                bundles.write(store, runs, file)
         not_whole = [f"run {run.id} is {run.verdict.status}" for run in runs if run.verdict.status != "ok"]
         receipts = sum(run.verdict.receipts for run in runs)
         return Exported(out, len(runs), receipts, store.kernel_signer().public_key, not_whole)
@@ -64,7 +59,7 @@ def inert(text: str) -> str:
     return _RISKY.sub(r"\1'\2", shown(text))
 
 
-def _write_csv(runs: Sequence[PastRun], file: BinaryIO, reading: Reading) -> None:
+def _write_csv(runs: Sequence[PastRun], file: BinaryIO) -> None:
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_ALL)
 
@@ -75,12 +70,10 @@ def _write_csv(runs: Sequence[PastRun], file: BinaryIO, reading: Reading) -> Non
 
     writer.writerow(COLUMNS)
     for run in runs:
-        bytes_each = size_of(run.verdict.log) // max(run.verdict.receipts, 1)
         for receipt in run.receipts():
             writer.writerow(map(inert, _row(receipt)))
             if receipt.metadata.seq % _ROWS_AT_ONCE == 0:
                 flush()
-                reading.advance(bytes_each * _ROWS_AT_ONCE)
     flush()
 
 

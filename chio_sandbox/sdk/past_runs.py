@@ -33,10 +33,16 @@ class PastRun(NamedTuple):
     parent: str | None
     verdict: Verdict
     launch: Json  # the parameters of its launch receipt; empty if not even that holds
+    reading: Reading
 
     def receipts(self) -> Iterator[Receipt]:
         """Only those that were verified."""
-        return read_receipts(self.verdict.log, self.verdict.receipts)
+        try:
+            for line in islice(_receipt_lines(self.verdict.log), self.verdict.receipts):
+                self.reading.advance(len(line))
+                yield _DECODER.decode(line)
+        except msgspec.MsgspecError:
+            raise StateError(f"{self.verdict.log} changed while it was being read; run 'chioctl verify'") from None
 
     @property
     def command(self) -> list[str]:
@@ -112,34 +118,18 @@ def parent_of(store: Store, run: str) -> str | None:
 
 
 def verified(store: Store, records: Sequence[RunRecord], progress: Progress | None = None) -> list[PastRun]:
+    """`progress` allows for the caller reading each log once more."""
     key = store.kernel_signer().public_key
-    reading = Reading(progress, [store.folder.log(record.id) for record in records])
+    reading = Reading(progress, [store.folder.log(record.id) for record in records], times=2)
     runs = []
     for record in records:
-        verdict = verdict_on(store, record, key, reading)
+        verdict = verification.verdict_on_stored(store, record, key, reading, quickly=True)
         first = json.loads(next(_receipt_lines(verdict.log))) if verdict.receipts else {}
         launch = first["action"]["parameters"] if first.get("tool_name") == "launch" else {}
         agent = first["metadata"]["agent"] if first else record.agent
-        runs.append(PastRun(record.id, agent, launch.get("parent_run") or parent_of(store, record.id), verdict, launch))
+        parent = launch.get("parent_run") or parent_of(store, record.id)
+        runs.append(PastRun(record.id, agent, parent, verdict, launch, reading))
     return runs
-
-
-def verdict_on(store: Store, record: RunRecord, key: str, reading: Reading) -> Verdict:
-    path = store.folder.log(record.id)
-    try:
-        with open(path, "rb") as file:
-            return verification._judge(path, reading.watched(file), record, key)
-    except FileNotFoundError:
-        return Verdict(path, record.id, "tampered" if record.head else "unfinished", 0, "the log is missing")
-    except OSError as error:
-        raise StateError(f"{path}: can't read the log ({error.strerror}); check its permissions") from None
-
-
-def read_receipts(log: str, count: int) -> Iterator[Receipt]:
-    try:
-        yield from map(_DECODER.decode, islice(_receipt_lines(log), count))
-    except msgspec.MsgspecError:
-        raise StateError(f"{log} changed while it was being read; run 'chioctl verify'") from None
 
 
 def _receipt_lines(log: str) -> Iterator[bytes]:

@@ -1,14 +1,17 @@
 """Verifying logs: a file from anywhere, or the runs in the state folder."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedReader
 from typing import BinaryIO, Literal, NamedTuple
 
 from chio_sandbox.kernel.audit import Audit
 from chio_sandbox.kernel.errors import InputError, StateError
 from chio_sandbox.kernel.signing import is_public_key
 from chio_sandbox.sdk.auditing import audit_file
-from chio_sandbox.sdk.history import no_runs, open_history, select_run, stored_runs
+from chio_sandbox.sdk.progress import Reading
+from chio_sandbox.sdk.sealed_logs import audit_if_whole
 from chio_sandbox.store import logs
 from chio_sandbox.store.database import RunRecord
 from chio_sandbox.store.state import StateFolder
@@ -33,42 +36,44 @@ def public_key() -> str:
 
 def verify_file(path: str, key: str | None) -> Verdict:
     """With a key, this needs no state folder and makes none."""
-    key = _key_to_use(key)
+    key = key_to_use(key)
+    with opened(path) as file:
+        return verdict_on_file(path, file, key)
+
+
+@contextmanager
+def opened(path: str) -> Iterator[BufferedReader]:
     try:
         with open(path, "rb") as file:
-            result = audit_file(file, key)
+            yield file
     except OSError as error:
         raise InputError(f"{path}: can't read the log ({error.strerror}); check the path, or use --run") from None
+
+
+def verdict_on_file(path: str, file: BinaryIO, key: str) -> Verdict:
+    result = audit_file(file, key)
     status: Status = "ok" if result.problem is None else "unfinished" if result.unfinished else "tampered"
     return Verdict(path, result.run, status, result.receipts, result.problem)
 
 
-def verify_stored(
-    run: str | None, key: str | None, watched: Callable[[BinaryIO], BinaryIO] = lambda file: file
-) -> Iterator[Verdict]:
-    """`watched` may wrap each log, to follow the progress."""
-    with open_history() as store:
-        runs = stored_runs(store)
-        if not runs:
-            raise no_runs(store.folder)
-        chosen = runs if run is None else [select_run(runs, run)]
-        key = _key_to_use(key)
-        for record in chosen:
-            path = store.folder.log(record.id)
-            try:
-                with open(path, "rb") as file:
-                    yield _judge(path, watched(file), record, key)
-            except FileNotFoundError:
-                status: Status = "tampered" if record.head else "unfinished"
-                yield Verdict(path, record.id, status, 0, "the log is missing")
-            except OSError as error:
-                raise StateError(f"{path}: can't read the log ({error.strerror}); check its permissions") from None
+def verdict_on_stored(store: Store, record: RunRecord, key: str, reading: Reading, quickly: bool = False) -> Verdict:
+    """The database knows which runs sealed their logs, and so tells a cut tail from an interruption.
 
-
-def _judge(path: str, file: BinaryIO, record: RunRecord, key: str) -> Verdict:
-    """The database knows which runs sealed their logs, and so tells a cut tail from an interruption."""
-    is_live = logs.is_being_written(file)
-    result = audit_file(file, key)
+    `quickly` takes the checkpoints' word for a log that they show to be whole.
+    """
+    path = store.folder.log(record.id)
+    try:
+        with open(path, "rb") as file:
+            is_live = logs.is_being_written(file)
+            result = audit_if_whole(reading.watched(file), key) if quickly and record.head else None
+            if result is None:
+                reading.advance(-file.tell())
+                file.seek(0)
+                result = audit_file(reading.watched(file), key)
+    except FileNotFoundError:
+        return Verdict(path, record.id, "tampered" if record.head else "unfinished", 0, "the log is missing")
+    except OSError as error:
+        raise StateError(f"{path}: can't read the log ({error.strerror}); check its permissions") from None
     problem = result.problem if result.problem and not result.unfinished else _mismatch(result, record)
     if problem:
         return Verdict(path, record.id, "tampered", result.receipts, problem)
@@ -86,7 +91,7 @@ def _mismatch(result: Audit, record: RunRecord) -> str | None:
     return None
 
 
-def _key_to_use(asked: str | None) -> str:
+def key_to_use(asked: str | None) -> str:
     if asked is None:
         # Making a new key here would have every log look forged.
         if not os.path.lexists(path := StateFolder.from_environment(os.environ).kernel_key):

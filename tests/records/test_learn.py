@@ -197,6 +197,20 @@ def test_many_files_become_few_prefixes_and_too_many_lookups_hide_nothing(projec
     again(project)
 
 
+def test_a_runners_settings_a_subfolder_and_a_fork(project):
+    project.write("sub/test_it.py", "import os\ndef test_it(): assert os.environ['PYTHONDONTWRITEBYTECODE']")
+    project.write("chio.toml")
+    quick = ("--env", "PYTEST_DISABLE_PLUGIN_AUTOLOAD=1")
+    ok(project.run("--runner", "pytest", "--fork", *quick, cwd=project.workspace / "sub"))
+
+    learnt = learn(project)
+
+    assert not [name for name, operations in learnt["grant"]["resources"].items() if "write" in operations]
+    assert "cd sub && chio-run --config FILE --fork" in project.read(LEARNT)
+    rerun = project.run("--config", f"../{LEARNT}", "--fail-on-deny", *quick, cwd=project.workspace / "sub")
+    assert "1 passed" in ok(rerun).stdout
+
+
 def test_what_can_not_be_learnt_from(project):
     one_line(project.ctl("learn"), 2, "no run is stored")
     project.sh("exit 3")

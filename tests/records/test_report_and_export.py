@@ -11,11 +11,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from chio_sandbox.kernel.audit import audit
 from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.sdk import bundles, checking
 from chio_sandbox.sdk.exporting import COLUMNS, inert
+from chio_sandbox.sdk.sealed_logs import audit_if_whole
 from chio_sandbox.sdk.text import shown
-from support.busy_run import HOSTILE, busy_run
+from support.busy_run import HOSTILE, busy_run, long_run
 from support.project import ok
 from support.settings import one_line
 
@@ -145,6 +147,24 @@ def test_a_live_run_and_a_killed_one_never_pass_for_whole(project, monkeypatch):
         statuses(bundle, key)
     bundle.write_bytes(b"".join(bundle.read_bytes().splitlines(keepends=True)[:-1]))
     assert statuses(bundle, key)[0][0] == "tampered"
+
+
+def test_the_quick_check_passes_only_what_the_full_one_does(project):
+    long_run(project, 1002)
+    (log,) = project.state.glob("runs/*.jsonl")
+    lines = log.read_bytes().splitlines(keepends=True)
+    key = json.loads(lines[0])["kernel_key"]
+
+    def quickly(changed, key=key):
+        return audit_if_whole(io.BytesIO(b"".join(changed)), key)
+
+    assert quickly(lines) == audit(lines, key) and quickly(lines).receipts == 1004
+    assert quickly(lines, "ab" * 32) is None
+    for at in (0, 999, 1000, len(lines) - 2, len(lines) - 1):
+        edited = re.sub(rb'(?<="signature":")(.)', lambda digit: b"1" if digit[1] == b"0" else b"0", lines[at])
+        for changed in ([edited], [], [lines[at]] * 2, [b" " + lines[at]]):
+            assert quickly([*lines[:at], *changed, *lines[at + 1 :]]) is None
+        assert quickly(lines[:at]) is None
 
 
 def test_output_replaces_only_its_own_kind_and_follows_no_workers_link(project):

@@ -57,6 +57,9 @@ class Document:
             self.warnings.append(f"the run ended with status {ending[0]}, so one that gets further may need more")
         self.warnings += [f"{path} can't be read now, so add what it defined" for path in self._carried.lost]
         again = "chio-run --config FILE"
+        if run.launch.get("place", {}).get("fork"):
+            again += " --fork"
+            self.warnings.append("the run was in a fork, which settings can't ask for, so pass --fork again")
         if not is_spellable("".join(run.command)):
             again += f" -- {run.command_line}"
         if (cwd := paths.from_wire(run.launch["cwd"])) != run.view.resources[0].host:
@@ -130,8 +133,8 @@ class Document:
         run, asked = self._run, self._run.launch.get("asked", {})
         if is_spellable("".join(run.command)):
             yield assignment("command", run.command)
-        if run.agent != "default":
-            yield assignment("agent", run.agent)
+        if (agent := run.agent.partition("+")[0]) != "default":  # only a coordinator can start a sub-worker's agent
+            yield assignment("agent", agent)
         if home := run.launch.get("home"):
             yield assignment("home", home)
         if profiles := self._policy.get("profile"):

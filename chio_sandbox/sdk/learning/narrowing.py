@@ -71,6 +71,8 @@ class Narrowing:
             # The next run finds there what this one left. And a new name may give no more access than the old one.
             for operation in FILE_OPERATIONS:
                 self._use(operation, path)
+                if path in usage.emptied and path not in usage.placed and not _UNIT.search(path):
+                    self.whole[operation].discard(path)
                 if path in usage.placed and self._varies(path):
                     self._need(operation, paths.split(path)[0], "it gets files whose names vary")
 

@@ -28,6 +28,7 @@ class Usage:
         self.edited: set[str] = set()
         self.placed: set[str] = set()
         self.removed: set[str] = set()
+        self.emptied: set[str] = set()  # folders; a tool tries rmdir on full ones too
         self.temporary: set[str] = set()  # placed, and then removed or renamed
         self.moved: set[str] = set()  # both ends of each rename and link
         self.brokered: dict[str, str] = {}  # a model route, a tool or a host, and its operation
@@ -72,6 +73,8 @@ class Usage:
             self.placed.add(path)
         elif parameters.op in ("unlink", "rmdir"):
             self._take_removal(path)
+            if parameters.op == "rmdir":
+                self.emptied.add(path)
         else:
             if receipt.tool_name == "write":
                 self.edited.add(path)

@@ -77,8 +77,9 @@ def _grid(span: int) -> Iterator[Markup]:
 
 
 def _axis(span: int) -> Content:
-    labels = (
-        tag("text", elapsed(second), x=x, y=14, text_anchor={0: "start", span: "end"}.get(second, "middle"))
-        for second, x in _ticks(span)
-    )
+    labels = (tag("text", elapsed(second), x=x, y=14, text_anchor=_anchor(second / span)) for second, x in _ticks(span))
     return tag("div"), tag("svg.axis", labels, aria_hidden="true")
+
+
+def _anchor(place: float) -> str:
+    return "start" if place == 0 else "end" if place > 0.95 else "middle"
