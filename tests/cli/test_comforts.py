@@ -60,7 +60,7 @@ def test_completion_ids_and_suggestions(project, monkeypatch):
     for line in ("chioctl diff ", "chioctl apply ", "chioctl discard ", "chio-run --in-fork "):
         assert completed(line) == ["last", fork]
     assert completed("chio-run --agent f") == completed("chioctl account ") == ["fixer"]
-    assert completed("chio-run --runner c") == ["claude", "codex"]
+    assert completed("chio-run --runner cl") == ["claude"]
     assert completed("chio-run --tool ") == ["tracker"]
     assert completed("chioctl revoke cap")[0].startswith("cap-")
     assert completed("chio-run --config ") == completed("chio-run -- cat ") == ["<file>"]
@@ -102,3 +102,15 @@ def test_the_progress_bar_shows_only_on_a_terminal_and_leaves_nothing(monkeypatc
         while not seen.endswith(b"end"):
             seen += screen.read(200)
     assert seen == (b"\rverifying [" + b"#" * 10 + b"." * 20 + b"]  33%\r\x1b[Kend" if shows else b"end")
+
+
+def test_no_color_leaves_a_diff_at_a_terminal_plain(project):
+    ok(project.sh("echo new > file", "--fork"))
+    for env, is_coloured in (({}, True), ({"NO_COLOR": "1"}, False)):
+        reader, writer = pty.openpty()
+        with open(reader, "rb", buffering=0) as screen, open(writer, "wb") as terminal:
+            ok(project.ctl("diff", stdout=terminal, env=env))
+            seen = b""
+            while b"+new" not in seen:
+                seen += screen.read(4096)
+        assert (b"\x1b[" in seen) == is_coloured

@@ -37,11 +37,11 @@ def rule(learnt, name):
 
 
 def test_single_files_lookups_links_and_temporary_names(project):
-    for name in ("src/used", "src/other", "flag", "notes/private", "real/file", "out/kept", "log", "empty/inside"):
+    for name in ("src/used", "src/other", "flag", "notes/private", "real/file", "out/kept", "log", "empty/inside", "w"):
         project.write(name, f"{name}\n")
     (project.workspace / "link").symlink_to("real")
     script = """
-        set -e; cat src/used link/file; test -f flag; test -d empty; readlink link; echo more >> log
+        set -e; cat src/used link/file; test -f flag; test -w w; test -d empty; readlink link; echo more >> log
         t=$(mktemp out/draft.XXXXXX); echo result > $t; mv $t out/final; cat out/final
     """
     first = ok(project.sh(script))
@@ -53,6 +53,7 @@ def test_single_files_lookups_links_and_temporary_names(project):
         **{f"/workspace/{name}": ["read"] for name in ("empty", "flag", "link", "real/file", "src/used")},
         "/workspace/log": ["write"],
         "/workspace/out": both,
+        "/workspace/w": ["write"],
     }
     assert rule(learnt, "unused") == ["/workspace/empty/inside", "/workspace/out/kept"]
     assert again(project).stdout == first.stdout
