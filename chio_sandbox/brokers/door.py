@@ -42,6 +42,9 @@ class Door:
         with self._failing_closed():
             return self._kernel.offers(server, tool)
 
+    def has_ended(self) -> bool:
+        return self._kernel.why_ended() is not None
+
     def settle(self, hold: Hold, cost: int, details: Json) -> None:
         with self._failing_closed():
             self._kernel.settle(hold, cost, details)

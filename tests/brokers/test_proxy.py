@@ -324,3 +324,18 @@ def test_a_long_run_of_blanks_is_refused_in_a_head_and_passes_in_a_body_or_a_tun
         assert read_head(tunnel).startswith(b"HTTP/1.1 200 ")
         tunnel.shutdown(socket.SHUT_WR)
         assert read_all(tunnel) == body
+
+
+def test_a_close_after_the_grant_has_ended_reaches_the_server_as_a_reset(proxy):
+    endings = []
+
+    def talk(connection):
+        try:
+            endings.append(read_all(connection))
+        except ConnectionResetError:
+            endings.append("reset")
+
+    with loopback.tcp(talk) as far, proxy.tunnel(f"{REMOTE}:{far.port}") as tunnel:
+        proxy.door.has_ended = lambda: True
+        tunnel.shutdown(socket.SHUT_WR)
+        assert until(lambda: endings) == ["reset"]

@@ -18,6 +18,7 @@ class RecordingDoor:
         self.objection = objection
         self.parks = lambda call: False
         self.hidden = set()
+        self.has_ended = lambda: False
         self.receipts, self.parked, self.abandoned = [], [], []
 
     def check(self, call):

@@ -24,7 +24,7 @@ async def serve(
     proxy: socket.socket, forwards: Sequence[socket.socket], door: Door, resolve: Resolver = resolve_on_host
 ) -> None:
     """Until cancelled. Each of `forwards` leads to the host's localhost port of its own number."""
-    broker = _Broker(Dialler(door, resolve))
+    broker = _Broker(Dialler(door, resolve), door)
     # Apart, so that a full pool of database connections can't starve the proxy.
     proxy_slots, forward_slots = asyncio.Semaphore(MAX_CONNECTIONS), asyncio.Semaphore(MAX_CONNECTIONS)
     await sockets.all_of(
@@ -34,8 +34,8 @@ async def serve(
 
 
 class _Broker:
-    def __init__(self, dialler: Dialler) -> None:
-        self._dialler = dialler
+    def __init__(self, dialler: Dialler, door: Door) -> None:
+        self._dialler, self._door = dialler, door
 
     async def forward(self, client: socket.socket) -> None:
         try:
@@ -43,7 +43,7 @@ class _Broker:
         except Failure:
             raise ConnectionAbortedError from None  # the protocol is unknown, so a reset is all that we can say
         with sockets.owning(server):
-            await sockets.all_of(_upload(b"", client, server), _download(server, client))
+            await sockets.all_of(_upload(b"", client, server, self._door), _download(server, client))
 
     async def proxy(self, connection: socket.socket) -> None:
         client = Http(connection)
@@ -75,7 +75,7 @@ class _Broker:
     async def _tunnel(self, client: Http, request: h11.Request) -> None:
         async def upload() -> None:
             opening = await self._opening(client.connection, client.state.trailing_data[0], host, port)
-            await _upload(opening, client.connection, server)
+            await _upload(opening, client.connection, server, self._door)
 
         host, port = await self._target(request.target.decode(), default_port=443)
         server = await self._dialler.dial(host, port, client.connection)
@@ -120,9 +120,11 @@ class _Broker:
                 return opening
 
 
-async def _upload(opening: bytes, client: socket.socket, server: socket.socket) -> None:
+async def _upload(opening: bytes, client: socket.socket, server: socket.socket, door: Door) -> None:
     while True:
         data, opening = opening or await sockets.receive(client), b""
+        if not data and door.has_ended():
+            raise ConnectionAbortedError  # the worker was killed, and what it sent must not look whole
         try:
             if not data:
                 return server.shutdown(socket.SHUT_WR)
