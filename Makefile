@@ -36,6 +36,7 @@ bench: .venv/has-test
 bench-parts: .venv/has-test
 	"$(BIN)/python" benchmarks/model_latency.py
 	"$(BIN)/python" benchmarks/fork_cost.py
+	"$(BIN)/python" benchmarks/broker_stalls.py
 
 fuzz: .venv/has-fuzz
 	for target in fuse tokens receipts configuration; do "$(BIN)/python" tests/fuzz/fuzz.py $$target -max_total_time=60 || exit; done

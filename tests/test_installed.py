@@ -29,16 +29,22 @@ def snapshot(folder):
     return folder
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_installed_copy_runs_the_quickstart(project, origin):
+def installed(venv):
+    files = (*venv.glob("lib/*/site-packages/chio_sandbox/**/*"), *venv.glob("bin/chio*"))
+    return {file: file.read_bytes() for file in files if file.is_file()}
+
+
+def test_an_installed_copy_runs_the_quickstart(project):
+    """One virtualenv serves both origins, since most of the time goes to the dependencies."""
     source, venv = snapshot(project.top / "source"), project.top / "venv"
-    if origin == "wheel":
-        call(sys.executable, "-m", "build", "--outdir", project.top / "dist", source)  # by way of the sdist
-        (wanted,) = (project.top / "dist").glob("*.whl")
-    else:
-        wanted = f"git+{source.as_uri()}"
+    pip = (sys.executable, "-m", "pip", "--python", venv / "bin/python")
     call(sys.executable, "-m", "venv", "--without-pip", venv)
-    call(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", wanted, "pytest")
+    call(*pip, "install", "--no-compile", f"git+{source.as_uri()}", "pytest")
+    from_git = installed(venv)
+    call(*pip, "uninstall", "--yes", "chio-sandbox")
+    call(sys.executable, "-m", "build", "--outdir", project.top / "dist", source)  # by way of the sdist
+    call(*pip, "install", "--no-compile", "--no-deps", *(project.top / "dist").glob("*.whl"))
+    assert installed(venv) == from_git
     shutil.rmtree(source)
     (bundled,) = venv.glob("lib/*/site-packages/chio_sandbox/_bundled/fixtures/quickstart")
     shutil.copytree(bundled, project.top / "quickstart")

@@ -14,7 +14,7 @@ from chio_sandbox.kernel.admission import Kernel
 from chio_sandbox.kernel.calls import Call, Files
 from chio_sandbox.kernel.canonical import Json, canonical, sha256_hex
 from chio_sandbox.kernel.chain import Recorder
-from chio_sandbox.kernel.errors import DelegationError
+from chio_sandbox.kernel.errors import DelegationError, StateError
 from chio_sandbox.kernel.issuing import Terms
 from chio_sandbox.store.database import RunStatus
 from chio_sandbox.store.desk import Desk, Question
@@ -129,7 +129,8 @@ class Authority:
     def keep_up(self) -> None:
         """Learn of revocations even if whoever made one died before announcing it, and say how far the run is."""
         self.kernel.refresh()
-        self._note_progress()
+        with suppress(StateError):  # only `chioctl ps` depends on it
+            self._note_progress()
 
     def close(self, status: int, ended_by: str) -> None:
         try:

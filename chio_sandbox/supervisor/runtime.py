@@ -19,8 +19,13 @@ _ETC = """
     ssl/certs ssl/cert.pem ssl/openssl.cnf ca-certificates pki/ca-trust pki/tls/certs pki/tls/cert.pem
     pki/tls/openssl.cnf crypto-policies python3* java* perl xml vim manpath.config groff maven/m2.conf maven/logging
 """.split()  # noqa: SIM905
-_VAR = ("/var/cache/fontconfig", "/var/lib/ca-certificates", "/var/lib/vim")
-_SYSTEM_PREFIXES = tuple(f"{folder}/" for folder in (*_SYSTEM, *_VAR, "/etc"))
+_ELSEWHERE = (
+    "/var/cache/fontconfig",
+    "/var/lib/ca-certificates",
+    "/var/lib/vim",
+    "/opt/pyca/cryptography/openssl/openssl.cnf",  # the OpenSSL in cryptography's wheels reads its settings there
+)
+_SYSTEM_PREFIXES = tuple(f"{folder}/" for folder in (*_SYSTEM, *_ELSEWHERE, "/etc"))
 # Where tools keep tokens beside their programs, besides the names that the secrets guard knows.
 _CREDENTIALS = """
     credentials credentials.toml config.toml auth.json settings.xml gradle.properties pip.conf .npmrc .condarc
@@ -45,7 +50,7 @@ class Runtime(Struct):
 
 
 def system_paths() -> list[str]:
-    return [*filter(os.path.exists, (*_SYSTEM, *_VAR)), *expand("/etc", _ETC)]
+    return [*filter(os.path.exists, (*_SYSTEM, *_ELSEWHERE)), *expand("/etc", _ETC)]
 
 
 def is_system(path: str) -> bool:

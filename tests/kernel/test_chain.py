@@ -52,7 +52,7 @@ def test_each_receipt_names_its_run_its_place_and_the_one_before():
         metadata = json.loads(line)["metadata"]
         assert (metadata["run"], metadata["seq"], metadata.get("prev")) == ("run-1", seq, previous)
         assert line == compact(json.loads(line)) + b"\n"
-        assert b"null" not in line and b"[]" not in line
+        assert b"null" not in line and b"[]" not in line.replace(b'"looked_up":[]', b"")  # which means "none"
         previous = sha256(line[:-1]).hexdigest()
 
 

@@ -49,7 +49,8 @@ def busy_run(project):
         terms = ("--model", "main", "--budget", "2", "--share", "5000", "--delegable")
         ok(project.ctl("delegate", "last", "--to", "lead", *terms))
         ok(project.sh(script, "--grant", "last", *config))
-    return sorted(project.state.glob("runs/*.jsonl"), key=lambda log: b'"parent_run"' in log.read_bytes())
+    logs = {log: log.read_bytes() for log in project.state.glob("runs/*.jsonl")}
+    return sorted(logs, key=lambda log: (b'"parent_run"' in logs[log], b'src/app.py"}' not in logs[log]))
 
 
 def long_run(project, count):

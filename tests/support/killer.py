@@ -14,11 +14,13 @@ import tempfile
 import time
 
 import chio_sandbox.sdk.running
+import chio_sandbox.sdk.summary
 import chio_sandbox.sdk.verification
 import chio_sandbox.store.keys
 import chio_sandbox.supervisor.serving  # noqa: F401
 from chio_sandbox.cli import ctl, run
 from chio_sandbox.cli.common import execute
+from chio_sandbox.kernel.signing import Signer
 
 # A phase begins when the supervisor calls this function.
 PHASES = {
@@ -87,6 +89,7 @@ def have_all_gone():
 
 
 def main():
+    Signer(bytes(32))  # which loads cryptography
     assert ctypes.CDLL(None).prctl(SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
     for line in sys.stdin:
         with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as counts:

@@ -1,7 +1,9 @@
 """A throw-away project, with its own home and state folder, and the real commands to run in it."""
 
+import contextlib
 import json
 import os
+import sqlite3
 import subprocess
 import sys
 import textwrap
@@ -85,6 +87,9 @@ class Project:
 
     def receipts(self, *filters):
         """The last run's, unless `filters` name another."""
+        if filters in ((), ("--outcome", "deny")) and (sealed := self._last_sealed_log()):  # which saves a process
+            receipts = [json.loads(line) for line in sealed.splitlines() if not line.startswith(b'{"body"')]
+            return [receipt for receipt in receipts if not filters or receipt["decision"]["verdict"] == "deny"]
         listed = ok(self.ctl("receipts", "--json", "--run", "last", *filters))
         return [json.loads(line) for line in listed.stdout.splitlines()]
 
@@ -102,6 +107,11 @@ class Project:
             (receipt["action"]["parameters"].get("path"), receipt["decision"]["guard"], receipt["decision"]["reason"])
             for receipt in self.receipts("--outcome", "deny")
         ]
+
+    def _last_sealed_log(self):
+        with contextlib.closing(sqlite3.connect(f"file:{self.state}/state.db?mode=rw", uri=True)) as database:
+            run, head = database.execute("SELECT id, head FROM runs ORDER BY number DESC").fetchone()
+        return head and (self.state / f"runs/{run}.jsonl").read_bytes()
 
     def _give_to_user(self):
         # Only what the test has made since the last command: a chown changes a file's ctime.
