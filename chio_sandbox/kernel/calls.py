@@ -158,3 +158,6 @@ class Guard:
     def judges_content(self, path: str, files: Files) -> bool:
         """Whether each write to this file must be shown to the guard before it is made."""
         return False
+
+    def heed(self, may_read: Callable[[str], bool]) -> None:
+        """Learn what the worker may read. A verdict that rests on any other file's content would give it away."""

@@ -6,7 +6,17 @@ from msgspec import Struct
 
 from chio_sandbox.kernel import lineage, network, profiles, tokens
 from chio_sandbox.kernel.books import Ledger, Registry
-from chio_sandbox.kernel.calls import Action, Call, Files, Guard, Refusal, Touch, has_second_name, resource_of
+from chio_sandbox.kernel.calls import (
+    Action,
+    Call,
+    Files,
+    Guard,
+    Refusal,
+    Touch,
+    file_call,
+    has_second_name,
+    resource_of,
+)
 from chio_sandbox.kernel.canonical import Json
 from chio_sandbox.kernel.consent import Consents, Privacy
 from chio_sandbox.kernel.errors import AuthorityError
@@ -74,6 +84,8 @@ class Judge:
         self._revocation: str | None = None
         self._outside_hosts: str | None = None
         self.ended: Refusal | None = None
+        for guard in policy.guards:
+            guard.heed(self._may_read)
         self.refresh()
 
     def refresh(self) -> None:
@@ -138,6 +150,11 @@ class Judge:
 
     def offers(self, call: Call) -> bool:
         return not (self.ending() or self._scope(call) or self._profile(call) or self._tier(call))
+
+    def _may_read(self, path: str) -> bool:
+        """With nobody asked."""
+        call = file_call("open", Touch(Action.READ, path))
+        return not (self.refusal(call) or self.tier_gated(call, "ask"))
 
     def _standing(self) -> Iterator[tuple[str, Refusal | None]]:
         yield "token", _refusal("token", self._defect)

@@ -1,26 +1,30 @@
 """What a run may not do to the repository that it shares with other work trees, or with its fork's original."""
 
+import os
 from collections.abc import Iterator
 
+from chio_sandbox.brokers.files import repository
 from chio_sandbox.brokers.files.repository import Repository
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Guard
 from chio_sandbox.kernel.guards import integrity
 from chio_sandbox.kernel.guards.rules import PathRule
 from chio_sandbox.kernel.guards.work_trees import OUTSIDE_GIT, OtherWorkTrees, SharedPartsOnly
-from chio_sandbox.supervisor import work_trees
+from chio_sandbox.store.worker_made import WorkerMade
+from chio_sandbox.supervisor import evidence, git_settings, work_trees
 from chio_sandbox.supervisor.plan import Plan
 
 
 def guards(plan: Plan) -> Iterator[Guard]:
+    """A worker can keep a repository from being confirmed, so that only ever lifts a limit."""
     spec, view = plan.spec, plan.view
-    found, others = _survey(plan)
-    common = found and view.name_of(found.common)
+    found = _repository(plan)
+    common = view.name_of(found.common)
     if spec.fork:
         outside = {OUTSIDE_GIT, *([common] if common and not paths.is_under(common, paths.WORKSPACE) else [])}
         reason = "a fork has no copy of a git folder outside the workspace"
         yield PathRule(integrity.NAME, reason, ("write",), literals=outside)
-    if not found or not common:
+    if not common:
         return
     writable = [prefix for prefix, operations in spec.grant.items() if "write" in operations]
 
@@ -28,11 +32,15 @@ def guards(plan: Plan) -> Iterator[Guard]:
         name = view.name_of(top) or "/"
         return not paths.is_under(name, OUTSIDE_GIT) and paths.is_under_any(name, (paths.WORKSPACE, *writable))
 
-    linked = [other for other in others if other.own != other.common]
-    if folders := [paths.rebase(other.own, found.common, common) for other in linked if not is_held(other.top)]:
+    def is_anothers(own: str) -> bool:
+        top, name = paths.split(os.path.join(own, repository.line_in(f"{own}/gitdir")))
+        return name != ".git" or not (is_held(os.path.realpath(top)) or _is_gone(f"{top}/.git"))
+
+    linked = [own for own in evidence.entries(f"{found.common}/worktrees") if own != found.own]
+    if folders := [paths.rebase(own, found.common, common) for own in linked if is_anothers(own)]:
         yield OtherWorkTrees(folders)
-    holds_main = any(is_held(other.top) for other in others if other.own == other.common)
-    if common == OUTSIDE_GIT and found.own != found.common and not holds_main:
+    mains = (other.top for other in work_trees.others(found) if other.own == other.common)
+    if common == OUTSIDE_GIT and found.own != found.common and not any(map(is_held, mains)):
         inside = [each.host for each in view.resources if paths.is_under(each.host, found.common)]
         named = {*spec.grant, *(paths.rebase(host, found.common, common) for host in inside)}
         yield SharedPartsOnly(common, [name for name in named if name.startswith(f"{common}/")])
@@ -40,11 +48,30 @@ def guards(plan: Plan) -> Iterator[Guard]:
 
 def looked_for(plan: Plan) -> Iterator[str]:
     """Git checks that each of a repository's work trees is still there."""
-    found, others = _survey(plan)
-    for each in (*others, *filter(None, [found])):
+    found = work_trees.confirmed(plan.spec.workspace)
+    for each in (*work_trees.others(found), found) if found else ():
         yield from (each.top, *paths.ancestors(each.top), *paths.ancestors(each.common))
 
 
-def _survey(plan: Plan) -> tuple[Repository | None, list[Repository]]:
-    found = work_trees.confirmed(plan.spec.workspace)
-    return found, list(work_trees.others(found)) if found else []
+def _repository(plan: Plan) -> Repository:
+    top = plan.spec.workspace
+    found, pointer = git_settings.claimed(top), f"{top}/.git"
+    is_suspect = os.path.isfile(pointer) and (
+        not repository.line_in(pointer) or WorkerMade(plan.hidden[0]).has(pointer)
+    )
+    if is_suspect and not work_trees.confirmed(top):
+        fault = "leads to no repository that names it in return, and a worker could have spoilt it"
+        cure = "remove it, or run 'git worktree repair' or 'git submodule update' in the main checkout"
+        raise evidence.Unreadable(pointer, fault, cure)
+    # A grant that was issued earlier keeps its git folder, whatever the files say now.
+    return found._replace(
+        common=next((each.host for each in plan.view.resources if each.name == OUTSIDE_GIT), found.common)
+    )
+
+
+def _is_gone(path: str) -> bool:
+    try:
+        os.lstat(path)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError)
+    return False

@@ -3,15 +3,18 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from itertools import count
 
-from chio_sandbox.brokers.files.repository import Repository, line_in
+from chio_sandbox.brokers.files.repository import Repository, at, line_in
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.guards import gitconfig
 from chio_sandbox.kernel.guards.gitconfig import Setting
 from chio_sandbox.kernel.guards.rules import matches_whole
+from chio_sandbox.supervisor import evidence
 
-_MAX_INCLUDES = 64  # in all, so that a file that includes itself comes to an end
+_MAX_INCLUDED_FILES = 200
+_MAX_REPEATS = 64  # they add no setting, only order, and a file may include itself
 
 Condition = Callable[[str, str], bool]  # given an includeIf's condition, and the file that states it
 
@@ -33,6 +36,16 @@ def repository_files(repository: Repository) -> list[str]:
     return [f"{repository.common}/config", f"{repository.own}/config.worktree"]
 
 
+def claimed(top: str) -> Repository:
+    """By real paths, and for guarding only. A worker can spoil `commondir`, and mend it in a later run."""
+    evidence.content(f"{top}/.git")
+    found = at(top)
+    evidence.content(f"{found.own}/commondir")
+    own, common = os.path.realpath(found.own), os.path.realpath(found.common)
+    holder = paths.split(own)[0]
+    return Repository(top, own, paths.split(holder)[0] if own == common and holder.endswith("/worktrees") else common)
+
+
 def located(path: str, folder: str, home: str) -> str:
     if path.startswith("~"):
         path = home + path[1:] if path.startswith("~/") else os.path.expanduser(path)
@@ -41,7 +54,19 @@ def located(path: str, folder: str, home: str) -> str:
 
 def read(files: list[str], home: str, content_of: Callable[[str], bytes], holds: Condition) -> Iterator[Setting]:
     """In git's order. An include that is followed comes as the setting include.path, with an absolute path."""
-    followed = count()
+    seen: set[str] = set()
+    repeats = count()
+    real_folder = cache(os.path.realpath)
+
+    def is_followed(file: str) -> bool:
+        folder, name = os.path.split(file)
+        if (real := f"{real_folder(folder)}/{name}") in seen:
+            return next(repeats) < _MAX_REPEATS
+        seen.add(real)
+        if len(seen) > _MAX_INCLUDED_FILES:
+            fault = f"is one of over {_MAX_INCLUDED_FILES} files that git's settings include"
+            raise evidence.Unreadable(file, fault, "include fewer")
+        return True
 
     def settings_in(file: str) -> Iterator[Setting]:
         for key, value in gitconfig.parse(content_of(file), skip_odd_lines=True) or ():
@@ -51,7 +76,7 @@ def read(files: list[str], home: str, content_of: Callable[[str], bytes], holds:
                 yield key, value
             elif value and (key == "include.path" or holds(key[len("includeif.") : -len(".path")], file)):
                 yield "include.path", (included := located(value, os.path.dirname(file), home))
-                if next(followed) < _MAX_INCLUDES:
+                if is_followed(included):
                     yield from settings_in(included)
 
     for file in files:

@@ -5,9 +5,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from chio_sandbox.brokers.files import repository
-from chio_sandbox.supervisor import git_settings
-from chio_sandbox.supervisor.links import entries
+from chio_sandbox.brokers.files.repository import Repository
+from chio_sandbox.kernel import paths
+from chio_sandbox.supervisor import evidence, git_settings
+from chio_sandbox.supervisor.evidence import entries
 
 _COMMAND = re.compile(
     r"""core\.(fsmonitor|sshcommand|pager|editor|askpass) | filter\..+\.(clean|smudge|process) | merge\..+\.driver
@@ -28,13 +29,23 @@ class Named(NamedTuple):
 
 
 def find(workspace: str, home: str, environ: Mapping[str, str]) -> Named:
+    """The repositories above count too: a worker of theirs can unmake the workspace's own, and make it again."""
+    tops = [top for top in (workspace, *paths.ancestors(workspace)) if os.path.lexists(paths.join(top, ".git"))]
+    each = [_named_in(git_settings.claimed(top), home, environ) for top in tops or [workspace]]
+    host_paths = dict.fromkeys(path for named in each for path in named.host_paths)
+    return Named(list(host_paths), {ending for named in each for ending in named.relative})
+
+
+def _named_in(found: Repository, home: str, environ: Mapping[str, str]) -> Named:
     """Every include counts, since a worker can bring its condition about."""
-    found = repository.around(workspace) or repository.at(workspace)
     users = list(dict.fromkeys((*git_settings.user_files(environ, home), *git_settings.user_files({}, home))))
-    files = [*git_settings.repository_files(found), *users]
-    own = (f"{found.common}/hooks", *entries(f"{found.common}/hooks"), *git_settings.repository_files(found))
+    # Without `commondir`, git takes these from the work tree's own folder.
+    local = list(dict.fromkeys((*git_settings.repository_files(found), f"{found.own}/config")))
+    hook_folders = {f"{found.common}/hooks", f"{found.own}/hooks"}
+    files = [*local, *users]
+    own = (*hook_folders, *(hook for folder in hook_folders for hook in entries(folder)), *local)
     named = Named([*users, *filter(os.path.islink, own)], set())
-    for key, value in git_settings.read(files, home, repository.start_of, lambda condition, file: True):
+    for key, value in dict.fromkeys(git_settings.read(files, home, evidence.content, lambda condition, file: True)):
         if key == "include.path":
             named.host_paths.append(value)
         elif value and key == "core.hookspath":
@@ -46,7 +57,7 @@ def find(workspace: str, home: str, environ: Mapping[str, str]) -> Named:
         elif _COMMAND.fullmatch(key):
             for word in re.findall(r"""[^\s"'!;|&]+""", value):
                 path = git_settings.located(word, found.top, home)
-                if word.startswith(("./", "~/")) or os.path.isfile(path):
+                if word.startswith(("./", "~/")) or (evidence.status_of(path) and os.path.isfile(path)):
                     named.host_paths.append(path)
                     named.relative.update(_endings(word))
     return named

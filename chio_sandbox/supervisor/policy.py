@@ -15,8 +15,9 @@ from chio_sandbox.kernel.guards.rules import ImportPathRule, KeptLinks, KeptName
 from chio_sandbox.kernel.guards.work_trees import OUTSIDE_GIT
 from chio_sandbox.store.state import usual_folder
 from chio_sandbox.store.worker_made import WorkerMade
-from chio_sandbox.supervisor import git_limits, named_by_git
-from chio_sandbox.supervisor.links import entries, trace
+from chio_sandbox.supervisor import evidence, git_limits, links, named_by_git
+from chio_sandbox.supervisor.evidence import entries
+from chio_sandbox.supervisor.links import trace
 from chio_sandbox.supervisor.plan import Plan
 from chio_sandbox.supervisor.spec import Rule
 
@@ -93,14 +94,15 @@ def _secrets_guards(plan: Plan, linked: list[str]) -> Iterator[Guard]:
 
 
 def _kept_links(plan: Plan, name: str, host_paths: Iterable[str]) -> Iterator[Guard]:
-    if links := {link for path in host_paths for hop in trace(path).hops if (link := plan.view.name_of(hop))}:
-        yield KeptLinks(name, links)
+    if kept := {link for path in host_paths for hop in trace(path).hops if (link := plan.view.name_of(hop))}:
+        yield KeptLinks(name, kept)
 
 
 def _secrets_behind_links(tops: list[str]) -> Iterator[str]:
     for entry in (entry for top in tops for entry in entries(top)):
         # A hidden folder such as .aws is part of a secret's name, so either of the two may be the link.
-        inside = entries(entry) if os.path.basename(entry).startswith(".") else []
+        list_folder = entries if entry.lower().endswith(secrets.HOLDERS) else links.entries
+        inside = list_folder(entry) if os.path.basename(entry).startswith(".") else []
         for path in filter(secrets.has_secret_name, (entry, *inside)):
             if os.path.realpath(path) != path:
                 yield path
@@ -112,6 +114,7 @@ def _host_executed_guards(plan: Plan, tops: list[str]) -> Iterator[Guard]:
     yield host_executed.HostExecutedGuard(workspace, outside_git, _MadeHere(plan))
     guarded = [f"{top}/{entry}" for top in tops for entry in host_executed.GUARDED]
     guarded += entries(f"{workspace}/.git/hooks") + [f"{workspace}/.git/{entry}" for entry in ("hooks", "config")]
+    _require_open(plan, guarded)
     linked = [path for path in guarded if os.path.realpath(path) != path]
     from_home = [f"{plan.host_home}/{entry}" for entry in _RUN_FROM_HOME]
     from_home = [path for path in from_home if path not in paths.ancestors(workspace)]
@@ -122,7 +125,7 @@ def _host_executed_guards(plan: Plan, tops: list[str]) -> Iterator[Guard]:
     if by_git.relative:
         yield RelativeNameRule(name, host_executed.REASON, by_git.relative, _MadeHere(plan))
     if os.path.lexists(f"{workspace}/.git"):
-        reason = "without it, a later run would take a folder further up for its workspace"
+        reason = "later runs find the workspace and its git settings by it"
         yield KeptName(name, reason, f"{paths.WORKSPACE}/.git")
     if own := _names(plan, _own_installation()):
         yield PathRule(name, "chio-run itself is installed there", ("write",), literals=own)
@@ -142,6 +145,7 @@ def _rule_guards(plan: Plan, rule: Rule) -> Iterator[Guard]:
         folder = paths.split(re.split(r"[*?]", pattern)[0])[0]
         named.append(view.host_path_of(folder))
         route = trace(named[-1])
+        _require_open(plan, [route.real])
         literals += filter(None, map(view.name_of, route.hops))
         if real := view.name_of(route.real):
             patterns.append(paths.rebase(pattern, folder.rstrip("/"), real))
@@ -153,9 +157,18 @@ def _rule_guards(plan: Plan, rule: Rule) -> Iterator[Guard]:
 def _names(plan: Plan, host_paths: Iterable[str]) -> list[str]:
     """What grants call these paths, the links on the way to them, and the resources that lie under them."""
     routes = list(map(trace, host_paths))
+    _require_open(plan, (route.real for route in routes))
     steps = {step for route in routes for step in (*route.hops, route.real)}
     steps |= {each.host for each in plan.view.resources for route in routes if paths.is_under(each.host, route.real)}
     return sorted(name for step in steps if (name := plan.view.name_of(step)))
+
+
+def _require_open(plan: Plan, host_paths: Iterable[str]) -> None:
+    """A folder that a worker has shut would hide a link in it, and so what that leads to."""
+    writable = tuple(f"{top}/" for top in (*plan.spec.tainted, *(each.host for each in plan.view.resources)))
+    for path in host_paths:
+        if path.startswith(writable):
+            evidence.status_of(path)
 
 
 def _import_folders(plan: Plan) -> set[tuple[str, str]]:

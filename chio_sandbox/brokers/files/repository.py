@@ -37,7 +37,7 @@ def line_in(path: str) -> str:
 
 
 def start_of(
-    path: str, limit: int = 1 << 20, pin: Callable[[str], int] = lambda path: os.open(path, os.O_PATH)
+    path: str, limit: int = 4 << 20, pin: Callable[[str], int] = lambda path: os.open(path, os.O_PATH)
 ) -> bytes:
     """Empty unless it is a readable regular file. Nothing else is opened, so a FIFO can't hold us up."""
     try:

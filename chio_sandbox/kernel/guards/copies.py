@@ -25,6 +25,7 @@ class Copies:
     def __init__(self, made: Made, is_guarded: Callable[[str], bool]) -> None:
         self._made = made
         self._is_guarded = is_guarded
+        self.may_read: Callable[[str], bool] = lambda path: True  # as when the user applies a fork
 
     def admits(self, touch: Touch, files: Files) -> bool:
         path, present = touch.path, files.kind(touch.path)
@@ -35,7 +36,7 @@ class Copies:
         if touch.action is not Action.PLACE and touch.content is None:
             return present is not None and any(self._originals(path))  # each write is judged as it comes
         kind = touch.kind or "file"
-        originals = [original for original in self._originals(path) if files.kind(original) == kind]
+        originals = [each for each in self._originals(path) if self.may_read(each) and files.kind(each) == kind]
         if not originals or kind not in ("file", "folder"):
             return False
         content = touch.content or b""

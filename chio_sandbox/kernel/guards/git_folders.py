@@ -35,6 +35,7 @@ class GitFolders:
         self._workspace_on_host = workspace_on_host
         self._git_on_host = git_on_host
         self._submodules = SubmoduleTrees(workspace_on_host, git_on_host)
+        self.may_read: Callable[[str], bool] = lambda path: True
 
     def is_judged(self, path: str, kind_of: _KindOf) -> bool:
         folder, name = paths.split(path)
@@ -86,7 +87,8 @@ class GitFolders:
         content = _content_after(touch, files)
         if name.lower() in _CONFIGS:
             config = path.removesuffix(".lock")
-            present = files.content(config) if trust_present and files.kind(config) == "file" else b""
+            is_known = trust_present and files.kind(config) == "file" and self.may_read(config)
+            present = files.content(config) if is_known else b""
             if touch.action is Action.EDIT and config != path:
                 content = _without_line_in_progress(content, present)
             return self._config_objection(touch, content, present, kind_after)
@@ -137,8 +139,7 @@ class GitFolders:
             return False
         start = "" if match[1] == "/" else paths.rebase(folder, paths.WORKSPACE, self._workspace_on_host)
         target = paths.normalise(f"{start}/{match[1]}{match[2]}") or "/"
-        is_own = folder == paths.WORKSPACE and target == self._git_on_host
-        return is_own or target.startswith((f"{self._git_on_host}/modules/", f"{self._git_on_host}/worktrees/"))
+        return target.startswith((f"{self._git_on_host}/modules/", f"{self._git_on_host}/worktrees/"))
 
 
 def _is_git_folder(folder: str, kind_of: _KindOf) -> bool:

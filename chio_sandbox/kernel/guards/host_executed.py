@@ -1,6 +1,7 @@
 """The `host-executed` guard: a worker can't plant what the host would later run unasked."""
 
 import re
+from collections.abc import Callable
 
 from chio_sandbox.kernel.calls import Action, Files, Guard, Touch
 from chio_sandbox.kernel.guards import git_folders
@@ -88,6 +89,9 @@ class HostExecutedGuard(Guard):
 
     def judges_content(self, path: str, files: Files) -> bool:
         return _is_guarded(path) or self._git.is_judged(path, files.kind)
+
+    def heed(self, may_read: Callable[[str], bool]) -> None:
+        self._copies.may_read = self._git.may_read = may_read
 
 
 def _is_guarded(path: str) -> bool:

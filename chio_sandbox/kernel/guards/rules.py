@@ -1,7 +1,7 @@
 """Guards that go by path alone: the user's rules, and the places that a launch must protect."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Action, Files, Guard, Touch
@@ -75,12 +75,15 @@ class RelativeNameRule(Guard):
     def judges_content(self, path: str, files: Files) -> bool:
         return self._is_named(path)
 
+    def heed(self, may_read: Callable[[str], bool]) -> None:
+        self._copies.may_read = may_read
+
     def _is_named(self, path: str) -> bool:
         return path.endswith(self._endings)
 
 
 class KeptName(Guard):
-    """A name that must go on existing, though what lies under it may change."""
+    """A name that must go on existing. What lies under it may change, but not what it says, if it is a file."""
 
     def __init__(self, name: str, reason: str, path: str) -> None:
         self.name = name
@@ -92,6 +95,8 @@ class KeptName(Guard):
             # Git tries rmdir on the folders above whatever it deletes, and counts on it failing for a full one.
             is_full = files.kind(self._path) == "folder" and any(files.walk(self._path))
             return None if is_full else self._reason
+        if touch.action in (Action.EDIT, Action.PLACE, Action.ALIAS) and touch.path == self._path:
+            return None if files.kind(self._path) == "folder" else self._reason
         return self._reason if touch.source == self._path and not touch.linked else None
 
 

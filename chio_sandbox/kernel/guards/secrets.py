@@ -38,7 +38,7 @@ _SECRET_CONTENT = re.compile(
       | (_auth|_authToken|_password|npmAuthToken|npmAuthIdent) [ \t]*[=:][ \t]* ["']? [^\s"'$]""",
     re.VERBOSE,
 )
-_HOLDERS = ("/.ssh", "/.aws", "/.docker", "/.kube", "/.cargo", "/.streamlit")
+HOLDERS = ("/.ssh", "/.aws", "/.docker", "/.kube", "/.cargo", "/.streamlit")
 # Nobody puts a key in these, and uv links them from its cache, which may be in the workspace.
 _BUNDLES = ("/cacert.pem", "/cacerts.pem", "/ca-bundle.pem", "/roots.pem")
 _PUBLIC_CONTENT = re.compile(rb"\s*-----BEGIN (CERTIFICATE|(RSA |PGP )?PUBLIC KEY)")
@@ -56,7 +56,7 @@ class SecretsGuard(Guard):
         path = touch.path
         is_linked = path in self._linked
         by_name = is_linked or has_secret_name(path)
-        is_holder = touch.kind == "link" and path.lower().endswith(_HOLDERS)
+        is_holder = touch.kind == "link" and path.lower().endswith(HOLDERS)
         is_suspect = by_name or is_holder or _MAYBE_SECRET.search(path, path.rfind("/"))
         if not is_suspect or not paths.is_under(path, paths.WORKSPACE):
             return None

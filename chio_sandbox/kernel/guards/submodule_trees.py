@@ -9,6 +9,7 @@ from chio_sandbox.kernel.guards import gitconfig
 from chio_sandbox.kernel.guards.work_trees import OUTSIDE_GIT
 
 _UP_THEN_DOWN = re.compile(r"(\.\./)++((?!\.\.?(/|\Z))[^/]++/?)++")
+_OF_SUBMODULE = re.compile(r"(/worktrees/[^/]+)?/modules/")
 _CONFIGS = ("/config", "/config.worktree")
 
 
@@ -24,6 +25,8 @@ class SubmoduleTrees:
         if not _UP_THEN_DOWN.fullmatch(value):
             return None
         if self._git_on_host and paths.is_under(folder, OUTSIDE_GIT):
+            if not _OF_SUBMODULE.match(folder, len(OUTSIDE_GIT)):
+                return None  # the settings at the top are the main checkout's too
             owner = paths.WORKSPACE
             on_host = paths.normalise(f"{paths.rebase(folder, OUTSIDE_GIT, self._git_on_host)}/{value}") or "/"
             is_inside = paths.is_under(on_host, self._workspace_on_host)

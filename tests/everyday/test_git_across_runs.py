@@ -1,0 +1,84 @@
+"""What one run can't read, or leaves unreadable, lifts no guard of its own or of the next."""
+
+import json
+
+import pytest
+
+from chio_sandbox.kernel.errors import InputError
+from chio_sandbox.supervisor import named_by_git
+from support.attempts import Absent, Denied, Fails, attempt, on_host
+from support.project import ok
+
+HOOKED = "git init -q; git commit -q --allow-empty -m one; git config core.hooksPath .githooks"
+
+
+def knows_the_hooks(project, top):
+    return ".githooks/pre-commit" in named_by_git.find(str(top), str(project.home), {}).relative
+
+
+def refuses_to_start(project, *words, **options):
+    run = project.sh("echo started", **options)
+    assert run.returncode != 0 and not run.stdout and run.stderr.count("\n") == 1, run.stderr
+    assert all(word in run.stderr for word in words), run.stderr
+
+
+def test_padding_and_repeated_includes_hide_no_setting(project):
+    hooks = "[core]\nhooksPath = .githooks\n"
+    project.write("../home/more", hooks)
+    for text in (
+        "#" * (3 << 20) + f"\n{hooks}",
+        "[include]\n" + "path = ./config\npath = none\n" * 70 + "path = ~/more",
+    ):
+        project.write(".git/config", text)
+        assert knows_the_hooks(project, project.workspace)
+    for text, cure in (("#" * (5 << 20), "shorten"), ("".join(f"[include]path={n}\n" for n in range(300)), "fewer")):
+        project.write(".git/config", text)
+        with pytest.raises(InputError, match=cure):
+            knows_the_hooks(project, project.workspace)
+
+
+def test_spoilt_pointers_hide_no_setting(project):
+    on_host(project, f"{HOOKED}; git worktree add -q inner; git worktree add -q ../tree")
+    tree = project.top / "tree"
+    commands = [Denied("truncate -s 0 .git"), Denied("touch new; mv new .git"), Denied("rm .git")]
+    attempt(project, [*commands, Fails("git config core.worktree ../../tree/sub")], cwd=tree)
+    attempt(project, [": > inner/.git; rm .git/worktrees/tree/commondir"], "-w", tree)
+    assert knows_the_hooks(project, tree) and knows_the_hooks(project, project.workspace / "inner")
+    refuses_to_start(project, "inner/.git", "git worktree repair", cwd=project.workspace / "inner")
+    on_host(project, "git worktree repair")
+    attempt(project, ["git status"], cwd=project.workspace / "inner")
+
+
+def test_what_is_shut_stops_the_next_run_and_the_cure_is_named(ordinary_project):
+    project = ordinary_project
+    project.write(".vscode/other")
+    on_host(project, f"{HOOKED}; git worktree add -q ../tree")
+    for name, mode in ((".git/config", 0), (".git/hooks", 0o300), (".git/worktrees", 0o300), (".vscode", 0o600)):
+        (path := project.workspace / name).chmod(mode)
+        refuses_to_start(project, "chmod u+r", f"{path}\n")
+        path.chmod(0o700)
+
+
+def test_a_repository_that_is_not_confirmed_keeps_its_limits(project):
+    on_host(project, f"{HOOKED}; git clone -q --bare . ../b.git; git worktree add -q ../tree; mv .git/HEAD .git/H")
+    attempt(project, [Denied("touch .git/worktrees/tree/HEAD")])
+    on_host(project, "cd ../b.git; git worktree add -q other; git worktree add -q ../mine; touch other/private")
+    mine = project.top / "mine"
+    grant = json.loads(ok(project.ctl("grant", "--to", "coder", "--json", cwd=mine)).stdout)["id"]
+    on_host(project, "cd ../b.git/worktrees/mine; echo x > gitdir; rm commondir")
+    commands = [Absent("cat /repository/.git/other/private"), Denied("touch /repository/.git/worktrees/other/HEAD")]
+    attempt(project, commands, "--grant", grant, cwd=mine)
+
+
+def test_a_copy_confirms_no_guess_at_what_the_run_cannot_read(project):
+    for name in (".mcp.json", "opencode.json", ".devcontainer.json"):
+        project.write(name, "{}")
+    project.write(".envrc", "{")
+    project.write("src/file")
+    project.write(".git/config", "[http]\nextraHeader = token\n")
+    denied = '["/workspace/opencode.json", "/workspace/.git/config"]'
+    project.write("chio.toml", f'[[rules]]\nname = "kept"\ndeny = ["read"]\npaths = {denied}')
+    guess = "printf %s '{{' | tee src/{}".format
+    setting = r"printf '[http]\nextraHeader = token\n' | tee .git/config.lock"
+    attempt(project, [guess(".mcp.json"), *map(Denied, (guess("opencode.json"), guess(".envrc"), setting))])
+    attempt(project, [Denied(guess(".devcontainer.json"))], "--allow", "/workspace/src:read,write")
