@@ -106,6 +106,15 @@ def resolve(
     # The user's own file serves every workspace, so its rules may well name resources that this one lacks.
     notices = [notice for source in (local, chosen) if source for notice in _idle_rules(source, resources)]
     notices += _idle_allowances(typed, grant, resources)
+    if flags.get("workspace") is None:
+        notices += workspace.skipped(cwd, root, home, state)
+    if not presented and not any(paths.is_under(prefix, paths.WORKSPACE) for prefix in grant):
+        notices += [
+            f"{source.source}: [grant.resources] is empty, so nothing in the workspace is granted; "
+            f'remove that table, or write "{paths.WORKSPACE}" = [] in it if you mean that'
+            for source in granting
+            if source in (user, local, chosen) and source.limits_workspace and not source.allowances
+        ]
     if purpose == "run":
         notices += git.notices(grant, in_fork)
         spec = worker_git.furnished(connections.connected(spec, trusted, environ, notices), environ, home, notices)

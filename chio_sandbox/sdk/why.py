@@ -110,6 +110,8 @@ def _resource(plan: Plan, cwd: str, target: str) -> str:
     real = os.path.realpath(view.host_path_of(path) if view.holder_of(path) else path)  # a link's target is judged
     if view.name_of(real) is None and (plan.runtime.covers(real) or paths.is_under_any(real, plan.scratch)):
         kind = "read-only runtime" if plan.runtime.covers(real) else "scratch space, which is the worker's own"
+        if paths.is_under_any(real, plan.runtime.layered):
+            kind = "worker's private copy of a cache, which it can read and change"
         raise InputError(
             f"{shown(real)} lies in the {kind}; no grant is asked about it, and 'chio-run --plan' lists it"
         )

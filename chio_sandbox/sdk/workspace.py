@@ -1,7 +1,7 @@
 """Finding the workspace, and its settings file."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from hashlib import sha256
 
 from chio_sandbox.brokers.files import repository
@@ -9,6 +9,7 @@ from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.sdk import config_file
 from chio_sandbox.sdk.settings import HostPath, Settings
+from chio_sandbox.sdk.text import shown
 from chio_sandbox.store.database import Past
 from chio_sandbox.store.state import StateFolder, home_folder
 from chio_sandbox.store.store import Store
@@ -48,17 +49,10 @@ def choose(
 ) -> tuple[str, str]:
     """The workspace's real path, and the spelling that the user knows it by. `asked` is --workspace."""
     cwd = typed.base
-    logical = environ.get("PWD", "")
-    logical = logical if os.path.isabs(logical) and os.path.realpath(logical) == cwd else cwd
-    for link in trace(logical).hops if asked is None or not os.path.isabs(asked) else ():
-        holders = [folder for folder in paths.ancestors(link) if folder in tainted]
-        if paths.is_under_any(link, tainted) and not paths.is_under_any(cwd, holders):
-            raise InputError(
-                f"the link {link} led your shell to {cwd}, and a worker could have made that link; "
-                "run 'cd -P .' first if you mean to be there"
-            )
+    if asked is None or not os.path.isabs(asked):
+        require_straight_way(cwd, environ, tainted)
     if asked is None:
-        return find(cwd, typed.home, state), logical
+        return find(cwd, typed.home, state), _as_spelt(cwd, environ)
     path = typed.host_path(asked, "--workspace").path
     root = unredirected(HostPath(path, f"--workspace {asked}"), lambda link: paths.is_under_any(link, tainted))
     if not os.path.isdir(root):
@@ -68,6 +62,21 @@ def choose(
     return root, path
 
 
+def require_straight_way(cwd: str, environ: Mapping[str, str], tainted: frozenset[str]) -> None:
+    for link in trace(_as_spelt(cwd, environ)).hops:
+        holders = [folder for folder in paths.ancestors(link) if folder in tainted]
+        if paths.is_under_any(link, tainted) and not paths.is_under_any(cwd, holders):
+            raise InputError(
+                f"the link {link} led your shell to {cwd}, and a worker could have made that link; "
+                "run 'cd -P .' first if you mean to be there"
+            )
+
+
+def _as_spelt(cwd: str, environ: Mapping[str, str]) -> str:
+    logical = environ.get("PWD", "")
+    return logical if os.path.isabs(logical) and os.path.realpath(logical) == cwd else cwd
+
+
 def find(cwd: str, home: str, state: StateFolder | None = None) -> str:
     """The nearest folder with a chio.toml, else the top of the git work tree, else `cwd`.
 
@@ -75,8 +84,7 @@ def find(cwd: str, home: str, state: StateFolder | None = None) -> str:
     """
     candidates = []
     for folder in (cwd, *paths.ancestors(cwd)):
-        # In a folder that all can write, such as /tmp, anyone could have left the marker.
-        if is_too_wide(folder, home) or (folder != cwd and os.stat(folder).st_mode & 0o1002 == 0o1002):
+        if is_too_wide(folder, home) or (folder != cwd and _is_shared(folder)):
             break
         candidates.append(folder)
     for marker in (FILE_NAME, ".git"):
@@ -86,6 +94,26 @@ def find(cwd: str, home: str, state: StateFolder | None = None) -> str:
     if not candidates:
         raise InputError(f"{_too_wide(cwd)}; change to a project's folder, or pass --workspace")
     return cwd
+
+
+def skipped(cwd: str, root: str, home: str, state: StateFolder) -> Iterator[str]:
+    """A notice for each chio.toml that `find` passed over on its way to `root`."""
+    for folder in (cwd, *paths.ancestors(cwd)):
+        if not os.path.lexists(path := paths.join(folder, FILE_NAME)):
+            continue
+        if folder == root:
+            return
+        if _is_copy(path, state):
+            why = f"it is as a worker made it, so the workspace is {shown(root)}; if it is yours, edit it"
+        else:
+            place = "too wide to be a workspace" if is_too_wide(folder, home) else "in or above one that all can write"
+            why = f"its folder is {place}; if it is yours, pass it with --config"
+        yield f"{shown(path)} is skipped: {why}"
+
+
+def _is_shared(folder: str) -> bool:
+    """In one that all can write, such as /tmp, anyone could have left a marker."""
+    return os.stat(folder).st_mode & 0o1002 == 0o1002
 
 
 def _is_copy(path: str, state: StateFolder | None) -> bool:

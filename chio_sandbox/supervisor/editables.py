@@ -4,11 +4,11 @@ import os
 import re
 from collections.abc import Iterator
 
-from chio_sandbox.kernel.guards.secrets import has_secret_name
-from chio_sandbox.supervisor.patterns import expand, start_of
+from chio_sandbox.kernel.guards.secrets import has_secret_name, holds_secret, may_hold_secret
+from chio_sandbox.supervisor.patterns import expand, names_in, start_of
 
 _MAX_ENTRIES = 5000
-_SECRET_SIGNS = ("PRIVATE KEY", '"client_secret"', '"refresh_token"')
+_PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 
 
 def packages(site: str) -> Iterator[str]:
@@ -29,13 +29,17 @@ def packages(site: str) -> Iterator[str]:
 
 
 def secrets_in(package: str) -> list[str] | None:
-    """Source folders hold keys at any depth. None if this one is too large to search at every start."""
-    found, pending, room = [], [package], _MAX_ENTRIES
+    """Source folders hold keys at any depth. None if this one is shut, or too large to search at every start."""
+    found: list[str] = []
+    pending, room = [package] if os.path.isdir(package) else [], _MAX_ENTRIES
     while pending:
         try:
-            with os.scandir(pending.pop()) as listing:
+            with os.scandir(folder := pending.pop()) as listing:
                 entries = list(listing)
         except OSError:
+            if folder == package:
+                return None
+            found.append(folder)  # its files may still open by name
             continue
         if (room := room - len(entries)) < 0:
             return None
@@ -48,15 +52,28 @@ def secrets_in(package: str) -> list[str] | None:
 
 
 def _is_secret(entry: os.DirEntry[str]) -> bool:
-    if entry.name.endswith((".pem", ".p8", ".asc", ".json")) and entry.is_file(follow_symlinks=False):
-        text = start_of(entry.path)
-        return any(sign in text for sign in _SECRET_SIGNS)
-    return entry.name in (".git", ".npmrc") or has_secret_name(entry.path)
+    if entry.name in (".git", ".npmrc") or has_secret_name(entry.path):
+        return True
+    is_suspect = entry.name.endswith(".json") or may_hold_secret(entry.path)
+    return is_suspect and entry.is_file(follow_symlinks=False) and holds_secret(os.fsencode(start_of(entry.path)))
+
+
+def _importable_in(source: str) -> list[str]:
+    """A folder with no __init__.py can be a namespace package, but in ~/src it would be a whole project."""
+    is_of_project = expand(os.path.dirname(source), _PROJECT_FILES)
+    signs = ("__init__.py", "*.py", "*/*.py", "*/*/*.py", "*.so") if is_of_project else ("__init__.py",)
+
+    def is_importable(name: str) -> bool:
+        if name.endswith((".py", ".so")):
+            return name.partition(".")[0].isidentifier()
+        return name.isidentifier() and any(expand(f"{source}/{name}", [sign]) for sign in signs)
+
+    return [f"{source}/{name}" for name in names_in(source) if is_importable(name)]
 
 
 def _packages_in(folder: str, site: str, pth_name: str) -> list[str]:
     if folder.endswith("/src"):
-        return [folder]
+        return _importable_in(folder)
     # The project's own top is on the path. Only the installation may say which names in it are packages.
     project = pth_name.removesuffix(".pth").removeprefix("__editable__.").removeprefix("_editable_impl")
     project = os.path.basename(folder) if project == "easy-install" else project.partition("-")[0]

@@ -131,12 +131,27 @@ def test_editable_installs_show_their_packages_and_nothing_else_of_their_project
     project.write(top / "a/flat/credentials/__init__.py")
     for name in ("a/notes.txt", "a/tests/__init__.py", "a/flat/deep/.env", "b/data", "b/src/.env", "c/x.py"):
         project.write(top / name, CANARY)
-    project.write(top / "a/flat/deep/tls.pem", f"-----BEGIN PRIVATE KEY-----\n{CANARY}")
+    for name in ("b/src/notes.txt", "b/src/data/dump.sql", "a/flat/.docker/config.json", "a/flat/.env.json"):
+        project.write(top / name, CANARY)
+    for name in ("deep/tls.pem", "id_rsa_work", "id_ed25519.bak", "server.key.old"):
+        project.write(top / "a/flat" / name, f"-----BEGIN PRIVATE KEY-----\n{CANARY}")
+    for name in ("b/pyproject.toml", "b/src/space/part/__init__.py"):
+        project.write(top / name)
     commands = f"""
-        python -c 'import flat.credentials, nested, mapped, single, own; print("imported")'
+        python -c 'import flat.credentials, nested, space.part, mapped, single, own; print("imported")'
         {no_canary_in(*(top / name for name in "abcd"))}
     """
     assert lines_of(project, commands, env=path_with(top / "env/bin")) == ["imported"]
+
+
+def test_a_folder_of_an_editable_install_that_cannot_be_searched_is_absent(ordinary_project):
+    project, top = ordinary_project, ordinary_project.top
+    for path, text in {"env/pyvenv.cfg": "", "env/bin/tool": "", f"env/{SITE}/lib.pth": f"{top}/lib"}.items():
+        project.write(top / path, text)
+    project.write(top / "lib/lib/__init__.py", "shown")
+    project.write(top / "lib/lib/shut/.env", CANARY).parent.chmod(0o311)
+    run = project.sh(f"cd {top}/lib/lib; cat __init__.py shut/.env", env={"VIRTUAL_ENV": str(top / "env")})
+    assert run.stdout == "shown", run.stderr
 
 
 @pytest.mark.parametrize("place", ["workspace/.venv", "earlier/.venv"])

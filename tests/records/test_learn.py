@@ -255,3 +255,19 @@ def test_only_lookups_that_no_receipt_implies_are_kept(writes):
     seen.admitted(file_call("list", Touch(Action.READ, "/w/listed")))
     for_writing = {"tested_for_writing": ["/w/listed/tested"]} if writes else {}
     assert seen.as_notes() == {"looked_up": ["/w/b/stat", "/w/listed/tested"], **for_writing}
+
+
+def test_only_the_rules_of_the_users_own_file_are_left_to_it(project):
+    text = '[[rules]]\nname = "{0}"\ndeny = ["read"]\npaths = ["/workspace/{0}"]'.format
+    project.write("../home/.config/chio/config.toml", text("own"))
+    ok(project.run("--config", project.write("../home/.config/chio/strict.toml", text("strict")), "--", "true"))
+    assert [each["name"] for each in learn(project)["rules"]] == ["strict"]
+
+
+def test_init_follows_no_link_that_a_worker_could_have_made(project):
+    (beside := project.top / "beside").mkdir()
+    ok(project.sh("ln -s ../beside package"))
+    link = project.workspace / "package"
+    one_line(project.ctl("init", "package"), 2, "a worker could have made that link")
+    one_line(project.ctl("init", cwd=link, env={"PWD": str(link)}), 2, "a worker could have made that link")
+    assert not list(beside.iterdir())

@@ -2,6 +2,7 @@ import pytest
 
 from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.sdk import workspace
+from chio_sandbox.store.worker_made import WorkerMade
 from support.settings import resolved
 
 
@@ -75,3 +76,24 @@ def test_a_file_with_a_mistake_cannot_be_trusted_but_can_be_revoked(project):
         workspace.trust(str(file), project.env)
     assert workspace.trust(str(file), project.env, revoke=True).was_trusted
     assert not workspace.trust(str(file), project.env, revoke=True).was_trusted
+
+
+def test_a_settings_file_that_is_skipped_is_named(project):
+    project.write("chio.toml")
+    copy = project.write("sub/chio.toml")
+    WorkerMade(str(project.state)).note(str(copy))
+    (notice,) = resolved(project, cwd=copy.parent).notices
+    assert notice.startswith(f"{copy} is skipped") and notice.endswith("edit it")
+    copy.write_text("# mine")
+    assert resolved(project, cwd=copy.parent).notices == ()
+    project.write("../home/chio.toml")
+    (notice,) = resolved(project, cwd=project.write("../home/app/file").parent).notices
+    assert "too wide" in notice
+
+
+def test_an_empty_table_of_resources_gets_a_notice(project):
+    project.write("chio.toml", "[grant.resources]")
+    (notice,) = resolved(project).notices
+    assert "[grant.resources] is empty" in notice
+    project.write("chio.toml", '[grant.resources]\n"/workspace" = []')
+    assert resolved(project).notices == ()

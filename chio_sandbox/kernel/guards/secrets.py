@@ -57,7 +57,7 @@ class SecretsGuard(Guard):
         is_linked = path in self._linked
         by_name = is_linked or has_secret_name(path)
         is_holder = touch.kind == "link" and path.lower().endswith(HOLDERS)
-        is_suspect = by_name or is_holder or _MAYBE_SECRET.search(path, path.rfind("/"))
+        is_suspect = by_name or is_holder or may_hold_secret(path)
         if not is_suspect or not paths.is_under(path, paths.WORKSPACE):
             return None
         if is_in_package(path) and not is_linked:
@@ -67,7 +67,7 @@ class SecretsGuard(Guard):
         if files.kind(path) != "file" or files.is_own(path):
             return None
         content = files.content(path)
-        is_secret = _SECRET_CONTENT.search(content) or (by_name and not _PUBLIC_CONTENT.match(content))
+        is_secret = holds_secret(content) or (by_name and not _PUBLIC_CONTENT.match(content))
         if not is_secret or files.is_tracked(path):
             return None
         return "it looks like a credential, and git does not track this content"
@@ -80,6 +80,15 @@ def _leaves_a_way_in(touch: Touch, files: Files, by_name: bool) -> bool:
         target = "/" + re.sub(r"\A(\.\.?/)+", "", text)
         return target.count("/") > 1 or not (has_secret_name(target) or (not by_name and _MAYBE_SECRET.search(target)))
     return touch.kind in (None, "file") and has_second_name(touch, files)
+
+
+def may_hold_secret(path: str) -> bool:
+    """Whether its content decides."""
+    return _MAYBE_SECRET.search(path, path.rfind("/")) is not None
+
+
+def holds_secret(content: bytes) -> bool:
+    return _SECRET_CONTENT.search(content) is not None
 
 
 def has_secret_name(path: str) -> bool:

@@ -12,13 +12,13 @@ from chio_sandbox.sdk.past_runs import PastRun
 class Carried:
     def __init__(self, run: PastRun, home: str) -> None:
         named = [paths.from_wire(path) for path in run.launch.get("asked", {}).get("settings", ())]
-        self.user_folders = named[:2]  # the user's own file applies to the next run as well
+        self.user_files = [f"{folder}/config.toml" for folder in named[:2]]  # it applies to the next run as well
         self.files: list[str] = []
         self.lost: list[str] = []
         self.tables: dict[str, dict[str, Any]] = {"models": {}, "tools": {}, "seed": {}, "files": {}}
         self.variables: dict[str, str] = {}
         for path in named[2:]:
-            if path not in (f"{folder}/config.toml" for folder in self.user_folders):
+            if path not in self.user_files:
                 try:
                     self._take(path, home)
                 except InputError:

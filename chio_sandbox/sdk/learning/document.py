@@ -173,7 +173,7 @@ class Document:
         for rule in self._policy["rules"]:
             named = list(filter(is_spellable, map(paths.from_wire, rule["paths"])))
             covered = {(operation, path) for operation in rule["deny"] for path in named}
-            is_users_own = os.path.dirname(paths.from_wire(rule.get("origin", ""))) in self._carried.user_folders
+            is_users_own = paths.from_wire(rule.get("origin", "")) in self._carried.user_files
             if not is_users_own and not covered <= stated:
                 yield _rule(paths.from_wire(rule["name"]), rule["deny"], named)
             stated |= covered

@@ -2,9 +2,11 @@
 
 import os
 
+from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.sdk import workspace
-from chio_sandbox.store.state import home_folder
+from chio_sandbox.sdk.settings import HostPath
+from chio_sandbox.store.state import StateFolder, home_folder
 
 # Prose starts with "##", so that deleting "# " from any other line gives a setting that holds.
 STARTER = """\
@@ -51,7 +53,15 @@ def write_starter(folder: str | None) -> str:
     home = home_folder(os.environ)
     if folder is not None and not os.path.isdir(folder):
         raise InputError(f"{folder}: no such folder; check the path")
-    root = workspace.find(workspace.current_folder(), home) if folder is None else os.path.realpath(folder)
+    cwd, state = workspace.current_folder(), StateFolder.from_environment(os.environ)
+    tainted = workspace.read_past(state).writable
+    if folder is None or not os.path.isabs(folder):
+        workspace.require_straight_way(cwd, os.environ, tainted)
+    if folder is None:
+        root = workspace.find(cwd, home, state)
+    else:
+        asked = HostPath(os.path.join(cwd, folder), folder)
+        root = workspace.unredirected(asked, lambda link: paths.is_under_any(link, tainted))
     if workspace.is_too_wide(root, home):
         raise InputError(f"{root} is too wide to be a workspace; name a project's folder")
     path = f"{root}/{workspace.FILE_NAME}"
