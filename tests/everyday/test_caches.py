@@ -29,6 +29,7 @@ def test_cargo_has_the_public_crates_at_their_own_path_and_no_token(each_user):
     assert lines_of(each_user, commands, env=path_with(cargo / "bin")) == [f"{cargo} true", "public", "changed"]
     assert tree(cargo) == before
     assert str(cargo / CRATES) in each_user.receipts()[0]["action"]["parameters"]["runtime"]
+    assert "copy of a cache" in each_user.ctl("why", cargo / CRATES, env=path_with(cargo / "bin")).stderr
 
 
 def test_uv_and_npm_have_what_came_from_the_public_index(each_user):

@@ -52,11 +52,16 @@ def test_spoilt_pointers_hide_no_setting(project):
 def test_what_is_shut_stops_the_next_run_and_the_cure_is_named(ordinary_project):
     project = ordinary_project
     project.write(".vscode/other")
-    on_host(project, f"{HOOKED}; git worktree add -q ../tree")
+    on_host(project, f"{HOOKED}; git worktree add -q ../tree; git init -q nested")
     for name, mode in ((".git/config", 0), (".git/hooks", 0o300), (".git/worktrees", 0o300), (".vscode", 0o600)):
         (path := project.workspace / name).chmod(mode)
         refuses_to_start(project, "chmod u+r", f"{path}\n")
         path.chmod(0o700)
+    commands = [
+        "mkdir from shut; ln -s x from/link; chmod 0 shut; mv -T from shut",
+        Denied("chmod 0 nested/.git; ln -s /tmp nested/lib"),
+    ]
+    attempt(project, commands)
 
 
 def test_a_repository_that_is_not_confirmed_keeps_its_limits(project):

@@ -45,7 +45,7 @@ class SubmoduleTrees:
         """Each git folder above the path is searched once, when a link is first made beneath it."""
         above = [paths.join(folder, ".git") for folder in paths.ancestors(path) if folder != "/"]
         for git_folder in (*above, *([OUTSIDE_GIT] if self._git_on_host else [])):
-            if git_folder not in self._searched:
+            if git_folder not in self._searched and not _is_behind_shut_folder(git_folder, files):
                 self._search(git_folder, files)
                 self._searched.add(git_folder)
         configs = self._configs.get(path, ())
@@ -63,3 +63,12 @@ class SubmoduleTrees:
             for key, value in gitconfig.parse(files.content(config), skip_odd_lines=True) or ():
                 if key == "core.worktree" and (tree := self.tree(paths.split(config)[0], value)):
                     yield tree
+
+
+def _is_behind_shut_folder(git_folder: str, files: Files) -> bool:
+    """A link gets there only if a rename replaces that folder, which is then empty. A shut `.git` doesn't count."""
+    try:
+        files.kind(git_folder)
+    except PermissionError:
+        return True
+    return False
