@@ -5,6 +5,8 @@ machine as on a fast one. Each run is a fork of this process, which saves import
 """
 
 import ctypes
+import gc
+import importlib
 import json
 import os
 import select
@@ -13,14 +15,10 @@ import sys
 import tempfile
 import time
 
-import chio_sandbox.sdk.running
-import chio_sandbox.sdk.summary
-import chio_sandbox.sdk.verification
-import chio_sandbox.store.keys
-import chio_sandbox.supervisor.serving  # noqa: F401
 from chio_sandbox.cli import ctl, run
 from chio_sandbox.cli.common import execute
 from chio_sandbox.kernel.signing import Signer
+from chio_sandbox.linux import seccomp
 
 # A phase begins when the supervisor calls this function.
 PHASES = {
@@ -30,6 +28,7 @@ PHASES = {
     "Watch._take_result": "ending",
 }
 STEPPING = ("posix", "fcntl", "select", "_socket", "socket", "sqlite3")
+LOADED_LATE = ("sdk.running", "sdk.summary", "sdk.checking", "sdk.verification", "store.keys", "supervisor.serving")
 SET_CHILD_SUBREAPER = 36
 
 
@@ -89,6 +88,10 @@ def have_all_gone():
 
 
 def main():
+    gc.disable()  # as chio-run has it; and a collection in a fork would copy every page
+    for name in LOADED_LATE:
+        importlib.import_module(f"chio_sandbox.{name}")
+    seccomp.compiled()
     Signer(bytes(32))  # which loads cryptography
     assert ctypes.CDLL(None).prctl(SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
     for line in sys.stdin:
