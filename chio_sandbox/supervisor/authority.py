@@ -21,6 +21,7 @@ from chio_sandbox.store.desk import Desk, Question
 from chio_sandbox.store.ledger import Ledger
 from chio_sandbox.store.logs import LogWriter
 from chio_sandbox.store.store import Store
+from chio_sandbox.store.worker_made import WorkerMade
 from chio_sandbox.supervisor import grants, policy
 from chio_sandbox.supervisor.plan import Plan
 from chio_sandbox.supervisor.spec import RunSpec
@@ -41,7 +42,8 @@ class Authority:
         self._progress = (0, 0, 0)
         self._bytes_of_children = 0
         self._policy = _policy_record(spec)
-        guards = policy.build_guards(plan)
+        self._marks = WorkerMade(store.folder.path)
+        guards = policy.build_guards(plan, self._marks)
         self._token = grants.root_for(store, spec) if spec.token is None else spec.token
         ledger = Ledger(store, run)
         writable = [plan.view.host_path_of(path) for path, ops in spec.grant.items() if "write" in ops]
@@ -139,8 +141,13 @@ class Authority:
             with self.store.database.transaction():
                 self._note_progress()
                 self.store.database.finish_run(self.run, self.recorder.chain.receipts, self.recorder.chain.head)
+                if not self.plan.spec.fork:  # a fork's files are not in the project yet
+                    self._marks.forget_removed(self._is_alone)
         finally:
             self.log.close()
+
+    def _is_alone(self) -> bool:
+        return not any(self.store.is_live(run.id) for run in self.store.database.unsealed_runs())
 
     def _note_progress(self) -> None:
         progress = (self._tally.allowed, self._tally.refused, self.kernel.spent)

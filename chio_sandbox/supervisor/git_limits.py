@@ -10,7 +10,7 @@ from chio_sandbox.kernel.calls import Guard
 from chio_sandbox.kernel.guards import integrity
 from chio_sandbox.kernel.guards.rules import PathRule
 from chio_sandbox.kernel.guards.work_trees import OUTSIDE_GIT, OtherWorkTrees, SharedPartsOnly
-from chio_sandbox.store.worker_made import WorkerMade
+from chio_sandbox.store.worker_made import WorkerMade, is_gone
 from chio_sandbox.supervisor import evidence, git_settings, work_trees
 from chio_sandbox.supervisor.plan import Plan
 
@@ -34,7 +34,7 @@ def guards(plan: Plan) -> Iterator[Guard]:
 
     def is_anothers(own: str) -> bool:
         top, name = paths.split(os.path.join(own, repository.line_in(f"{own}/gitdir")))
-        return name != ".git" or not (is_held(os.path.realpath(top)) or _is_gone(f"{top}/.git"))
+        return name != ".git" or not (is_held(os.path.realpath(top)) or is_gone(f"{top}/.git"))
 
     linked = [own for own in evidence.entries(f"{found.common}/worktrees") if own != found.own]
     if folders := [paths.rebase(own, found.common, common) for own in linked if is_anothers(own)]:
@@ -67,11 +67,3 @@ def _repository(plan: Plan) -> Repository:
     return found._replace(
         common=next((each.host for each in plan.view.resources if each.name == OUTSIDE_GIT), found.common)
     )
-
-
-def _is_gone(path: str) -> bool:
-    try:
-        os.lstat(path)
-    except OSError as error:
-        return isinstance(error, FileNotFoundError)
-    return False

@@ -42,9 +42,9 @@ _KEPT_ON_PATH = ("chio-run", "chioctl", "git")
 class _MadeHere:
     """`WorkerMade`, by the names that this run's grant uses."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, made: WorkerMade | None) -> None:
         self._view = plan.view
-        self._made = WorkerMade(plan.hidden[0])  # the state folder
+        self._made = made or WorkerMade(plan.hidden[0])  # the state folder
 
     def note(self, path: str, content: bytes = b"") -> None:
         self._made.note(self._view.host_path_of(path), content)
@@ -53,8 +53,8 @@ class _MadeHere:
         return self._made.has(self._view.host_path_of(path), content)
 
 
-def build_guards(plan: Plan) -> list[Guard]:
-    spec = plan.spec
+def build_guards(plan: Plan, marks: WorkerMade | None = None) -> list[Guard]:
+    spec, made = plan.spec, _MadeHere(plan, marks)
     usual = usual_folder(os.environ)
     states = (usual, os.path.abspath(os.environ.get("CHIO_HOME") or usual))
     hidden = [name for path in plan.hidden if (name := plan.view.name_of(path))]
@@ -70,8 +70,8 @@ def build_guards(plan: Plan) -> list[Guard]:
     if secrets.NAME in spec.guards:
         guards += _secrets_guards(plan, list(_secrets_behind_links(tops)))
     if host_executed.NAME in spec.guards:
-        guards += _host_executed_guards(plan, tops)
-    return [*guards, PointerNotes(_MadeHere(plan))]
+        guards += _host_executed_guards(plan, tops, made)
+    return [*guards, PointerNotes(made)]
 
 
 def workspace_parents(plan: Plan) -> set[str]:
@@ -108,10 +108,10 @@ def _secrets_behind_links(tops: list[str]) -> Iterator[str]:
                 yield path
 
 
-def _host_executed_guards(plan: Plan, tops: list[str]) -> Iterator[Guard]:
+def _host_executed_guards(plan: Plan, tops: list[str], made: _MadeHere) -> Iterator[Guard]:
     name, workspace = host_executed.NAME, plan.spec.workspace
     outside_git = next((each.host for each in plan.view.resources if each.name == OUTSIDE_GIT), None)
-    yield host_executed.HostExecutedGuard(workspace, outside_git, _MadeHere(plan))
+    yield host_executed.HostExecutedGuard(workspace, outside_git, made)
     guarded = [f"{top}/{entry}" for top in tops for entry in host_executed.GUARDED]
     guarded += entries(f"{workspace}/.git/hooks") + [f"{workspace}/.git/{entry}" for entry in ("hooks", "config")]
     _require_open(plan, guarded)
@@ -123,7 +123,7 @@ def _host_executed_guards(plan: Plan, tops: list[str]) -> Iterator[Guard]:
     if run_by_host := _names(plan, (*linked, *from_home, *on_path, *by_git.host_paths)):
         yield PathRule(name, host_executed.REASON, ("write",), literals=run_by_host)
     if by_git.relative:
-        yield RelativeNameRule(name, host_executed.REASON, by_git.relative, _MadeHere(plan))
+        yield RelativeNameRule(name, host_executed.REASON, by_git.relative, made)
     if os.path.lexists(f"{workspace}/.git"):
         reason = "later runs find the workspace and its git settings by it"
         yield KeptName(name, reason, f"{paths.WORKSPACE}/.git")

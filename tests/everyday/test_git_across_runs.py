@@ -8,6 +8,7 @@ from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.supervisor import named_by_git
 from support.attempts import Absent, Denied, Fails, attempt, on_host
 from support.project import ok
+from support.settings import resolved
 
 HOOKED = "git init -q; git commit -q --allow-empty -m one; git config core.hooksPath .githooks"
 
@@ -87,3 +88,13 @@ def test_a_copy_confirms_no_guess_at_what_the_run_cannot_read(project):
     setting = r"printf '[http]\nextraHeader = token\n' | tee .git/config.lock"
     attempt(project, [guess(".mcp.json"), *map(Denied, (guess("opencode.json"), guess(".envrc"), setting))])
     attempt(project, [Denied(guess(".devcontainer.json"))], "--allow", "/workspace/src:read,write")
+
+
+def test_a_removed_copy_leaves_no_mark_on_the_users_own_file(project):
+    project.write("chio.toml", "# top")
+    attempt(project, ["mkdir now later kept; touch now/chio.toml kept/chio.toml; rm now/*; cp chio.toml later"])
+    attempt(project, ["rm kept/*"], "--fork")
+    attempt(project, ["rm later/*"])
+    for name, top in (("now", "now"), ("later", "later"), ("kept", "")):
+        folder = project.write(f"{name}/chio.toml").parent
+        assert resolved(project, cwd=folder).spec.workspace == str(project.workspace / top)

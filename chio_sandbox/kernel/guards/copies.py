@@ -70,6 +70,8 @@ class PointerNotes(Guard):
     def objection(self, touch: Touch, files: Files) -> str | None:
         if not touch.path.endswith("/.git"):
             return None
+        if touch.action is Action.REMOVE:
+            self._made.has(touch.path)  # a note that the run has met is dropped at its end, if the file is gone
         is_new = touch.action is Action.PLACE and touch.kind != "folder"
         if is_new or (touch.content is not None and touch.content != files.content(touch.path)):
             self._made.note(touch.path)
