@@ -5,7 +5,7 @@ DEMO := $(CURDIR)/build/demo
 .PHONY: test lint demo test-agents test-browser test-toolchains test-cpython bench bench-parts fuzz
 
 test: .venv/has-test
-	"$(BIN)/pytest" -n 3 --dist worksteal
+	"$(BIN)/pytest" -n 4 --maxschedchunk 1
 
 lint: .venv/has-lint
 	"$(BIN)/ruff" check .

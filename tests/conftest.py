@@ -13,6 +13,13 @@ from support.project import ORDINARY_UID, Project
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
+SLOWEST = ("test_installed.py", "test_selftest.py", "test_faults.py")
+
+
+def pytest_collection_modifyitems(items):
+    """Started last, these would leave all cores but one idle at the end."""
+    items.sort(key=lambda item: item.path.name not in SLOWEST)
+
 
 @contextlib.contextmanager
 def _project(uid=None, parent=None):
