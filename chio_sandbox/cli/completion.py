@@ -13,6 +13,7 @@ _KINDS = {
     **dict.fromkeys(("--grant", "delegate parent", "grants asked", "revoke asked"), "grant"),
     **dict.fromkeys(("--path", "why target", "give resource", "trust path", "verify file", "key file"), "file"),
     "init folder": "dir",
+    "receipts named": "run",
     "approve asked": "question",
     "withdraw asked": "consent",
     "chio-run command": "program",

@@ -54,6 +54,7 @@ def chioctl() -> None:
 
 
 @chioctl.command()
+@click.argument("named", metavar="[RUN]", required=False)
 @_run_option
 @click.option("--agent", metavar="NAME", help="Only this agent's.")
 @click.option("--outcome", type=click.Choice(["allow", "deny"], case_sensitive=False), help="Only this verdict.")
@@ -61,18 +62,27 @@ def chioctl() -> None:
 @click.option("-f", "--follow", is_flag=True, help="Wait for more. With --run, until that run ends.")
 @options.as_json
 def receipts(
-    run: str | None, agent: str | None, outcome: str | None, path: str | None, follow: bool, as_json: bool
+    named: str | None,
+    run: str | None,
+    agent: str | None,
+    outcome: str | None,
+    path: str | None,
+    follow: bool,
+    as_json: bool,
 ) -> None:
     """List receipts, oldest first.
 
     \b
     Examples:
-      chioctl receipts --run last --outcome deny
+      chioctl receipts last --outcome deny
       chioctl receipts --path src --follow
     """
     from chio_sandbox.sdk import history
 
-    for line in history.listing(history.Query(run, agent, outcome, path), as_json, follow, partial(say, _PROGRAM)):
+    if named is not None and run is not None:
+        raise click.UsageError("Give a RUN or --run, not both.")
+    query = history.Query(run if named is None else named, agent, outcome, path)
+    for line in history.listing(query, as_json, follow, partial(say, _PROGRAM)):
         print(line, flush=follow)
     print(end="", flush=True)
 
@@ -85,17 +95,19 @@ def receipts(
 def verify(file: str | None, run: str | None, key: str | None, as_json: bool) -> int:
     """Check that FILE, or every stored log, is whole and untouched.
 
-    FILE is a log or a bundle. Exits 0 if so, 1 if a log was tampered with, and 3 if one only stops early.
+    FILE is a log, a bundle, or 'last'. Exits 0 if so, 1 if a log was tampered with, and 3 if one only stops early.
 
     \b
     Examples:
-      chioctl verify --run last
+      chioctl verify last
       chioctl verify audit.jsonl --key HEX
     """
     from chio_sandbox.sdk import checking
 
     if file is not None and run is not None:
         raise click.UsageError("Give a FILE or --run, not both.")
+    if file == "last" and not os.path.isfile(file):
+        file, run = None, file
     statuses = set()
     with ProgressBar("verifying") as bar:
         for verdict in checking.check_stored(run, key, bar) if file is None else checking.check_file(file, key, bar):

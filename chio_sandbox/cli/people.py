@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from chio_sandbox.cli import options
-from chio_sandbox.cli.common import print_table
+from chio_sandbox.cli.common import print_table, say
 from chio_sandbox.sdk.text import shown
 
 _REFUSED = 1
@@ -19,6 +19,7 @@ _grant = click.option("--grant", metavar="FILE|ID", help="Under a grant issued e
 @click.argument("name", required=False)
 @click.option("--role", metavar="ROLE", help="user, operator or superuser.")
 @click.option("--host", "hosts", multiple=True, metavar="DIR", help="Set the host scope: projects, or their folders.")
+@click.option("--add-host", "more_hosts", multiple=True, metavar="DIR", help="Add to the host scope.")
 @click.option("--any-host", is_flag=True, help="Lift the host scope.")
 @click.option("--profile", metavar="NAME", help="Bind every run of the agent to this profile.")
 @click.option("--no-profile", is_flag=True, help="Lift the profile.")
@@ -31,11 +32,13 @@ def account(name: str | None, by: str | None, as_json: bool, **flags: Any) -> No
     Example:
       chioctl account reviewer --host ~/src/app --profile read-only
     """
-    from chio_sandbox.sdk import governing
+    from chio_sandbox.sdk import governing, misspellings
 
-    if (flags["hosts"] and flags["any_host"]) or (flags["profile"] is not None and flags["no_profile"]):
+    has_hosts = flags["hosts"] or flags["more_hosts"]
+    if (has_hosts and flags["any_host"]) or (flags["profile"] is not None and flags["no_profile"]):
         raise click.UsageError("An option and its opposite are both given; keep one.")
-    changes = {member: flags[member] for member in ("role", "hosts", "profile") if flags[member] not in (None, ())}
+    members = ("role", "hosts", "more_hosts", "profile")
+    changes = {member: flags[member] for member in members if flags[member] not in (None, ())}
     changes |= {member: None for member, flag in (("hosts", "any_host"), ("profile", "no_profile")) if flags[flag]}
     if changes and name is None:
         raise click.UsageError("Give the NAME of the agent to change.")
@@ -49,6 +52,8 @@ def account(name: str | None, by: str | None, as_json: bool, **flags: Any) -> No
     ]
     records = [{**each._asdict(), "public_key": key} for key, each in listed.items()]
     print_table(("AGENT", "ROLE", "PROFILE", "HOSTS"), rows, records if as_json else None, "there are no agents yet")
+    if flags["profile"] is not None and (notice := misspellings.of_profile(state, flags["profile"])):
+        say("chioctl", notice)
 
 
 @click.command()
@@ -140,7 +145,7 @@ def give(
 @consent.command()
 @click.argument("asked", metavar="ID")
 def withdraw(asked: str) -> None:
-    """End a consent at once, for files that are open too.
+    """End a consent, and any that repeats it, at once, for files that are open too.
 
     \b
     Example:
@@ -148,7 +153,11 @@ def withdraw(asked: str) -> None:
     """
     from chio_sandbox.sdk import consenting, governing
 
-    _print_consents([consenting.withdraw(governing.own_state(), asked)], as_json=False)
+    ended, overlapping = consenting.withdraw(governing.own_state(), asked)
+    _print_consents(ended, as_json=False)
+    for each in overlapping:
+        cure = f"end it with: chioctl consent withdraw {each.id}"
+        say("chioctl", f"{each.agent} still has a consent to {each.resource}; {cure}")
 
 
 @consent.command(name="list")
@@ -180,7 +189,7 @@ def why(target: str, op: str | None, as_json: bool, **flags: Any) -> int:
     """Show every term's verdict on a call, and the smallest change that would allow it.
 
     The call is judged as chio-run would with the same options. A RECEIPT is an id, RUN:NUMBER, or 'last' for the
-    latest refusal. Exits 1 if a call is refused.
+    latest refusal in this workspace. Exits 1 if a call is refused.
 
     \b
     Examples:

@@ -93,7 +93,7 @@ def init(folder: str | None, only_print: bool) -> None:
 
 @click.command()
 @_run
-@click.option("-o", "--out", metavar="FILE", help="Default: standard output; at a terminal, chio-RUN.html.")
+@click.option("-o", "--out", metavar="FILE", help="Default: standard output; at a terminal, the state folder.")
 @_force
 def report(run: str, out: str | None, force: bool) -> int:
     """Write one self-contained HTML page about RUN and its sub-workers. Default: the last run.
@@ -125,7 +125,7 @@ def report(run: str, out: str | None, force: bool) -> int:
     type=click.Choice(["bundle", "csv"], case_sensitive=False),
     help="Default: bundle, or csv for a FILE that ends in .csv.",
 )
-@click.option("-o", "--out", metavar="FILE", help="Default: standard output; at a terminal, a file named by the run.")
+@click.option("-o", "--out", metavar="FILE", help="Default: standard output; at a terminal, the state folder.")
 @_force
 def export(run: tuple[str, ...], every_run: bool, kind: str | None, out: str | None, force: bool) -> None:
     """Write each RUN, with its sub-workers, as a bundle that verifies offline, or as CSV. Default: the last run.
@@ -183,7 +183,7 @@ def gc(older_than: str, unapplied: bool, dry_run: bool, as_json: bool) -> None:
 
 
 def _destination(out: str | None) -> str | None:
-    """None has the file named after the run: a terminal is no place for it."""
+    """None has the file go in the state folder: a terminal is no place for it."""
     return "-" if out is None and not sys.stdout.isatty() else out
 
 

@@ -67,13 +67,21 @@ def give(
     return next(each for each in listing(state) if each.id == signed["body"]["id"])
 
 
-def withdraw(state: StateFolder, asked: str) -> GivenConsent:
-    """It takes no key, since it only narrows."""
+def withdraw(state: StateFolder, asked: str) -> tuple[list[GivenConsent], list[GivenConsent]]:
+    """Those that it ended, and the live ones that still overlap. It takes no key, since it only narrows."""
     known = {each.id: each for each in listing(state)}
-    chosen = known[ids.select(list(known), asked, "consent")]
+    chosen = known.pop(ids.select(list(known), asked, "consent"))
+    ended, overlapping = [chosen], []
+    for each in known.values():
+        if each.status == "live" and (each.agent, each.computer) == (chosen.agent, chosen.computer):
+            if (each.person, each.resource) == (chosen.person, chosen.resource):
+                ended.append(each)
+            elif paths.overlap(each.resource, chosen.resource):
+                overlapping.append(each)
     with Store(state) as store:
-        store.registry.withdraw_consent(chosen.id, int(time.time()))
-    return chosen._replace(status="withdrawn")
+        for each in ended:
+            store.registry.withdraw_consent(each.id, int(time.time()))
+    return [each._replace(status="withdrawn") for each in ended], overlapping
 
 
 def listing(state: StateFolder) -> list[GivenConsent]:

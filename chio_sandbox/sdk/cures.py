@@ -74,7 +74,7 @@ class Cures:
             case "subject":
                 return "permit with a grant issued to this agent"
             case "host scope":
-                return f"permit with: chioctl account {spec.agent} --host {quoted(spec.workspace)}"
+                return f"permit with: chioctl account {spec.agent} --add-host {quoted(spec.workspace)}"
             case "profile":
                 return "permit by adding it to that profile's tools"
             case "tier":

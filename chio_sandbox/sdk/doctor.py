@@ -5,12 +5,15 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
-from chio_sandbox.kernel.errors import ChioError, SandboxError
+from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.errors import ChioError, InputError, SandboxError
 from chio_sandbox.linux import cgroup, landlock
+from chio_sandbox.sdk import workspace
 from chio_sandbox.sdk.verification import verify_file
-from chio_sandbox.store.state import StateFolder
+from chio_sandbox.store.state import StateFolder, home_folder
 from chio_sandbox.store.store import Store
 from chio_sandbox.supervisor import diagnosis, environment
 
@@ -99,6 +102,13 @@ def _trial_run() -> str:
 def _trial_fork() -> str:
     """Its state lies inside the real state folder: the file system there is what decides, and no history is left."""
     folder = StateFolder.from_environment(os.environ).path
+    with suppress(InputError):  # the current folder needn't be in a workspace
+        root = workspace.find(workspace.current_folder(), home_folder(os.environ))
+        if paths.overlap(folder, root):
+            raise SandboxError(
+                f"the state folder {folder} overlaps this workspace, {root}, so --fork fails here; "
+                "set CHIO_HOME to a folder outside it"
+            )
     with (
         tempfile.TemporaryDirectory(prefix="chio-doctor-") as top,
         tempfile.TemporaryDirectory(prefix="doctor-", dir=folder) as state,

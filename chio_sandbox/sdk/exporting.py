@@ -34,13 +34,14 @@ class Exported(NamedTuple):
 
 
 def export(asked: Sequence[str] | None, out: str | None, as_csv: bool, force: bool, progress: Progress) -> Exported:
-    """`asked` is None for every run. Without `out`, the file is named after the run."""
+    """`asked` is None for every run. Without `out`, the file goes in the state folder."""
     with history.open_history() as store:
         records = past_runs.chosen(store, asked)
         name = records[0].id if asked and not asked[1:] else time.strftime("%Y%m%d-%H%M%S", time.gmtime())
-        out = f"chio-{name}.{'csv' if as_csv else 'bundle.jsonl'}" if out is None else out
+        is_ours = out is None
+        out = store.folder.export(f"chio-{name}.{'csv' if as_csv else 'bundle.jsonl'}") if out is None else out
         start = ",".join(f'"{column}"' for column in COLUMNS[:3]).encode() if as_csv else bundles.START
-        with output_file.writing(out, replaces=start, force=force) as file:
+        with output_file.writing(out, replaces=start, force=force, is_ours=is_ours) as file:
             runs = past_runs.verified(store, records, progress)
             for run in runs:
                 if run.verdict.status == "tampered":

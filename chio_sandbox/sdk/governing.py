@@ -111,7 +111,7 @@ def export(token: Json, path: str, state: StateFolder | None = None) -> None:
 
 
 def account(state: StateFolder, name: str, changes: Mapping[str, Any], by: str | None = None) -> tuple[str, Account]:
-    """An agent's key and its account, after any changes to its "role", "hosts" and "profile"."""
+    """An agent's key and its account, after any changes to its "role", "hosts", "more_hosts" and "profile"."""
     changes = dict(changes)
     if changes.get("role", ROLES[0]) not in ROLES:
         raise InputError(f"unknown role {changes['role']!r}; {text.choices(str(changes['role']), list(ROLES))}")
@@ -119,12 +119,17 @@ def account(state: StateFolder, name: str, changes: Mapping[str, Any], by: str |
         checked_name(changes["profile"])
     if changes.get("hosts") is not None:
         changes["hosts"] = _folders(changes["hosts"])
+    more_hosts = _folders(changes.pop("more_hosts", ()))
     with Store(state) as store:
-        if changes:
+        if changes or more_hosts:
             acting(store, by, "superuser", "change an account")
+        if more_hosts and "hosts" not in changes:
+            present = store.registry.account(known_key(store, name))
+            if present is None or present.hosts is None:
+                raise InputError(f"--add-host: {name} may use any computer already; give it a scope with --host")
         key = store.agent_signer(name).public_key
-        if changes:
-            store.registry.change_account(key, name, changes)
+        if changes or more_hosts:
+            store.registry.change_account(key, name, changes, more_hosts)
         return key, store.registry.account(key) or Account(name)
 
 

@@ -17,8 +17,13 @@ STANDARD_OUTPUT = "-"
 
 
 @contextmanager
-def writing(asked: str, *, replaces: bytes | None = None, force: bool = False) -> Iterator[BinaryIO]:
-    """The file appears whole or not at all. Unless forced, it replaces only one that starts with `replaces`."""
+def writing(
+    asked: str, *, replaces: bytes | None = None, force: bool = False, is_ours: bool = False
+) -> Iterator[BinaryIO]:
+    """The file appears whole or not at all. Unless forced, it replaces only one that starts with `replaces`.
+
+    `is_ours` is for a path in the state folder that we chose, not the user.
+    """
     if asked in (STANDARD_OUTPUT, "/dev/stdout"):
         yield sys.stdout.buffer
         sys.stdout.buffer.flush()
@@ -30,7 +35,9 @@ def writing(asked: str, *, replaces: bytes | None = None, force: bool = False) -
         with open(typed, "ab") as stream:
             yield stream
         return
-    path = _unredirected(typed, asked)
+    path = typed if is_ours else _unredirected(typed, asked)
+    if is_ours:
+        os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
     if not force and not _may_replace(path, replaces):
         raise InputError(f"{asked} exists already; name another file, or pass --force")
     draft = f"{os.path.dirname(path)}/.chio-{os.urandom(8).hex()}"

@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from chio_sandbox.brokers.files.view import Resource
@@ -14,10 +15,10 @@ from chio_sandbox.kernel.canonical import Json
 from chio_sandbox.kernel.consent import Privacy
 from chio_sandbox.kernel.errors import InputError, StateError
 from chio_sandbox.kernel.scope import Scope
-from chio_sandbox.sdk import history, ids
+from chio_sandbox.sdk import history, ids, workspace
 from chio_sandbox.sdk.resolve import Resolved
 from chio_sandbox.store import logs
-from chio_sandbox.store.state import StateFolder
+from chio_sandbox.store.state import StateFolder, home_folder
 from chio_sandbox.store.store import Store
 from chio_sandbox.supervisor.spec import Rule, RunSpec
 
@@ -27,6 +28,7 @@ _BY_NUMBER = r"([\w-]+):([0-9]{1,12})"
 
 class PastCall(NamedTuple):
     label: str
+    run: str
     call: Call
     resource: str
     access: str
@@ -39,10 +41,10 @@ def may_name_one(asked: str) -> bool:
     return asked == "last" or re.fullmatch(f"{_BY_ID}|{_BY_NUMBER}", asked) is not None
 
 
-def find(state: StateFolder, asked: str) -> PastCall:
-    """`asked` is a receipt's id or the start of it, RUN:NUMBER, or "last" for the latest refusal."""
+def find(state: StateFolder, asked: str, folder: str) -> PastCall:
+    """`asked` is a receipt's id or the start of it, RUN:NUMBER, or "last" for the latest refusal where `folder` is."""
     with Store(state) as store:
-        launch, receipt = _search(store, asked)
+        launch, receipt = _search(store, asked, folder)
         key = store.kernel_signer().public_key
     if not all(receipts.inspect(each, [key]).ok for each in (launch, receipt)):
         raise StateError(f"{asked}: that receipt or its run's first was edited; run 'chioctl verify'")
@@ -56,6 +58,7 @@ def find(state: StateFolder, asked: str) -> PastCall:
     stated = launch["action"]["parameters"]
     return PastCall(
         ids.shortened(f"rcpt-{receipt['id']}"),
+        metadata["run"],
         call,
         paths.from_wire(path) if path else resource_of(call),
         call.tool,
@@ -65,10 +68,22 @@ def find(state: StateFolder, asked: str) -> PastCall:
     )
 
 
-def _search(store: Store, asked: str) -> tuple[Json, Json]:
+def _workspace_with_runs(store: Store, folder: str) -> str | None:
+    """The one that chio-run would choose in `folder`, or else the nearest around it."""
+    candidates = [folder, *paths.ancestors(folder)]
+    with suppress(InputError, OSError):
+        candidates.insert(0, workspace.find(folder, home_folder(os.environ), store.folder))
+    return next(filter(store.database.runs_on, candidates), None)
+
+
+def _search(store: Store, asked: str, folder: str) -> tuple[Json, Json]:
     runs = history.stored_runs(store)
+    computer = None
     if asked == "last":
         marks = [b'"verdict":"deny"']
+        if computer := _workspace_with_runs(store, folder):
+            own = {run.id for run in store.database.runs_on(computer)}
+            runs = [run for run in runs if run.id in own]
     elif numbered := re.fullmatch(_BY_NUMBER, asked):
         runs, marks = [history.select_run(runs, numbered[1])], [b'"seq":%d' % int(numbered[2])]
     else:
@@ -89,6 +104,11 @@ def _search(store: Store, asked: str) -> tuple[Json, Json]:
             if found[1:] and asked != "last":
                 raise InputError(f"{len(found)} receipts match {asked}; give more of the id")
             return launch, found[-1]
+    if computer:
+        raise InputError(
+            f"there is no refusal in the runs of {computer}; "
+            "'chioctl receipts --outcome deny' lists other projects', and RUN:NUMBER names one"
+        )
     what = "refusal" if asked == "last" else f"receipt {asked}, and no file of that name"
     raise InputError(f"there is no {what}; 'chioctl receipts' lists them, and RUN:NUMBER names one")
 

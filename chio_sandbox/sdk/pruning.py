@@ -68,7 +68,7 @@ def _prune_runs(store: Store, before: float, dry_run: bool) -> list[Pruned]:
 
 def _described(store: Store, run: str) -> Pruned:
     log, status = store.folder.log(run), store.database.status_of(run)
-    size = size_of(log) + size_of(log + logs.JOURNAL_SUFFIX)
+    size = size_of(log) + size_of(log + logs.JOURNAL_SUFFIX) + size_of(store.folder.report(run))
     return Pruned("run", run, True, size, paths.from_wire(status.command or "") if status else "")
 
 

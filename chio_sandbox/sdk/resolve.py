@@ -115,6 +115,10 @@ def resolve(
             for source in granting
             if source in (user, local, chosen) and source.limits_workspace and not source.allowances
         ]
+    if "agent" in values and not os.path.exists(state.agent_key(spec.agent)) and os.path.exists(state.database):
+        from chio_sandbox.sdk import misspellings
+
+        notices += filter(None, [misspellings.of_new_agent(state, spec.agent)])
     if purpose == "run":
         notices += git.notices(grant, in_fork)
         spec = worker_git.furnished(connections.connected(spec, trusted, environ, notices), environ, home, notices)

@@ -99,7 +99,7 @@ def _launch_cure(spec: RunSpec, outcome: Outcome) -> str:
         case "subject":
             return f"{spec.agent} needs a grant of its own, from 'chioctl grant' or 'chioctl delegate'"
         case "host scope":
-            return f"permit with: chioctl account {spec.agent} --host {quoted(spec.workspace)}"
+            return f"permit with: chioctl account {spec.agent} --add-host {quoted(spec.workspace)}"
         case "profile":
             known = f" (there is {', '.join(spec.profiles)})" if spec.profiles else ""
             return f"define it under [profiles] in trusted settings, or correct its name{known}"

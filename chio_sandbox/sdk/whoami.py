@@ -42,8 +42,9 @@ def of(store: Store, spec: RunSpec, judge: Judge) -> Json:
 def lines(bound: Json) -> Iterator[str]:
     is_anywhere = bound["hosts"] is None or bound["role"] != "user"
     grant = dict(grant_facts.rows(bound["grant"])) if bound["grant"] else {}
+    short = grant_facts.short_identity(bound["did"].rpartition(":")[2])
     sections = {
-        "agent": [f"{bound['agent']}, {bound['did']}"],
+        "agent": [f"{bound['agent']}, {bound['did']} ({short})"],
         "role": [bound["role"]],
         "hosts": ["any computer"] if is_anywhere else bound["hosts"] or ["none"],
         "computer": [bound["computer"] + (f", fork {bound['fork']}" if bound["fork"] else "")],

@@ -43,6 +43,7 @@ class Explanation(NamedTuple):
     resource: str
     verdicts: tuple[Verdict, ...]
     receipt: str | None = None
+    run: str | None = None
 
     @property
     def allowed(self) -> bool:
@@ -55,9 +56,8 @@ class Explanation(NamedTuple):
 
     def describe(self) -> str:
         outcome = "allowed" if self.allowed else "refused"
-        lines = [
-            f"{self.agent} {self.operation} {self.resource}: {outcome}" + (f" ({self.receipt})" if self.receipt else "")
-        ]
+        source = f" ({self.receipt}, run {self.run})" if self.receipt else ""
+        lines = [f"{self.agent} {self.operation} {self.resource}: {outcome}{source}"]
         for term, refusal, _, note in self.verdicts:
             lines.append(f"  {term:12}" + (f"NO   {refusal}" if refusal else f"ok   {note or ''}".rstrip()))
         return "\n".join(map(shown, (*lines, *(f"  {'change':12}{cure}" for cure in self.cures))))
@@ -71,7 +71,7 @@ def explain(state: StateFolder, flags: Mapping[str, Any], target: str, operation
     """A file is judged for reading and for writing, unless `operation` says which."""
     cwd = flags.get("cwd") or os.getcwd()
     if past_calls.may_name_one(target) and not os.path.lexists(os.path.join(cwd, target)):
-        return [_of_receipt(state, target)]
+        return [_of_receipt(state, target, os.path.realpath(os.path.join(cwd, flags.get("workspace") or ".")))]
     resolved = resolve(flags, os.environ, state, "judge")
     with _judging(state, resolved) as (_, plan, judge):
         calls = _calls(plan, _resource(plan, cwd, target), operation)
@@ -151,8 +151,8 @@ def _verdicts(plan: Plan, judge: Judge, call: Call) -> dict[str, Refusal | None]
     return verdicts | {"scope": (dict(judge.verdicts(launch))["scope"] if judge.lineage else None) or verdicts["scope"]}
 
 
-def _of_receipt(state: StateFolder, asked: str) -> Explanation:
-    past = past_calls.find(state, asked)
+def _of_receipt(state: StateFolder, asked: str, folder: str) -> Explanation:
+    past = past_calls.find(state, asked, folder)
     with _judging(state, past.resolved, past.token) as (_, plan, judge):
         call = _file_call(plan, past.resource, past.access) if past.call.server == "fs" else past.call
         verdicts = {term: None if term in _OF_THE_MOMENT else refusal for term, refusal in judge.verdicts(call)}
@@ -160,7 +160,7 @@ def _of_receipt(state: StateFolder, asked: str) -> Explanation:
             verdicts[past.refusal.term] = past.refusal._replace(touch=call.touches[0] if call.touches else None)
         elif any(verdicts.values()):
             verdicts = dict.fromkeys(verdicts)  # it was allowed then, whatever has changed since
-        return _explained(past.resolved, plan, judge, call, verdicts)._replace(receipt=past.label)
+        return _explained(past.resolved, plan, judge, call, verdicts)._replace(receipt=past.label, run=past.run)
 
 
 def _explained(

@@ -101,10 +101,12 @@ class Registry:
             return Account(name, role, None if hosts is None else tuple(json.loads(hosts)), profile)
         return None
 
-    def change_account(self, public_key: str, name: str, changes: Mapping[str, Any]) -> None:
+    def change_account(
+        self, public_key: str, name: str, changes: Mapping[str, Any], more_hosts: Collection[str] = ()
+    ) -> None:
         with self._announced():
             changed = (self.account(public_key) or Account(name))._replace(**changes)
-            hosts = None if changed.hosts is None else json.dumps(changed.hosts)
+            hosts = None if changed.hosts is None else json.dumps([*dict.fromkeys((*changed.hosts, *more_hosts))])
             sql = "INSERT OR REPLACE INTO accounts VALUES (?, ?, ?, ?, ?)"
             self._db.rows(sql, public_key, name, changed.role, hosts, changed.profile)
 

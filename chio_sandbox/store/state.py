@@ -30,6 +30,13 @@ class StateFolder:
     def log(self, run: str) -> str:
         return f"{self.logs}/{run}.jsonl"
 
+    def report(self, run: str) -> str:
+        return f"{self.path}/reports/{run}.html"
+
+    def export(self, name: str) -> str:
+        """It outlives its runs, since it may be their archive."""
+        return f"{self.path}/exports/{name}"
+
     def kept_home(self, workspace: str, name: str) -> str:
         return f"{self.path}/homes/{sha256(os.fsencode(workspace)).hexdigest()[:24]}/{name}"
 

@@ -187,3 +187,18 @@ def test_the_documented_coordinator_runs_and_prints_what_the_manual_says(project
         r"## A coordinator\n.*?```python\n(.*?)```.*?```text\n(.*?)```", page, re.DOTALL
     ).groups()
     assert ok(project.native(sys.executable, "-c", source, env={"TMPDIR": str(project.top)})).stdout == printed
+
+
+def test_opening_a_subfolder_keeps_the_projects_rules_or_warns(computer, project, monkeypatch):
+    project.write("chio.toml", '[[rules]]\nname = "frozen"\ndeny = ["write"]\npaths = ["/workspace/src"]\n')
+    monkeypatch.chdir(project.workspace / "src")
+    assert Computer.open().path == Computer.open(".").path == project.workspace
+    assert not Computer.open().why("src/audit/file", "write").allowed
+    with pytest.warns(UserWarning, match="chio.toml don't apply"):
+        assert Computer.open("audit").path == project.workspace / "src/audit"
+
+
+def test_errors_name_arguments_and_not_flags(computer):
+    for name, value in {"resources": {"/workspace": ["raed"]}, "expires_in": "soon", "max_calls": -1}.items():
+        with pytest.raises(InputError, match=f"^{name}[ :]"):
+            computer.grant(to="kid", **{name: value})

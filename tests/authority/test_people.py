@@ -1,6 +1,7 @@
 """Accounts, profiles, the gate, consent, why and whoami, on real runs."""
 
 import json
+import os
 import shlex
 import sys
 from subprocess import PIPE
@@ -8,6 +9,8 @@ from subprocess import PIPE
 import pytest
 
 from chio_sandbox import AuthorityError, Computer, ConsentError, InputError, Person, RoleError
+from chio_sandbox.sdk import consenting, exporting, governing, pruning, report, whoami
+from chio_sandbox.sdk.resolve import resolve
 from support.project import ok
 from support.settings import one_line
 from support.waiting import eventually, stored, tell
@@ -32,14 +35,21 @@ for line in sys.stdin:
 def test_a_user_runs_only_in_its_host_scope_and_an_operator_anywhere(computer, project):
     computer.agent("kid", hosts=[project.home])
     one_line(
-        project.sh("echo ran", "--agent", "kid"), 125, "outside the host scope of kid", "chioctl account kid --host"
+        project.sh("echo ran", "--agent", "kid"), 125, "outside the host scope of kid", "chioctl account kid --add-host"
     )
     assert project.denials() == [(None, "kernel", "this computer is outside the host scope of kid")]
     ok(project.ctl("account", "kid", "--role", "operator"))
     with computer.start("sleep 100", agent="kid") as worker:
         computer.agent("kid", role="user")
         assert worker.wait(60) == 124
-    assert computer.agent("kid", hosts=[computer]).hosts == (str(project.workspace),)
+    added = ok(project.ctl("account", "kid", "--add-host", ".", "--profile", "raeder"))
+    assert f"{project.home}, {project.workspace}" in added.stdout
+    assert "no settings file in reach defines the profile raeder" in added.stderr
+    state = governing.own_state()
+    assert "did you mean kid?" in resolve({"agent": "kidd"}, project.env, state, "issue").notices[0]
+    assert not any(resolve({"agent": name}, project.env, state, "issue").notices for name in ("kid", "other"))
+    assert "(did:chio:z6Mk" in next(iter(whoami.lines(computer.whoami(agent="kid"))))
+    assert computer.agent("kid", profile=None, hosts=[computer]).hosts == (str(project.workspace),)
     computer.run("true", agent="kid", check=True)
 
 
@@ -211,3 +221,30 @@ def test_whoami_says_the_same_inside_and_outside(computer, project):
         {"reader": ["fs.read"]},
     )
     assert "reader: unknown, so it allows nothing" in ok(project.ctl("whoami", "--agent", "kid")).stdout
+
+
+def test_withdrawing_ends_the_repeats_of_a_consent_and_names_what_overlaps(computer, project):
+    alice = Person(project.home / "alice.key")
+    settings = {"people": {"alice": alice.public_key}, "private": {"/workspace/src": "alice"}}
+    computer = Computer.open(computer.path, config=settings)
+    given = [("src", "other"), ("src/audit", "kid"), ("src", "kid"), ("src", "kid")]
+    consents = [computer.consent(f"/workspace/{path}", by=alice, to=agent) for path, agent in given]
+    assert consenting.withdraw(governing.own_state(), "last")[1] == [consents[1]]
+    assert [each.status for each in computer.consents()] == ["live", "live", "withdrawn", "withdrawn"]
+
+
+def test_last_is_this_workspaces_own(computer, project):
+    other = Computer.open(project.write("../other/file").parent)
+    computer.run("true")
+    refused = other.run("touch ../outside", **CAPTURED)
+    assert f"run {refused.run})" in other.why("last").describe().splitlines()[0]
+    with pytest.raises(InputError, match=f"no refusal in the runs of {project.workspace}"):
+        computer.why("last")
+    assert refused.run in ok(project.ctl("verify", "last")).stdout
+    assert "outside" in ok(project.ctl("receipts", "last", "--outcome", "deny")).stdout
+
+    page, _ = report.write("last", None, force=False)
+    bundle = exporting.export(["last"], None, False, False, lambda *_: None).path
+    assert all(path.startswith(f"{project.state}/") and os.path.exists(path) for path in (page, bundle))
+    list(pruning.prune("0", unapplied=False, dry_run=False))
+    assert (os.path.exists(page), os.path.exists(bundle)) == (False, True)

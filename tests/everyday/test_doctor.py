@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from chio_sandbox import SandboxError
+from chio_sandbox.sdk import doctor
 from support.launching import on_altered_host
 from support.project import BIN
 
@@ -104,3 +106,10 @@ def test_on_another_system_both_commands_get_as_far_as_the_cure(project, platfor
     [line] = result.stderr.splitlines()
     assert "use a Linux virtual machine, or WSL2" in line
     assert result.returncode
+
+
+def test_a_state_folder_inside_the_workspace_rules_forks_out(project, monkeypatch):
+    monkeypatch.chdir(project.workspace)
+    monkeypatch.setenv("CHIO_HOME", str(project.workspace / "state"))
+    with pytest.raises(SandboxError, match="overlaps this workspace"):
+        doctor._trial_fork()

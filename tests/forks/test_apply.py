@@ -104,6 +104,18 @@ def test_force_overwrites_files_and_never_writes_through_a_link(project):
     assert project.read("../outside/inner") == "old\n"
 
 
+def test_force_is_not_advised_where_it_cannot_help(project):
+    folder = project.write("folder/file", "old\n").parent
+    fork = forked(project, "echo fork > folder/new")
+    folder.rename(project.top / "moved")
+    folder.symlink_to(project.top / "moved")
+
+    for force in (False, True):
+        with pytest.raises(forks.ForkConflict, match="move aside") as caught:
+            forks.apply(state_of(project), fork, force=force)
+        assert "--force" not in str(caught.value)
+
+
 def test_an_edit_made_the_instant_after_forking_is_a_conflict(project):
     file = project.write("file", "old\n")
     fork = stored.create(state_of(project), str(project.workspace))

@@ -1,7 +1,9 @@
 """Turning the API's arguments into chio-run's flags, so that both are checked by the same code."""
 
 import os
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from datetime import timedelta
 from decimal import Decimal
 from typing import Any, TypedDict
@@ -13,6 +15,17 @@ Resources = Mapping[str, Iterable[str]]
 Duration = str | int | float | timedelta  # a number is seconds
 Amount = USD | int | float | str | Decimal
 Path = str | os.PathLike[str]
+
+_RENAMED = {
+    "--allow": "resources",
+    "--expires": "expires_in",
+    "--in-fork": "fork",
+    "--no-guard": "no_guards",
+    "--share": "share_bps",
+    "--workspace": "folder",
+    "-r": "read",
+    "-w": "write",
+}
 
 
 class Bounds(TypedDict, total=False):
@@ -51,3 +64,18 @@ def duration(value: Duration | None) -> str | None:
 def require_known(given: Iterable[str], known: Iterable[str]) -> None:
     if unknown := sorted(set(given).difference(known)):
         raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
+
+
+@contextmanager
+def naming_arguments() -> Iterator[None]:
+    """An error starts with the flag that is at fault. The API's caller knows that by its argument's name."""
+
+    def argument(flag: re.Match[str]) -> str:
+        return _RENAMED.get(flag[0]) or flag[0].lstrip("-").replace("-", "_")
+
+    try:
+        yield
+    except InputError as error:
+        blamed = r"^--?[a-z][a-z-]*(?=[ :])|(?<=^--grant: )--[a-z-]+|(?<=leave )--grant"
+        error.args = (re.sub(blamed, argument, str(error)),)
+        raise

@@ -5,13 +5,14 @@ import os
 import pathlib
 import shutil
 import tempfile
+import warnings
 from collections.abc import Iterable, Mapping
 from types import EllipsisType
 from typing import Any
 
 from chio_sandbox.kernel.errors import InputError
-from chio_sandbox.sdk import approving, bundled, consenting, forks, governing, live
-from chio_sandbox.sdk.api.arguments import Duration, Path, duration
+from chio_sandbox.sdk import approving, bundled, consenting, forks, governing, live, workspace
+from chio_sandbox.sdk.api.arguments import Duration, Path, duration, naming_arguments
 from chio_sandbox.sdk.api.grant import Grant
 from chio_sandbox.sdk.api.people import Agent, Person, name_of
 from chio_sandbox.sdk.api.place import Place
@@ -21,7 +22,7 @@ from chio_sandbox.sdk.forks import Change
 from chio_sandbox.sdk.live import LiveRun
 from chio_sandbox.sdk.resolve import resolve
 from chio_sandbox.store import forks as stored_forks
-from chio_sandbox.store.state import StateFolder
+from chio_sandbox.store.state import StateFolder, home_folder
 
 _QUICKSTART = "quickstart"
 
@@ -61,6 +62,8 @@ class Computer(Place):
     ) -> "Computer":
         """`folder` may be "quickstart", for a private copy of the bundled project.
 
+        With ".", it is the project that the current folder lies in, as chio-run finds it.
+
         `config` is a settings file, or a dict shaped like one. `state` stands in for $CHIO_HOME.
         """
         state_folder = governing.own_state() if state is None else StateFolder(os.fspath(state))
@@ -69,10 +72,21 @@ class Computer(Place):
             settings["settings"] = [json.loads(json.dumps(config, default=str)), os.getcwd()]
         elif config is not None:
             settings["config"] = os.path.abspath(os.path.expanduser(config))
+        if pathlib.Path(folder) == pathlib.Path():
+            with naming_arguments():
+                root = resolve(settings, os.environ, state_folder, "issue").spec.workspace
+            for notice in workspace.skipped(os.getcwd(), root, home_folder(os.environ), state_folder):
+                warnings.warn(notice, stacklevel=2)
+            return cls(state_folder, root, settings, None)
         path = _copy_of_quickstart() if folder == _QUICKSTART else os.path.abspath(os.path.expanduser(folder))
         if not os.path.isdir(path):
             raise InputError(f'{path}: no such folder; give a project\'s folder, or "{_QUICKSTART}"')
-        spec = resolve({**settings, "workspace": path, "cwd": path}, os.environ, state_folder, "issue").spec
+        with naming_arguments():
+            spec = resolve({**settings, "workspace": path, "cwd": path}, os.environ, state_folder, "issue").spec
+        top = workspace.find(spec.workspace, home_folder(os.environ), state_folder)
+        above = f"{top}/{workspace.FILE_NAME}"
+        if top != spec.workspace and os.path.lexists(above) and os.path.realpath(settings.get("config", "/")) != above:
+            warnings.warn(f"the rules of {above} don't apply to {path}; open {top} to keep them", stacklevel=2)
         return cls(state_folder, spec.workspace, settings, None)
 
     @property
@@ -127,6 +141,7 @@ class Computer(Place):
     def deny(self, call: WaitingCall | str, *, by: Agent | str | None = None) -> None:
         approving.answer(self._state, call if isinstance(call, str) else call.id, False, name_of(by))
 
+    @naming_arguments()
     def consent(
         self, resource: str, *, by: Person | Agent, to: Agent | str, expires_in: Duration = consenting.DEFAULT_LIFETIME
     ) -> GivenConsent:
@@ -135,6 +150,7 @@ class Computer(Place):
         return consenting.give(self._state, self._flags(), resource, name_of(to) or "", signer, duration(expires_in))
 
     def withdraw(self, consent: GivenConsent | str) -> None:
+        """Also ends the live consents that repeat it."""
         consenting.withdraw(self._state, consent if isinstance(consent, str) else consent.id)
 
     def consents(self) -> list[GivenConsent]:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from typing import Any, TypeVar, Unpack
 
 from chio_sandbox.sdk import governing, grant_facts
-from chio_sandbox.sdk.api.arguments import Bounds, Path, grant_flags
+from chio_sandbox.sdk.api.arguments import Bounds, Path, grant_flags, naming_arguments
 from chio_sandbox.sdk.api.people import Agent, name_of
 from chio_sandbox.sdk.api.usd import USD
 from chio_sandbox.sdk.describe import table
@@ -22,6 +22,7 @@ class Grant:
         self._state = state
         self.id = grant_id
 
+    @naming_arguments()
     def delegate(self, *, to: Agent | str, share_bps: int | None = None, **bounds: Unpack[Bounds]) -> "Grant":
         """A child that has at most what this one has. What is left out is this one's. Raises DelegationError."""
         flags = {**grant_flags(bounds), "agent": name_of(to), "share": share_bps}

@@ -9,7 +9,15 @@ from typing import IO, Any, Unpack
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError, SandboxError
 from chio_sandbox.sdk import governing, units
-from chio_sandbox.sdk.api.arguments import Bounds, Duration, Path, duration, grant_flags, require_known
+from chio_sandbox.sdk.api.arguments import (
+    Bounds,
+    Duration,
+    Path,
+    duration,
+    grant_flags,
+    naming_arguments,
+    require_known,
+)
 from chio_sandbox.sdk.api.grant import Grant
 from chio_sandbox.sdk.api.people import Agent, name_of
 from chio_sandbox.sdk.api.process import CompletedRun, Process
@@ -71,11 +79,13 @@ class Place:
 
         return History(self._state, runs)
 
+    @naming_arguments()
     def grant(self, *, to: Agent | str, **bounds: Unpack[Bounds]) -> Grant:
         """A grant that holds here alone. Without `resources`, it has what chio-run would grant."""
         token, _ = governing.issue(self._state, {**self._flags(), **grant_flags(bounds), "agent": name_of(to)})
         return Grant(self._state, token["id"])
 
+    @naming_arguments()
     def start(self, command: Command = (), **options: Unpack[Options]) -> Process:
         """Like `subprocess.Popen`. Raises a ChioError if the launch is refused, or the host can't confine."""
         require_known(options, Options.__annotations__)
@@ -124,12 +134,14 @@ class Place:
             result.check_returncode()
         return result
 
+    @naming_arguments()
     def why(self, target: Path | Receipt, operation: str | None = None, **authority: Unpack[Authority]) -> Explanation:
         """Every term's verdict on a path, a resource or a past call. For a file, `operation` is "read" by default."""
         require_known(authority, Authority.__annotations__)
         asked = f"{target.run}:{target.number}" if isinstance(target, Receipt) else os.fspath(target)
         return explain(self._state, self._judged_by(authority), asked, operation)[0]
 
+    @naming_arguments()
     def whoami(self, **authority: Unpack[Authority]) -> dict[str, Any]:
         """What a run with these arguments would be bound to, as `chioctl whoami --json` gives it."""
         require_known(authority, Authority.__annotations__)

@@ -14,8 +14,9 @@ _MOST_NAMED = 5
 class ForkConflict(ChioError):
     """The project has changed where the fork did. `reasons` says how, for each path."""
 
-    def __init__(self, fork_id: str, reasons: Mapping[str, str]) -> None:
+    def __init__(self, fork_id: str, reasons: Mapping[str, str], force_helps: bool = True) -> None:
         self.fork_id = fork_id
+        self._force_helps = force_helps
         self.reasons = dict(sorted(reasons.items(), key=lambda item: (git_files.is_in_git(item[0]), item[0])))
         self.paths = list(self.reasons)
         named = ", ".join(f"{shown(path)} ({reasons[path]})" for path in self.paths[:_MOST_NAMED])
@@ -23,14 +24,19 @@ class ForkConflict(ChioError):
             named += f" and {plural(len(reasons) - _MOST_NAMED, 'other')}"
         if all(map(git_files.is_in_git, reasons)):
             cure = "pass --no-git to apply the files without the fork's commits"
-        else:
+        elif force_helps:
             cure = f"merge by hand from 'chioctl diff {fork_id}', or overwrite your files with --force"
+        else:
+            cure = (
+                f"merge by hand from 'chioctl diff {fork_id}', or move aside what is in the way, "
+                "since applying never removes a folder of yours or goes through a link"
+            )
         super().__init__(
             f"nothing was applied: since fork {fork_id} was made, the project has changed at {named}; {cure}"
         )
 
-    def __reduce__(self) -> tuple[type, tuple[str, dict[str, str]]]:
-        return type(self), (self.fork_id, self.reasons)
+    def __reduce__(self) -> tuple[type, tuple[str, dict[str, str], bool]]:
+        return type(self), (self.fork_id, self.reasons, self._force_helps)
 
 
 def edits(trees: Trees, found: list[Difference], force: bool) -> list[Difference]:
@@ -68,8 +74,17 @@ def edits(trees: Trees, found: list[Difference], force: bool) -> list[Difference
                 reasons[folder] = "replaced" if present else "deleted"
     if reasons:
         outermost = (path for path in reasons if reasons.keys().isdisjoint(folders_above(path)))
-        raise ForkConflict(trees.fork.id, {path: reasons[path] for path in outermost})
+        force_helps = not force and _force_helps(trees, found)
+        raise ForkConflict(trees.fork.id, {path: reasons[path] for path in outermost}, force_helps)
     return [planned[path] for path in sorted(planned, key=in_tree_order)]
+
+
+def _force_helps(trees: Trees, found: list[Difference]) -> bool:
+    try:
+        edits(trees, found, force=True)
+    except ForkConflict as conflict:
+        return all(map(git_files.is_in_git, conflict.paths))  # those have a cure of their own
+    return True
 
 
 def _reason(path: str, before: Version | None, now: Version | None, forked_at: float) -> str | None:
