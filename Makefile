@@ -2,10 +2,13 @@ PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 DEMO := $(CURDIR)/build/demo
 
-.PHONY: test lint demo test-agents test-browser test-toolchains test-cpython bench bench-parts fuzz
+.PHONY: test test-all lint demo test-agents test-browser test-toolchains test-cpython bench bench-parts fuzz
 
 test: .venv/has-test
-	"$(BIN)/pytest" -n 4 --maxschedchunk 1
+	"$(BIN)/pytest" -n 3 --maxschedchunk 1
+
+test-all: .venv/has-test
+	CHIO_TEST_ALL=1 "$(BIN)/pytest" -n 3 --maxschedchunk 1
 
 lint: .venv/has-lint
 	"$(BIN)/ruff" check .

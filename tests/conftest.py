@@ -8,17 +8,29 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from support.project import ORDINARY_UID, Project
+from support.project import IS_THOROUGH, ORDINARY_UID, Project
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=200 if IS_THOROUGH else 40
+)
 settings.load_profile("seeded")
 
 SLOWEST = ("test_installed.py", "test_selftest.py", "test_faults.py")
+# What these folders test lies above the launcher and the broker, which are where root differs.
+ALIKE_FOR_ROOT = ("authority", "cli", "everyday", "guards")
 
 
-def pytest_collection_modifyitems(items):
-    """Started last, these would leave all cores but one idle at the end."""
-    items.sort(key=lambda item: item.path.name not in SLOWEST)
+def pytest_collection_modifyitems(config, items):
+    if not IS_THOROUGH:
+        left_out = [item for item in items if _is_thorough(item)]
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = [item for item in items if not _is_thorough(item)]
+    items.sort(key=lambda item: item.path.name not in SLOWEST)  # started last, they would leave cores idle
+
+
+def _is_thorough(item):
+    as_root = hasattr(item, "callspec") and item.callspec.params.get("each_user") == "root"
+    return bool(item.get_closest_marker("thorough")) or (as_root and item.path.parent.name in ALIKE_FOR_ROOT)
 
 
 @contextlib.contextmanager

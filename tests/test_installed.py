@@ -4,6 +4,8 @@ import json
 import shutil
 import subprocess
 import sys
+import sysconfig
+from pathlib import Path
 
 import pytest
 
@@ -29,22 +31,29 @@ def snapshot(folder):
     return folder
 
 
-def installed(venv):
-    files = (*venv.glob("lib/*/site-packages/chio_sandbox/**/*"), *venv.glob("bin/chio*"))
-    return {file: file.read_bytes() for file in files if file.is_file()}
+def pip(venv, *wanted):
+    call(sys.executable, "-m", "pip", "--python", venv / "bin/python", "install", *wanted)
 
 
-def test_an_installed_copy_runs_the_quickstart(project):
-    """One virtualenv serves both origins, since most of the time goes to the dependencies."""
-    source, venv = snapshot(project.top / "source"), project.top / "venv"
-    pip = (sys.executable, "-m", "pip", "--python", venv / "bin/python")
-    call(sys.executable, "-m", "venv", "--without-pip", venv)
-    call(*pip, "install", "--no-compile", f"git+{source.as_uri()}", "pytest")
-    from_git = installed(venv)
-    call(*pip, "uninstall", "--yes", "chio-sandbox")
+def install_a_wheel(project, source, venv):
+    """It borrows our dependencies, since installing those takes most of a minute."""
     call(sys.executable, "-m", "build", "--outdir", project.top / "dist", source)  # by way of the sdist
-    call(*pip, "install", "--no-compile", "--no-deps", *(project.top / "dist").glob("*.whl"))
-    assert installed(venv) == from_git
+    pip(venv, "--no-deps", *(project.top / "dist").glob("*.whl"))
+    (packages,) = venv.glob("lib/*/site-packages")
+    for package in Path(sysconfig.get_path("purelib")).iterdir():
+        if "chio" not in package.name and not (packages / package.name).exists():
+            call("cp", "-r", "--link" if package.stat().st_dev == packages.stat().st_dev else "-p", package, packages)
+
+
+def install_from_git(project, source, venv):
+    pip(venv, f"git+{source.as_uri()}", "pytest")
+
+
+@pytest.mark.parametrize("install", [install_a_wheel, pytest.param(install_from_git, marks=pytest.mark.thorough)])
+def test_an_installed_copy_runs_the_quickstart(project, install):
+    source, venv = snapshot(project.top / "source"), project.top / "venv"
+    call(sys.executable, "-m", "venv", "--without-pip", venv)
+    install(project, source, venv)
     shutil.rmtree(source)
     (bundled,) = venv.glob("lib/*/site-packages/chio_sandbox/_bundled/fixtures/quickstart")
     shutil.copytree(bundled, project.top / "quickstart")

@@ -3,6 +3,8 @@
 import os
 import subprocess
 
+import pytest
+
 from support.puppet import confined
 
 DESCRIPTORS = 256
@@ -15,6 +17,7 @@ def hoard(take):
 """
 
 
+@pytest.mark.thorough
 def test_tens_of_thousands_of_files(project):
     for folder in range(400):
         first = project.write(f"tree/{folder}/0")

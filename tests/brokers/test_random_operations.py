@@ -9,11 +9,12 @@ import sys
 from pathlib import Path
 
 from support import workload
-from support.project import ok
+from support.project import IS_THOROUGH, ok
 
 SOURCE = Path(workload.__file__).read_text()
 STEPS = 300
-SEEDS = [str(seed) for seed in range(*map(int, os.environ.get("CHIO_TEST_SEEDS", "0:40").split(":")))]
+_CHOSEN = os.environ.get("CHIO_TEST_SEEDS", "0:40" if IS_THOROUGH else "15:40")
+SEEDS = [str(seed) for seed in range(*map(int, _CHOSEN.split(":")))]
 
 
 def test_the_broker_behaves_as_the_host_does_for_an_ordinary_user(each_user, ordinary_project):

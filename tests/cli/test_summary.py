@@ -61,6 +61,7 @@ OUTSIDE = "outside the grant"
         ("echo x > src/.envrc", [], "", "secrets guard"),
     ],
 )
+@pytest.mark.thorough
 def test_the_printed_flags_permit_what_was_refused(furnished, script, flags, settings, reason):
     furnished.write("chio.toml", settings)
     flags = [*flags, "--env", f"ODD={ODD}", "--fail-on-deny"]

@@ -4,6 +4,8 @@ import sqlite3
 import time
 from contextlib import closing
 
+import pytest
+
 from chio_sandbox.store import pruning
 from chio_sandbox.store.database import RunStatus
 from chio_sandbox.store.state import StateFolder
@@ -30,6 +32,7 @@ def age(*logs):
         os.utime(log, (time.time() - 40 * 86400,) * 2)
 
 
+@pytest.mark.thorough
 def test_old_runs_go_by_families_and_verify_stays_green(project):
     assert "nothing to remove" in ok(project.ctl("gc")).stdout and not project.state.exists()
     ok(project.sh("chio-run -- true", "--delegable"))

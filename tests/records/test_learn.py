@@ -147,6 +147,7 @@ def test_hostile_names_and_refusals_grant_nothing(project):
     assert taken["run"]["read"] == [f"{project.top}/beside\n[run]"]
 
 
+@pytest.mark.thorough
 def test_models_tools_hosts_and_subworkers(project):
     project.write("src/a", "from the sub-worker\n")
     project.write("src/b")
@@ -184,6 +185,7 @@ def test_models_tools_hosts_and_subworkers(project):
         assert again(project, env={"SUB": "1"}).stdout == first.stdout == "from the host\nfrom the sub-worker\n"
 
 
+@pytest.mark.thorough
 def test_many_files_become_few_prefixes_and_too_many_lookups_hide_nothing(project):
     for number in range(300):
         project.write(f"data/{number % 50}/{'long-name-' * 8}{number}", "x")

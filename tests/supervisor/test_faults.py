@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import pytest
 
 from support.launching import CHIO_RUN, descendants, on_altered_host, running
-from support.project import REPOSITORY, TIMEOUT, ok
+from support.project import IS_THOROUGH, REPOSITORY, TIMEOUT, ok
 
 # Every effect leaves a name of its own behind, so the final tree tells which of them happened.
 WORKLOAD = """
@@ -81,7 +81,7 @@ def killer(project):
         yield ask
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(8 if IS_THOROUGH else 2))
 def test_sigkill_at_seeded_moments(request, seed):
     project = request.getfixturevalue("ordinary_project" if seed % 2 else "project")
     chooser = random.Random(seed)

@@ -13,6 +13,7 @@ REPOSITORY = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 ORDINARY_UID = 54321
 TIMEOUT = 120
+IS_THOROUGH = bool(os.environ.get("CHIO_TEST_ALL"))
 
 
 class Project:

@@ -11,6 +11,7 @@ def repository(project):
     return project
 
 
+@pytest.mark.thorough
 def test_everyday_git_meets_no_refusal(ordinary_project):
     on_host(ordinary_project, "git init -q")
     commands = [
