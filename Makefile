@@ -48,5 +48,6 @@ fuzz: .venv/has-fuzz
 	$(PYTHON) -m venv .venv
 
 .venv/has-%: pyproject.toml | .venv/pyvenv.cfg
-	"$(BIN)/python" -m pip install --quiet --editable '.[$*]'
+	"$(BIN)/python" -m pip install --quiet --no-compile --editable '.[$*]'
+	@-"$(BIN)/python" -m compileall -qq -j0 .venv/lib  # on every core, which pip does not do
 	@touch $@

@@ -11,7 +11,7 @@ import pytest
 
 from support.project import REPOSITORY, ok
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = [pytest.mark.timeout(600), pytest.mark.thorough]
 
 
 def call(*command, cwd=None):
@@ -49,7 +49,7 @@ def install_from_git(project, source, venv):
     pip(venv, f"git+{source.as_uri()}", "pytest")
 
 
-@pytest.mark.parametrize("install", [install_a_wheel, pytest.param(install_from_git, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("install", [install_a_wheel, install_from_git])
 def test_an_installed_copy_runs_the_quickstart(project, install):
     source, venv = snapshot(project.top / "source"), project.top / "venv"
     call(sys.executable, "-m", "venv", "--without-pip", venv)

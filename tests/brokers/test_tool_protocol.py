@@ -154,8 +154,8 @@ def test_nothing_but_tools_passes_in_either_direction(broker):
         assert broker.heard("tracker", method) == []
 
     assert [verdict for verdict, _ in broker.door.receipts] == ["deny", "deny"]
-    assert broker.heard("tracker", "initialize")[0]["capabilities"] == {}
     assert broker.call("tracker", "pester") == "[true, true, true]"
+    assert broker.heard("tracker", "initialize")[0]["capabilities"] == {}
 
 
 def test_a_server_gets_only_its_own_variables(broker):
