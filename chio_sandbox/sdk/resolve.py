@@ -124,6 +124,10 @@ def resolve(
         spec = worker_git.furnished(connections.connected(spec, trusted, environ, notices), environ, home, notices)
     elif purpose == "judge":
         spec = connections.as_defined(spec, trusted, environ)
+    elif chosen and (chosen.rules or chosen.gate or chosen.private or chosen.profile_names):
+        notices.append(
+            f"{chosen.source}: a grant holds no rules, profile, gate or [private]; give that file to chio-run too"
+        )
     if untrusted and (ignored := ignored + _widening_parts(untrusted)):
         notices.append(
             f"{untrusted.source} {'was edited and is no longer' if untrusted.was_trusted else 'is not'} trusted, "

@@ -27,7 +27,11 @@ def place(spec: RunSpec) -> dict[str, str]:
     """What a grant's names stand for. "/workspace" must not come to mean another project, nor a fork its original."""
     stated = {"computer": spec.workspace, **({"fork": spec.fork} if spec.fork else {})}
     for resource in spec.resources[1:]:
-        if any(paths.overlap(resource.name, granted) for granted in spec.grant):
+        # Left undeclared, one that lies inside another would fall under the outer one's grant.
+        is_set_apart = any(
+            other is not resource and paths.is_under(resource.host, other.host) for other in spec.resources
+        )
+        if is_set_apart or any(paths.overlap(resource.name, granted) for granted in spec.grant):
             stated[resource.name] = resource.host
     return {paths.to_wire(name): paths.to_wire(text) for name, text in stated.items()}
 
