@@ -1,6 +1,5 @@
 """chioctl's commands for forks."""
 
-import json
 import os
 import sys
 import time
@@ -9,7 +8,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from chio_sandbox.cli.common import say
+from chio_sandbox.cli import options
+from chio_sandbox.cli.common import print_table, say
 from chio_sandbox.cli.progress import ProgressBar
 from chio_sandbox.sdk.text import plural, shown
 
@@ -26,7 +26,7 @@ _fork_argument = click.argument("fork", required=False)
 
 
 @click.command()
-@click.option("--json", "as_json", is_flag=True, help="Print JSON Lines.")
+@options.as_json
 def forks(as_json: bool) -> None:
     """List the forks of all your projects, oldest first.
 
@@ -38,21 +38,14 @@ def forks(as_json: bool) -> None:
 
     _recover()
     listed = list(sdk.overviews(sdk.state_of(os.environ)))
-    if as_json:
-        for fork in listed:
-            click.echo(json.dumps(fork._asdict()))
-        return
-    if not listed:
-        say(_PROGRAM, "there are no forks; make one with 'chio-run --fork -- COMMAND'")
-        return
-    rows = [("FORK", "MADE", "CHANGES", "STATE", "PROJECT")]
+    rows = []
     for fork in listed:
         made = time.strftime("%Y-%m-%d %H:%M", time.localtime(fork.created_at))
         count = "?" if fork.changes is None else f"{fork.changes:,}" + (" and .git" if fork.git_changes else "")
-        rows.append((fork.id, made, count, "in use" if fork.in_use else "idle", shown(fork.workspace)))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        click.echo("  ".join(map(str.ljust, row[:-1], widths)) + "  " + row[-1])
+        rows.append((fork.id, made, count, "in use" if fork.in_use else "idle", fork.workspace))
+    records = [fork._asdict() for fork in listed] if as_json else None
+    heads = ("FORK", "MADE", "CHANGES", "STATE", "PROJECT")
+    print_table(heads, rows, records, "there are no forks; make one with 'chio-run --fork -- COMMAND'")
 
 
 @click.command()

@@ -10,6 +10,7 @@ from chio_sandbox.brokers.files.facts import HostFacts
 from chio_sandbox.brokers.files.host import Host
 from chio_sandbox.brokers.files.provenance import Provenance
 from chio_sandbox.brokers.files.view import Resource
+from chio_sandbox.brokers.links import trace
 from chio_sandbox.kernel import judge, meter, network, paths
 from chio_sandbox.kernel.calls import Action, Files, Guard, Touch
 from chio_sandbox.sdk import workspace
@@ -17,7 +18,6 @@ from chio_sandbox.sdk.allowances import flag_for
 from chio_sandbox.sdk.resolve import Resolved
 from chio_sandbox.sdk.resources import obstacle
 from chio_sandbox.sdk.text import quoted, shown
-from chio_sandbox.supervisor.links import trace
 from chio_sandbox.supervisor.plan import SPECIAL_FOLDERS, Plan
 from chio_sandbox.supervisor.policy import build_guards
 from chio_sandbox.supervisor.spec import GUARD_NAMES

@@ -6,12 +6,12 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from chio_sandbox.brokers.links import trace
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.sdk.settings import Settings
 from chio_sandbox.sdk.workspace import FILE_NAME
 from chio_sandbox.store.state import StateFolder
-from chio_sandbox.supervisor.links import trace
 from chio_sandbox.supervisor.plan import Plan
 
 _LOG_START = b'{"action":'

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from chio_sandbox.brokers.files import repository
 from chio_sandbox.brokers.files.repository import Repository
+from chio_sandbox.brokers.links import trace
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.guards.work_trees import OUTSIDE_GIT, OUTSIDE_TOP
 from chio_sandbox.kernel.rights import Rights
@@ -17,7 +18,6 @@ from chio_sandbox.sdk.text import quoted, shown
 from chio_sandbox.store.state import StateFolder
 from chio_sandbox.store.worker_made import WorkerMade
 from chio_sandbox.supervisor import work_trees
-from chio_sandbox.supervisor.links import trace
 
 _WORKSPACE_GIT = f"{paths.WORKSPACE}/.git"
 

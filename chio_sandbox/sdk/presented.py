@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from chio_sandbox.brokers.links import trace
 from chio_sandbox.kernel import issuing, paths, rights, tokens
 from chio_sandbox.kernel.canonical import Json, parse
 from chio_sandbox.kernel.errors import AuthorityError, FormatError, InputError
@@ -14,7 +15,6 @@ from chio_sandbox.sdk.settings import HostPath, Settings, blaming
 from chio_sandbox.store.state import StateFolder
 from chio_sandbox.store.store import Store
 from chio_sandbox.supervisor import grants
-from chio_sandbox.supervisor.links import trace
 
 _SIGNED_FLAGS = ("allow", "read", "write", "model", "tool", "net", "budget", "expires", "max_calls", "delegable")
 
@@ -73,7 +73,7 @@ def load(store: Store, asked: str, folder: str = ".", remembers: bool = False) -
                 raise
     token = _read(path, asked)
     earlier, writable = store.database.grant_in(path), store.database.past().writable
-    if earlier not in (None, token["id"]) and any(paths.is_under_any(step, writable) for step in _steps(path)):
+    if earlier not in (None, token["id"]) and any(paths.is_under_any(step, writable) for step in trace(path).steps):
         raise InputError(
             f"{asked} held the grant {earlier} and now holds another, where a worker could have swapped them; "
             "give the id of the one that you mean"
@@ -81,11 +81,6 @@ def load(store: Store, asked: str, folder: str = ".", remembers: bool = False) -
     if remembers:
         store.database.note_grant_file(path, token["id"])
     return token
-
-
-def _steps(path: str) -> tuple[str, ...]:
-    route = trace(path)
-    return (*route.hops, route.real)
 
 
 def _read(path: str, asked: str) -> Json:

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from msgspec.structs import replace
 
 from chio_sandbox.brokers.files.view import Resource, View
+from chio_sandbox.brokers.links import trace
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.kernel.guards.rules import is_pattern
@@ -15,7 +16,6 @@ from chio_sandbox.sdk import workspace
 from chio_sandbox.sdk.settings import HostPath, Settings
 from chio_sandbox.store.database import Past
 from chio_sandbox.store.state import StateFolder
-from chio_sandbox.supervisor.links import trace
 from chio_sandbox.supervisor.plan import SCRATCH
 from chio_sandbox.supervisor.spec import Rule
 

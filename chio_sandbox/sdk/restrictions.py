@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from chio_sandbox.brokers.files.view import View
+from chio_sandbox.brokers.links import trace
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.consent import Privacy
 from chio_sandbox.kernel.errors import InputError
@@ -11,7 +12,6 @@ from chio_sandbox.kernel.profiles import VERDICTS
 from chio_sandbox.sdk.allowances import is_brokered
 from chio_sandbox.sdk.resources import Resources, is_on_host
 from chio_sandbox.sdk.settings import Settings
-from chio_sandbox.supervisor.links import trace
 from chio_sandbox.supervisor.spec import Rule, RunSpec
 
 
@@ -66,4 +66,4 @@ def _names(resource: str, source: Settings, resources: Resources) -> Iterator[st
     for name in resources.named_rule(Rule("", frozenset(), (resource,), source.source)).paths:
         route = trace(view.host_path_of(name))
         inside = (each.name for each in view.resources if paths.is_under(each.host, route.real))
-        yield from filter(None, (name, *map(view.name_of, (*route.hops, route.real)), *inside))
+        yield from filter(None, (name, *map(view.name_of, route.steps), *inside))

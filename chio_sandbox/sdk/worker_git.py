@@ -7,13 +7,13 @@ from msgspec.structs import replace
 
 from chio_sandbox.brokers.files import repository
 from chio_sandbox.brokers.files.view import View
+from chio_sandbox.brokers.links import trace
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.guards import gitconfig
 from chio_sandbox.kernel.guards.gitconfig import Setting
 from chio_sandbox.linux import files
 from chio_sandbox.sdk.text import shown
 from chio_sandbox.supervisor import git_settings
-from chio_sandbox.supervisor.links import trace
 from chio_sandbox.supervisor.spec import HomeFile, RunSpec
 
 _IDENTITY = ("GIT_AUTHOR_NAME", "GIT_AUTHOR_EMAIL", "GIT_COMMITTER_NAME", "GIT_COMMITTER_EMAIL", "EMAIL")

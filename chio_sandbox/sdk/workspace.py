@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from hashlib import sha256
 
 from chio_sandbox.brokers.files import repository
+from chio_sandbox.brokers.links import trace
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.sdk import config_file
@@ -14,7 +15,6 @@ from chio_sandbox.store.database import Past
 from chio_sandbox.store.state import StateFolder, home_folder
 from chio_sandbox.store.store import Store
 from chio_sandbox.store.worker_made import WorkerMade
-from chio_sandbox.supervisor.links import trace
 from chio_sandbox.supervisor.plan import SPECIAL_FOLDERS
 
 FILE_NAME = "chio.toml"

@@ -7,10 +7,10 @@ import os
 import shlex
 import stat
 
+from chio_sandbox.brokers import links
 from chio_sandbox.brokers.files import repository
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
-from chio_sandbox.supervisor import links
 
 MAX_BYTES = 4 << 20  # the most that a guard lets a worker write
 

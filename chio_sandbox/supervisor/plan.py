@@ -7,6 +7,7 @@ from msgspec import Struct
 
 import chio_sandbox
 from chio_sandbox.brokers.files.view import Entry, Resource, View
+from chio_sandbox.brokers.links import trace
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.kernel.rights import DELEGATE
@@ -14,7 +15,6 @@ from chio_sandbox.linux.mounts import host_mounts
 from chio_sandbox.store.state import StateFolder, home_folder, usual_folder
 from chio_sandbox.supervisor import caches, control, environment, listeners, runtime, toolchains
 from chio_sandbox.supervisor.environment import CONTROL_FOLDER, HOME, Identity
-from chio_sandbox.supervisor.links import trace
 from chio_sandbox.supervisor.runtime import Runtime
 from chio_sandbox.supervisor.spec import RunSpec
 

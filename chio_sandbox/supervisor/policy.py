@@ -6,6 +6,8 @@ import sys
 from collections.abc import Iterable, Iterator
 
 import chio_sandbox
+from chio_sandbox.brokers import links
+from chio_sandbox.brokers.links import trace
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Guard
 from chio_sandbox.kernel.guards import host_executed, integrity, secrets
@@ -15,9 +17,8 @@ from chio_sandbox.kernel.guards.rules import ImportPathRule, KeptLinks, KeptName
 from chio_sandbox.kernel.guards.work_trees import OUTSIDE_GIT
 from chio_sandbox.store.state import usual_folder
 from chio_sandbox.store.worker_made import WorkerMade
-from chio_sandbox.supervisor import evidence, git_limits, links, named_by_git
+from chio_sandbox.supervisor import evidence, git_limits, named_by_git
 from chio_sandbox.supervisor.evidence import entries
-from chio_sandbox.supervisor.links import trace
 from chio_sandbox.supervisor.plan import Plan
 from chio_sandbox.supervisor.spec import Rule
 
@@ -158,7 +159,7 @@ def _names(plan: Plan, host_paths: Iterable[str]) -> list[str]:
     """What grants call these paths, the links on the way to them, and the resources that lie under them."""
     routes = list(map(trace, host_paths))
     _require_open(plan, (route.real for route in routes))
-    steps = {step for route in routes for step in (*route.hops, route.real)}
+    steps = {step for route in routes for step in route.steps}
     steps |= {each.host for each in plan.view.resources for route in routes if paths.is_under(each.host, route.real)}
     return sorted(name for step in steps if (name := plan.view.name_of(step)))
 
@@ -180,7 +181,7 @@ def _import_folders(plan: Plan) -> set[tuple[str, str]]:
         for each in plan.view.resources
         if each.host != route.real and paths.is_under(each.host, route.real)
     }
-    steps = (step for route in routes for step in (*route.hops, route.real))
+    steps = (step for route in routes for step in route.steps)
     return packages | {(name, "") for step in steps if (name := plan.view.name_of(step))}
 
 

@@ -6,9 +6,9 @@ from collections.abc import Collection, Iterable, Iterator
 
 from msgspec import Struct, field
 
+from chio_sandbox.brokers.links import Trace
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.guards.secrets import has_secret_name
-from chio_sandbox.supervisor.links import Trace
 from chio_sandbox.supervisor.patterns import expand, names_in
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")

@@ -11,6 +11,7 @@ from chio_sandbox.brokers.files.layers import Layers
 from chio_sandbox.brokers.files.provenance import Provenance
 from chio_sandbox.brokers.files.server import FileBroker
 from chio_sandbox.brokers.files.tree import Tree
+from chio_sandbox.brokers.links import trace
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Refused
 from chio_sandbox.kernel.errors import ChioError, InputError
@@ -21,7 +22,6 @@ from chio_sandbox.supervisor.authority import Authority
 from chio_sandbox.supervisor.control import Control
 from chio_sandbox.supervisor.gateways import Gateways
 from chio_sandbox.supervisor.launcher import Sandbox
-from chio_sandbox.supervisor.links import trace
 from chio_sandbox.supervisor.outcome import ENDING_OF, STATUS_OF, Outcome
 from chio_sandbox.supervisor.plan import Plan
 from chio_sandbox.supervisor.run import Hooks
@@ -84,7 +84,7 @@ def _stop_importing_from_workers(plan: Plan) -> None:
     def is_safe(folder: str) -> bool:
         route = trace(os.path.abspath(folder))
         is_ours = folder.endswith("-packages") or any(paths.is_under(route.real, f"{top}/lib") for top in installation)
-        return is_ours or not any(paths.is_under_any(step, exposed) for step in (*route.hops, route.real))
+        return is_ours or not any(paths.is_under_any(step, exposed) for step in route.steps)
 
     sys.path[:] = filter(is_safe, sys.path)
 

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec import Struct, field
 
+from chio_sandbox.brokers.links import Trace, trace
 from chio_sandbox.kernel import paths
 from chio_sandbox.store.state import xdg_folder
 from chio_sandbox.supervisor import editables, managers
-from chio_sandbox.supervisor.links import Trace, trace
 from chio_sandbox.supervisor.managers import Manager
 from chio_sandbox.supervisor.patterns import expand, names_in
 from chio_sandbox.supervisor.runtime import is_system
@@ -190,7 +190,7 @@ class Finder:
             return
         self._add(program)
         route = self.trace(program)
-        for step in (*route.hops, route.real):
+        for step in route.steps:
             folder = paths.split(step)[0]
             if folder.endswith(("/bin", "/sbin")):
                 self._add_program_folder(folder)

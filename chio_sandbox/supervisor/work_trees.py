@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from chio_sandbox.brokers.files import repository
 from chio_sandbox.brokers.files.repository import Repository
+from chio_sandbox.brokers.links import entries
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.guards import gitconfig
 from chio_sandbox.supervisor import git_settings
-from chio_sandbox.supervisor.links import entries
 
 
 def confirmed(top: str) -> Repository | None:

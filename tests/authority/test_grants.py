@@ -7,23 +7,15 @@ from subprocess import PIPE
 import pytest
 
 from chio_sandbox import USD, DelegationError, InputError, RoleError, ShareError
+from support.launching import wait_until
 from support.project import ok
 from support.racing import race
 from support.settings import one_line
-from support.waiting import eventually, stored, tell
+from support.talking import OBEDIENT, stored, tell
 
 CAPTURED = {"capture_output": True, "text": True}
 SOURCE = {"/workspace/src": ["read"]}
-# Signals and the supervisor's checks can only stop it between lines, so each answer is that of one call.
-OBEDIENT = """
-import os, sys
-held = os.open("log", os.O_WRONLY | os.O_CREAT)
-for line in sys.stdin:
-    try:
-        print(eval(line), flush=True)
-    except OSError as error:
-        print(error.strerror, flush=True)
-"""
+HOLDING = 'import os\nheld = os.open("log", os.O_WRONLY | os.O_CREAT)' + OBEDIENT
 
 
 def test_grants_go_through_files_from_chioctl_to_chio_run(computer, project):
@@ -116,9 +108,9 @@ def test_racing_runs_never_pass_a_familys_calls_nor_do_later_ones(computer):
 def test_revoking_from_another_process_closes_the_subtree_and_its_open_files(computer, project):
     root = computer.grant(to="lead", delegable=True, expires_in="10m")
     leaf = root.delegate(to="middle", delegable=True).delegate(to="leaf", max_calls=99)
-    with computer.start([sys.executable, "-c", OBEDIENT], grant=leaf, stdin=PIPE, stdout=PIPE, text=True) as worker:
+    with computer.start([sys.executable, "-c", HOLDING], grant=leaf, stdin=PIPE, stdout=PIPE, text=True) as worker:
         assert tell(worker, "os.write(held, b'before')") == "6"
-        (live,) = eventually(lambda: [run for run in computer.ps() if run.calls])
+        (live,) = wait_until(lambda: [run for run in computer.ps() if run.calls])
         assert (live.grant, live.agent, live.max_calls, live.spent) == (leaf.id, "leaf", 99, "0.00")
         assert 500 < live.seconds_left <= 600 and live.memory > 1 << 20
         assert f"{leaf.id[-4:]}" in ok(project.ctl("ps")).stdout

@@ -11,25 +11,15 @@ import pytest
 from chio_sandbox import AuthorityError, Computer, ConsentError, InputError, Person, RoleError
 from chio_sandbox.sdk import consenting, exporting, governing, pruning, report, whoami
 from chio_sandbox.sdk.resolve import resolve
+from support.launching import wait_until
 from support.project import ok
 from support.settings import one_line
-from support.waiting import eventually, stored, tell
+from support.talking import OBEDIENT, stored, tell
 
 CAPTURED = {"capture_output": True, "text": True}
 TALKING = {"stdin": PIPE, "stdout": PIPE, "stderr": PIPE, "text": True}
 PROFILES = {"profiles": {"reader": {"tools": ["fs.read"]}, "all": {"tools": ["fs.*"]}, "none": {"tools": []}}}
-OBEDIENT = [
-    sys.executable,
-    "-c",
-    """
-import os, sys
-for line in sys.stdin:
-    try:
-        print(eval(line), flush=True)
-    except OSError as error:
-        print(error.strerror, flush=True)
-""",
-]
+WORKER = [sys.executable, "-c", OBEDIENT]
 
 
 def test_a_user_runs_only_in_its_host_scope_and_an_operator_anywhere(computer, project):
@@ -67,7 +57,7 @@ def test_only_a_superuser_governs_accounts(computer, project):
 
 def test_a_profile_narrows_a_live_run_and_a_runs_own_cannot_lift_it(computer, project):
     computer = Computer.open(computer.path, config=PROFILES)
-    with computer.start(OBEDIENT, agent="kid", profile="all", **TALKING) as worker:
+    with computer.start(WORKER, agent="kid", profile="all", **TALKING) as worker:
         assert tell(worker, "open('a', 'w').close()") == "None"
         computer.agent("kid", profile="reader")
         assert tell(worker, "open('b', 'w').close()") == "Permission denied"
@@ -94,7 +84,7 @@ def test_ask_parks_one_call_until_it_is_answered_and_the_rest_go_on(computer, pr
     script = "(echo > a/yes; echo $?; echo > a/no; echo $?) & read go; cat src/audit/file; echo; wait"
     (project.workspace / "a").mkdir()
     with computer.start(script, shell=True, agent="kid", gate={"standard_change": "ask"}, **TALKING) as worker:
-        (call,) = eventually(computer.waiting)
+        (call,) = wait_until(computer.waiting)
         assert (call.agent, call.call, call.tier) == (
             "kid",
             "write /workspace/a/yes (create, access write)",
@@ -102,12 +92,12 @@ def test_ask_parks_one_call_until_it_is_answered_and_the_rest_go_on(computer, pr
         )
         assert tell(worker, "go") == "audit" and not (project.workspace / "a/yes").exists()
         assert call.id in ok(project.ctl("approve")).stdout
-        eventually(lambda: any(f"chioctl approve {call.id}" in message for message in worker.messages))
+        wait_until(lambda: any(f"chioctl approve {call.id}" in message for message in worker.messages))
         with pytest.raises(RoleError):
             computer.approve(call, by="kid")
         computer.agent("olive", role="operator")
         ok(project.ctl("approve", call.id[:8], "--as", "olive"))
-        computer.deny(*eventually(computer.waiting))
+        computer.deny(*wait_until(computer.waiting))
         assert worker.communicate()[0].split() == ["0", "2"]
     allowed, denied = worker.history.receipts(path="a")
     assert (allowed.wire["metadata"]["approval"]["by"], denied.reason) == ("olive", "the owner did not approve it")
@@ -123,8 +113,8 @@ def test_no_answer_means_no_and_a_killed_caller_stops_waiting(computer, project)
     with computer.start(
         "mkdir new & read go; kill -9 $!; wait; echo; read go", shell=True, gate=gate, **TALKING
     ) as worker:
-        eventually(computer.waiting)
-        assert (tell(worker, "go"), eventually(lambda: not computer.waiting())) == ("", True)
+        wait_until(computer.waiting)
+        assert (tell(worker, "go"), wait_until(lambda: not computer.waiting())) == ("", True)
         worker.communicate("\n")
     assert "given up" in worker.denied[0].reason and not (project.workspace / "new").exists()
 
@@ -139,7 +129,7 @@ def test_consent_is_the_persons_alone_and_withdrawing_it_reaches_open_files(comp
     private_to(alice.public_key, project)
     boss, stranger = computer.agent("boss", role="superuser"), Person(project.top / "stranger.key")
     photo = "os.open('home/photos/a', os.O_RDWR)"
-    with computer.start(OBEDIENT, agent=boss, **TALKING) as worker:
+    with computer.start(WORKER, agent=boss, **TALKING) as worker:
         for attempt in (photo, "os.listdir('home/photos')", "os.rename('home', 'x')", "os.link('home/photos/a', 'x')"):
             assert tell(worker, attempt) == "Permission denied"
         for signer in (boss, computer.agent("olive", role="operator"), stranger):

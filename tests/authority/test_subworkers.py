@@ -4,8 +4,8 @@ import json
 from subprocess import PIPE
 
 from chio_sandbox import Computer
+from support.launching import wait_until
 from support.project import BIN, ok
-from support.waiting import eventually
 
 
 def test_a_coordinator_hands_out_parts_of_its_grant(each_user):
@@ -85,7 +85,7 @@ def test_a_sub_worker_ends_with_its_client_its_coordinator_and_their_supervisor(
         assert lead.stdout.readline() == b"up\n"
         assert [run.parent_run for run in computer.ps()] == [None, lead.run]
         lead.stdin.write(b"\n")
-        eventually(lambda: len(computer.grants()) == len(computer.ps()) == 1)
+        wait_until(lambda: len(computer.grants()) == len(computer.ps()) == 1)
         lead.stdin.write(b"\n")
         assert lead.stdout.readline() == b"up\n"  # so the first one's share came back
         lead.communicate(b"\n")
@@ -94,7 +94,7 @@ def test_a_sub_worker_ends_with_its_client_its_coordinator_and_their_supervisor(
     with computer.start(f"{starting} wait", **options) as lead:
         lead.stdout.readline()
         lead.kill()
-    eventually(lambda: not computer.ps())
+    wait_until(lambda: not computer.ps())
 
 
 def test_the_number_of_sub_workers_is_bounded(project, environment):
@@ -137,8 +137,8 @@ def test_sub_workers_share_their_coordinators_bound_on_the_log(project):
 def test_a_sub_workers_question_reaches_the_user_and_an_endless_path_does_not_reach_the_kernel(computer):
     script = f"chio-run --allow /workspace{'/a' * 100}:read -- true; chio-run -- touch new"
     with computer.start(script, shell=True, delegable=True, gate={"standard_change": "ask"}, stderr=PIPE) as lead:
-        (call,) = eventually(computer.waiting)
-        eventually(lambda: any(f"chioctl approve {call.id}" in message for message in lead.messages))
+        (call,) = wait_until(computer.waiting)
+        wait_until(lambda: any(f"chioctl approve {call.id}" in message for message in lead.messages))
         computer.deny(call)
         heard = lead.communicate()[1]
     assert b"too deep" in heard and call.id.encode() not in heard

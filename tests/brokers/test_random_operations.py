@@ -10,6 +10,7 @@ from pathlib import Path
 
 from support import workload
 from support.project import IS_THOROUGH, ok
+from support.traces import assert_same_steps
 
 SOURCE = Path(workload.__file__).read_text()
 STEPS = 300
@@ -25,14 +26,7 @@ def test_the_broker_behaves_as_the_host_does_for_an_ordinary_user(each_user, ord
     expected = ok(ordinary_project.native(*command, cwd=native)).stdout.splitlines()
     actual = ok(each_user.run("--", *command)).stdout.splitlines()
 
-    differences = []
-    for seed, *traces in zip(SEEDS, map(json.loads, expected), map(json.loads, actual), strict=True):
-        differences += [
-            f"seed {seed}, step {number}: {step} gave {got}, not {wanted}"
-            for number, ((step, wanted), (_, got)) in enumerate(zip(*traces, strict=True))
-            if got != wanted
-        ][:1]
-    assert not differences, "\n".join(differences)
+    assert_same_steps(SEEDS, expected, actual)
     for seed in SEEDS:
         assert workload.snapshot(each_user.workspace / seed) == workload.snapshot(native / seed), f"seed {seed}"
 

@@ -13,6 +13,7 @@ from chio_sandbox.sdk import forks
 from support import workload
 from support.forking import GIT, forked, inside, native, picture, settled_picture, state_of
 from support.project import BIN, ORDINARY_UID, ok
+from support.traces import assert_same_steps
 
 SEEDS = [str(seed) for seed in range(*map(int, os.environ.get("CHIO_TEST_SEEDS", "0:8").split(":")))]
 # Each seed's folder is there already, so that the steps meet the project's files as well as the fork's.
@@ -50,14 +51,7 @@ def test_random_operations_behave_as_on_the_host_and_apply_to_the_same_tree(each
 
     actual = ok(each_user.run("--fork", "--", *command)).stdout.splitlines()
 
-    differences = []
-    for seed, *traces in zip(SEEDS, map(json.loads, expected), map(json.loads, actual), strict=True):
-        differences += [
-            f"seed {seed}, step {number}: {step} gave {got}, not {wanted}"
-            for number, ((step, wanted), (_, got)) in enumerate(zip(*traces, strict=True))
-            if got != wanted
-        ][:1]
-    assert not differences, "\n".join(differences)
+    assert_same_steps(SEEDS, expected, actual)
     assert picture(each_user.workspace, exact=True) == before
     ok(each_user.ctl("apply"))
     wanted = {name: facts for name, facts in picture(host).items() if facts[0][0] != "p"}

@@ -40,8 +40,8 @@ def hear_all():
         signal.signal(getattr(signal, name), signal.SIG_DFL)
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + TIMEOUT
+def wait_until(condition, seconds=TIMEOUT):
+    deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)

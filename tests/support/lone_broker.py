@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import socket
 import threading
-import time
 
 from chio_sandbox.kernel.calls import Refusal, Refused
+from support.launching import wait_until
 
 SECONDS = 60
 
@@ -78,8 +78,4 @@ def serving(coroutine):
 
 
 def until(condition):
-    deadline = time.monotonic() + SECONDS
-    while not (value := condition()):
-        assert time.monotonic() < deadline, "it never came to pass"
-        time.sleep(0.01)
-    return value
+    return wait_until(condition, SECONDS)

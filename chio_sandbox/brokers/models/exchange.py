@@ -15,11 +15,12 @@ from chio_sandbox.brokers.models.endpoints import Fault, error_body, error_event
 from chio_sandbox.brokers.models.events import MAX_REPLY_BYTES, Splitter, data_of, fields_of, with_data
 from chio_sandbox.brokers.models.meters import meter_for
 from chio_sandbox.brokers.models.provider import Provider
-from chio_sandbox.brokers.models.quote import Quote, dollars
+from chio_sandbox.brokers.models.quote import Quote
 from chio_sandbox.brokers.models.request import Request
 from chio_sandbox.brokers.models.routes import Route
 from chio_sandbox.kernel.calls import Hold
 from chio_sandbox.kernel.canonical import Json
+from chio_sandbox.kernel.money import as_text
 
 _STREAM_CHUNK = 4 << 10  # even this may hold two thousand events
 _GATEWAY_GAVE_UP = (504, 524)  # the model behind it may have run to the end
@@ -164,8 +165,8 @@ class Exchange:
         self._door.settle(hold, cost, details)
         if cost > hold.amount:
             self._say(
-                f"the route {self._route.name} reported a cost of USD {dollars(cost)} for a call that was bounded at "
-                f"USD {dollars(hold.amount)}, so the budget may be passed; check its cap_field and ceilings"
+                f"the route {self._route.name} reported a cost of USD {as_text(cost)} for a call that was bounded at "
+                f"USD {as_text(hold.amount)}, so the budget may be passed; check its cap_field and ceilings"
             )
 
 

@@ -10,6 +10,7 @@ from chio_sandbox.brokers.models.request import LEAST_THINKING, Request
 from chio_sandbox.brokers.models.routes import Price, Tier
 from chio_sandbox.kernel.calls import Cost
 from chio_sandbox.kernel.canonical import Json
+from chio_sandbox.kernel.money import as_text
 
 _MILLION = 10**6
 _USEFUL_CAP = 256
@@ -89,9 +90,9 @@ class Quote:
         if self._request.modes:
             terms["modes"] = self._request.modes
         if self._ceilings:
-            terms["ceilings"] = {name: dollars(ceiling) for name, ceiling in self._ceilings.items()}
+            terms["ceilings"] = {name: as_text(ceiling) for name, ceiling in self._ceilings.items()}
         if "web_search" in self._ceilings and self._price.web_search is not None:
-            terms["web_search_fee"] = dollars(self._price.web_search)
+            terms["web_search_fee"] = as_text(self._price.web_search)
         return terms
 
     def _worst(self, cap: int) -> int:
@@ -102,18 +103,13 @@ class Quote:
         return max(tier.input, tier.cache_read, write, tier.cache_write_long if self._request.may_cache_long else 0)
 
 
-def dollars(nanos: int) -> str:
-    whole, part = divmod(nanos, 10**9)
-    return f"{whole}.{f'{part:09}'.rstrip('0'):0<2}"
-
-
 def _tier_for(price: Price, usage: Usage) -> Tier:
     return [tier for tier in price.tiers if tier.above < usage.all_input][-1]
 
 
 def _rates(price: Price) -> list[Json]:
     names = ("input", "output", "cache_read", "cache_write", "cache_write_long")
-    return [{"above": tier.above, **{name: dollars(getattr(tier, name)) for name in names}} for tier in price.tiers]
+    return [{"above": tier.above, **{name: as_text(getattr(tier, name)) for name in names}} for tier in price.tiers]
 
 
 def _rounded_up(millionths: int) -> int:

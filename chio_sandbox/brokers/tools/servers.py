@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterator, Mapping
 
 from msgspec import DecodeError, Struct, json, structs
 
+from chio_sandbox.brokers.links import trace
 from chio_sandbox.kernel.errors import InputError
 
 SCRIPT_SUFFIXES = (".py", ".pyz", ".js", ".mjs", ".cjs", ".ts", ".mts", ".sh", ".rb", ".pl", ".php", ".jar", ".dll")
 DEFAULT_PATH = "/usr/local/bin:/usr/bin:/bin"
-_MAX_LINKS = 40
 _RUNS_ITS_ARGUMENT = (
     r"(python|pypy|ruby|perl|php)[0-9.]*|node|deno|bunx?|tsx|(ba|da|z)?sh|uvx?|pipx|poetry|p?np[mx]|yarn|go"
 )
@@ -61,7 +61,7 @@ def located(server: ToolServer, environ: Mapping[str, str], is_writable: Callabl
     """
 
     def is_exposed(path: str) -> bool:
-        return any(map(is_writable, _names(path)))
+        return any(map(is_writable, trace(path).steps))
 
     if reason := unusable(server, environ):
         raise InputError(reason)
@@ -159,18 +159,3 @@ def _interpreter(file: str, path: str) -> list[str]:
         return []
     words = os.fsdecode(line[2:]).split() if line.startswith(b"#!") else []
     return [program for word in words if (program := _which(word, path))]
-
-
-def _names(path: str) -> list[str]:
-    """Every real place that resolving `path` passes through, so that no link on the way is missed."""
-    names, here, links = [], "/", 0
-    rest = path.split("/")
-    while rest and links < _MAX_LINKS:
-        step = os.path.normpath(os.path.join(here, rest.pop(0)))
-        if os.path.islink(step):
-            target, links = os.readlink(step), links + 1
-            names.append(step)
-            here, rest = "/" if os.path.isabs(target) else here, target.split("/") + rest
-        else:
-            here = step
-    return [*names, here]

@@ -12,6 +12,11 @@ class Trace(NamedTuple):
     real: str
     hops: dict[str, str]  # each link's own real path, and its text
 
+    @property
+    def steps(self) -> tuple[str, ...]:
+        """Every place that has a say in where the path leads."""
+        return (*self.hops, self.real)
+
     def passes_through(self, folder: str) -> bool:
         return any(paths.is_under(link, folder) for link in self.hops)
 

@@ -1,18 +1,17 @@
-"""Waiting for what another process does, and seeing that a refusal changed nothing."""
+"""Talking to a worker, and seeing that a refusal changed nothing."""
 
 import contextlib
 import sqlite3
-import time
 
-from support.project import TIMEOUT
-
-
-def eventually(probe):
-    deadline = time.monotonic() + TIMEOUT
-    while not (found := probe()):
-        assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
-    return found
+# Evaluates each line that it is told, and answers with the value or the error.
+OBEDIENT = """
+import os, sys
+for line in sys.stdin:
+    try:
+        print(eval(line), flush=True)
+    except OSError as error:
+        print(error.strerror, flush=True)
+"""
 
 
 def stored(project):
