@@ -1,14 +1,15 @@
 """Resolving a host path while keeping note of the links on the way."""
 
 import os
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from chio_sandbox.kernel import paths
 
 _MAX_HOPS = 40
 
 
-class Trace(NamedTuple):
+class Trace(Struct, frozen=True):
     real: str
     hops: dict[str, str]  # each link's own real path, and its text
 

@@ -32,6 +32,8 @@ def account(name: str | None, by: str | None, as_json: bool, **flags: Any) -> No
     Example:
       chioctl account reviewer --host ~/src/app --profile read-only
     """
+    from msgspec.structs import asdict
+
     from chio_sandbox.sdk import governing, misspellings
 
     has_hosts = flags["hosts"] or flags["more_hosts"]
@@ -50,7 +52,7 @@ def account(name: str | None, by: str | None, as_json: bool, **flags: Any) -> No
         (each.name, each.role, each.profile or "none", "any" if each.hosts is None else ", ".join(each.hosts))
         for each in listed.values()
     ]
-    records = [{**each._asdict(), "public_key": key} for key, each in listed.items()]
+    records = [{**asdict(each), "public_key": key} for key, each in listed.items()]
     print_table(("AGENT", "ROLE", "PROFILE", "HOSTS"), rows, records if as_json else None, "there are no agents yet")
     if flags["profile"] is not None and (notice := misspellings.of_profile(state, flags["profile"])):
         say("chioctl", notice)

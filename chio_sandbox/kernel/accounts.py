@@ -1,6 +1,6 @@
 """An agent's account: its role, the computers that it may use, and its profile."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import RoleError
@@ -8,7 +8,7 @@ from chio_sandbox.kernel.errors import RoleError
 ROLES = ("user", "operator", "superuser")  # each may do all that those before it may
 
 
-class Account(NamedTuple):
+class Account(Struct, frozen=True):
     name: str
     role: str = "user"
     hosts: tuple[str, ...] | None = None  # folders that hold its computers; None until it is narrowed

@@ -1,7 +1,8 @@
 """Calls that wait for a person. An answer serves one call, and no answer means no."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from chio_sandbox.kernel.books import Answer, Desk
 from chio_sandbox.kernel.calls import Call, Undecided, resource_of
@@ -11,7 +12,7 @@ _MAX_WAITING = 100
 _SECONDS_TO_USE_AN_ANSWER = 60
 
 
-class _Question(NamedTuple):
+class _Question(Struct, frozen=True):
     id: str
     deadline: float
     call: Call

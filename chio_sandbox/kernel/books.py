@@ -2,7 +2,9 @@
 
 from collections.abc import Collection
 from contextlib import AbstractContextManager
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+from msgspec import Struct
 
 from chio_sandbox.kernel.accounts import Account
 from chio_sandbox.kernel.canonical import Json
@@ -51,7 +53,7 @@ class Registry(Protocol):
         """Those not withdrawn. They are unverified."""
 
 
-class Answer(NamedTuple):
+class Answer(Struct, frozen=True):
     allows: bool
     by: str
 

@@ -1,7 +1,7 @@
 """Consent: a person's own signed word that an agent may touch what is private to them. It grants nothing."""
 
 from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
 
@@ -10,7 +10,7 @@ from chio_sandbox.kernel.canonical import Json, canonical
 from chio_sandbox.kernel.signing import Signer, signature_holds
 
 
-class Privacy(NamedTuple):
+class Privacy(msgspec.Struct, frozen=True):
     resource: str
     person: str
     key: str

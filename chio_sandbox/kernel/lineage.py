@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Collection
 from itertools import pairwise
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from chio_sandbox.kernel import attenuation, families, tokens
 from chio_sandbox.kernel.canonical import Json
@@ -11,7 +12,7 @@ from chio_sandbox.kernel.scope import Scope
 from chio_sandbox.kernel.tokens import Token
 
 
-class Verified(NamedTuple):
+class Verified(Struct, frozen=True):
     wire: Json
     token: Token
     scope: Scope

@@ -1,7 +1,8 @@
 """Grants as people state them, such as {"/workspace": {"read"}}, and as the tool grants of a token."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from chio_sandbox.kernel import network, paths
 from chio_sandbox.kernel.canonical import Json
@@ -12,7 +13,7 @@ Rights = Mapping[str, frozenset[str]]
 DELEGATE = "delegate"
 
 
-class Right(NamedTuple):
+class Right(Struct, frozen=True):
     """One operation on one resource."""
 
     resource: str

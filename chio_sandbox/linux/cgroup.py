@@ -2,14 +2,15 @@
 
 import os
 from contextlib import suppress
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from chio_sandbox.linux.mounts import host_mounts
 
 _PREFIX = "chio-run-"
 
 
-class _Dialect(NamedTuple):
+class _Dialect(Struct, frozen=True):
     limit: str
     swap: str
     swap_counts_memory: bool

@@ -3,7 +3,8 @@
 import os
 import re
 import struct
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from chio_sandbox.linux.files import by_descriptor
 from chio_sandbox.linux.libc import checked, libc, syscall
@@ -22,7 +23,7 @@ _MNT_DETACH = 2
 _ID_MAPPED = 0x100000
 
 
-class HostMount(NamedTuple):
+class HostMount(Struct, frozen=True):
     path: str
     kind: str
     root: str

@@ -17,8 +17,8 @@ def terms(parent: Verified, typed: Settings, share: object, inherits: str | None
     if inherits and not any(paths.is_under(each.prefix, inherits) for each in typed.allowances):
         held = rights.of_scope(parent.scope).items()
         asked = {name: ops - {DELEGATE} for name, ops in held if DELEGATE in ops and paths.is_under(name, inherits)}
-    for prefix, operations, _ in typed.allowances:
-        asked[prefix] = asked.get(prefix, frozenset()) | operations
+    for each in typed.allowances:
+        asked[each.prefix] = asked.get(each.prefix, frozenset()) | each.operations
     asked |= _outside_git(parent, asked)
     if typed.is_delegable:
         asked = {name: operations | {DELEGATE} for name, operations in asked.items()}

@@ -66,7 +66,7 @@ def widening_lines(settings: Settings) -> Iterator[str]:
     sections = {
         "declares": [f"{name} as {folder.path}" for name, folder in settings.resources.items()],
         "grants": [
-            *(f"{prefix}: {', '.join(sorted(operations))}" for prefix, operations, _ in settings.allowances),
+            *(f"{each.prefix}: {', '.join(sorted(each.operations))}" for each in settings.allowances),
             *(f"{path.path}: {', '.join(sorted(operations))}" for path, operations in settings.host_paths),
         ],
         "delegates": ["all that it grants"] if settings.is_delegable else [],

@@ -15,7 +15,8 @@ def merge(sources: list[Settings], resources: Resources, ignored: list[str]) -> 
     added: Grant = {}
     for source in sources:
         stated: Grant = {}
-        for prefix, operations, origin in source.allowances:
+        for allowance in source.allowances:
+            prefix, operations, origin = allowance.prefix, allowance.operations, allowance.origin
             if paths.is_under(prefix, paths.WORKSPACE):
                 _add(stated, prefix, operations)
             elif source.is_trusted:

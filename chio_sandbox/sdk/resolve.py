@@ -199,7 +199,8 @@ def _widening_parts(source: Settings) -> list[str]:
 def _idle_allowances(typed: Settings, grant: Rights, resources: Resources) -> Iterator[str]:
     """A path that the worker may write needn't exist yet. One that it may only read is most likely misspelt."""
     writable = [prefix for prefix, operations in grant.items() if "write" in operations]
-    for prefix, _, origin in typed.allowances:
+    for allowance in typed.allowances:
+        prefix, origin = allowance.prefix, allowance.origin
         if not is_brokered(prefix) and not any(paths.overlap(prefix, other) for other in writable):
             host_path = resources.view.host_path_of(prefix)
             if not os.path.lexists(host_path):

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct, field
 
@@ -33,12 +33,12 @@ BOUNDS: dict[str, Callable[[Any], Any]] = {
 _SINGLE = {**BOUNDS, "agent": checked_name, "home": checked_name, "approval_timeout": units.duration}
 
 
-class HostPath(NamedTuple):
+class HostPath(Struct, frozen=True):
     path: str  # absolute, with its links still in it
     origin: str
 
 
-class Allowance(NamedTuple):
+class Allowance(Struct, frozen=True):
     prefix: str
     operations: frozenset[str]
     origin: str

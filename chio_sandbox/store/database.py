@@ -6,7 +6,10 @@ import sqlite3
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from chio_sandbox.kernel.errors import StateError
 
@@ -59,14 +62,14 @@ _MIGRATIONS = (
 _PAGE = 4096
 
 
-class RunRecord(NamedTuple):
+class RunRecord(Struct, frozen=True):
     id: str
     agent: str
     receipts: int | None  # these two are None until the run has sealed its log
     head: str | None
 
 
-class RunStatus(NamedTuple):
+class RunStatus(Struct, frozen=True):
     """What a run started as, and how far it has come."""
 
     id: str
@@ -84,7 +87,7 @@ class RunStatus(NamedTuple):
     spent: int = 0  # nano-dollars
 
 
-class Past(NamedTuple):
+class Past(Struct, frozen=True):
     """Host paths of earlier runs."""
 
     workspaces: frozenset[str]
@@ -152,7 +155,7 @@ class Database:
         return Past(*(frozenset(os.fsdecode(path) for (path,) in rows) for rows in tables))
 
     def begin_run(self, run: RunStatus) -> None:
-        stored = {**run._asdict(), "computer": run.computer and os.fsencode(run.computer)}
+        stored = {**asdict(run), "computer": run.computer and os.fsencode(run.computer)}
         self.rows(f"INSERT INTO runs ({', '.join(stored)}) VALUES ({', '.join('?' * len(stored))})", *stored.values())
 
     def note_progress(self, run: str, allowed: int, refused: int, spent: int) -> None:
@@ -185,8 +188,9 @@ class Database:
         return [each for child in self.subworkers_of(run) for each in (child, *self.descendants_of(child.id))]
 
     def _statuses(self, condition: str, *values: object) -> list[RunStatus]:
-        rows = self.rows(f"SELECT {', '.join(RunStatus._fields)} FROM runs WHERE {condition} ORDER BY number", *values)
-        return [run._replace(computer=run.computer and os.fsdecode(run.computer)) for run in map(RunStatus._make, rows)]
+        sql = f"SELECT {', '.join(RunStatus.__struct_fields__)} FROM runs WHERE {condition} ORDER BY number"
+        runs = (RunStatus(*row) for row in self.rows(sql, *values))
+        return [replace(run, computer=run.computer and os.fsdecode(run.computer)) for run in runs]
 
     def check_integrity(self) -> None:
         if (result := self.one("PRAGMA quick_check(1)")) != "ok":

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable
-from typing import NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import astuple
 
 from chio_sandbox.kernel.books import Answer
 from chio_sandbox.store.store import Store
@@ -10,7 +12,7 @@ from chio_sandbox.store.store import Store
 _MAX_PREVIEW = 4000
 
 
-class Question(NamedTuple):
+class Question(Struct, frozen=True):
     id: str
     run: str
     summary: str
@@ -31,7 +33,7 @@ class Desk:
             preview = f"{preview[:_MAX_PREVIEW]} [and {len(preview) - _MAX_PREVIEW:,} more characters]"
         summary, preview = (text.encode(errors="backslashreplace").decode() for text in (summary, preview))
         question = Question(f"ask-{os.urandom(5).hex()}", self._run, summary, tier, preview, deadline)
-        self._db.rows("INSERT INTO questions VALUES (?, ?, ?, ?, ?, ?, NULL, NULL)", *question)
+        self._db.rows("INSERT INTO questions VALUES (?, ?, ?, ?, ?, ?, NULL, NULL)", *astuple(question))
         self._on_asking(question)
         return question.id
 
@@ -44,10 +46,11 @@ class Desk:
 
     def waiting(self, now: float) -> list[Question]:
         """Oldest first."""
-        sql = (
-            f"SELECT {', '.join(Question._fields)} FROM questions WHERE allows IS NULL AND deadline > ? ORDER BY rowid"
+        columns = ", ".join(Question.__struct_fields__)
+        rows = self._db.rows(
+            f"SELECT {columns} FROM questions WHERE allows IS NULL AND deadline > ? ORDER BY rowid", now
         )
-        return [asked for asked in map(Question._make, self._db.rows(sql, now)) if self._store.is_live(asked.run)]
+        return [asked for row in rows if self._store.is_live((asked := Question(*row)).run)]
 
     def answer(self, question: str, allows: bool, by: str, now: float) -> bool:
         """False if it is too late, or another answer came first."""

@@ -4,7 +4,10 @@ import json
 import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from chio_sandbox.kernel.accounts import Account
 from chio_sandbox.kernel.canonical import Json, canonical
@@ -14,7 +17,7 @@ from chio_sandbox.store.database import Database
 _MARK_BYTES = 8
 
 
-class GrantRecord(NamedTuple):
+class GrantRecord(Struct, frozen=True):
     token: Json
     revoked_at: int | None
     revoked_by: str | None
@@ -105,7 +108,7 @@ class Registry:
         self, public_key: str, name: str, changes: Mapping[str, Any], more_hosts: Collection[str] = ()
     ) -> None:
         with self._announced():
-            changed = (self.account(public_key) or Account(name))._replace(**changes)
+            changed = replace(self.account(public_key) or Account(name), **changes)
             hosts = None if changed.hosts is None else json.dumps([*dict.fromkeys((*changed.hosts, *more_hosts))])
             sql = "INSERT OR REPLACE INTO accounts VALUES (?, ?, ?, ?, ?)"
             self._db.rows(sql, public_key, name, changed.role, hosts, changed.profile)

@@ -170,7 +170,7 @@ def _policy_record(spec: RunSpec) -> Json:
         "profiles": {name: sorted(tools) for name, tools in spec.profiles.items()},
         "gate": dict(spec.gate),
         "tiers": {name: server.tiers for name, server in spec.servers.items() if server.tiers},
-        "private": [privacy._asdict() for privacy in spec.private],
+        "private": [asdict(privacy) for privacy in spec.private],
     }
     return _wire(always | {name: value for name, value in if_any.items() if value})
 

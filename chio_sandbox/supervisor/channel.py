@@ -5,13 +5,15 @@ import os
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 _MAX_BYTES = 1 << 16
 _MAX_DESCRIPTORS = 253  # the most that Linux passes at once
 
 
-class Message(NamedTuple):
+class Message(Struct, frozen=True):
     kind: str
     details: dict[str, Any]
     fds: list[int]

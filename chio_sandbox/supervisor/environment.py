@@ -5,7 +5,8 @@ import os
 import pwd
 import sys
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+
+from msgspec import Struct
 
 HOME = "/home/chio-worker"
 HOSTNAME = "chio-sandbox"
@@ -25,7 +26,7 @@ _FALLBACK_PATH = "/usr/local/bin:/usr/bin:/bin"
 _NOBODY = 65534
 
 
-class Identity(NamedTuple):
+class Identity(Struct, frozen=True):
     uid: int
     gid: int
     user: str

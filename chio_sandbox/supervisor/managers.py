@@ -6,7 +6,8 @@ Each variable here moves the tool's folder. It is set for the worker too, whose 
 import json
 import os
 from collections.abc import Mapping
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from chio_sandbox.store.state import xdg_folder
 
@@ -15,7 +16,7 @@ CONDA_BASES = ("~/miniconda3", "~/anaconda3", "~/miniforge3", "~/mambaforge", "/
 MISE_SYSTEM_SETTINGS = "/etc/mise/config.toml"
 
 
-class Manager(NamedTuple):
+class Manager(Struct, frozen=True):
     variable: str
     default: str
     parts: tuple[str, ...] = ("",)  # those that hold programs
@@ -48,7 +49,7 @@ MANAGERS = (
 )
 
 
-class Cache(NamedTuple):
+class Cache(Struct, frozen=True):
     """A worker gets a scratch folder in its place, with a copy-on-write view of `parts`."""
 
     variable: str

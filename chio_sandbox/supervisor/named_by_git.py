@@ -3,7 +3,8 @@
 import os
 import re
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from chio_sandbox.brokers.files.repository import Repository
 from chio_sandbox.kernel import paths
@@ -23,7 +24,7 @@ _HOOKS = """
 """.split()  # noqa: SIM905
 
 
-class Named(NamedTuple):
+class Named(Struct, frozen=True):
     host_paths: list[str]
     relative: set[str]  # git starts these from the top of whichever work tree it is in, and a worker can add one
 

@@ -6,7 +6,9 @@ import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from chio_sandbox.store.state import StateFolder
 from chio_sandbox.supervisor.launcher import Sandbox
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
     from chio_sandbox.supervisor.authority import Authority
 
 
-class Hooks(NamedTuple):
+class Hooks(Struct, frozen=True):
     """What a run needs of the layers above."""
 
     say: Callable[[str], None]

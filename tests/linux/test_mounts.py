@@ -7,6 +7,6 @@ from support.project import ok
 def test_mount_points_with_awkward_names_are_read_back(project):
     folder = project.workspace / "a b\tc\\d\ne \udcff"
     folder.mkdir()
-    source = "from chio_sandbox.linux.mounts import host_mounts; print(ascii([m[:2] for m in host_mounts()]))"
+    source = "from chio_sandbox.linux import mounts; print(ascii([(m.path, m.kind) for m in mounts.host_mounts()]))"
     result = on_altered_host(project, f"tmpfs({str(folder)!a})", sys.executable, "-c", source)
     assert ascii((str(folder), "tmpfs")) in ok(result).stdout

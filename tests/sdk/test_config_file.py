@@ -35,7 +35,7 @@ def parse(content):
 def test_a_file_is_read_as_meant(saved):
     settings = parse(saved)
     assert settings.resources["/données"].path == "/mes données"
-    assert [allowance[:2] for allowance in settings.allowances] == [("/workspace/src", {"read", "write"})]
+    assert [(each.prefix, each.operations) for each in settings.allowances] == [("/workspace/src", {"read", "write"})]
     assert settings.values == {"budget": 200, "expires": 1200, "timeout": 90}
     assert [(rule.name, rule.deny, rule.paths) for rule in settings.rules] == [
         ("tests-are-evidence", {"write"}, ("/workspace/tests",))

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from chio_sandbox.kernel.errors import StateError
-from chio_sandbox.store.database import _MIGRATIONS, Database, RunStatus
+from chio_sandbox.store.database import _MIGRATIONS, Database, RunRecord, RunStatus
 from chio_sandbox.store.ledger import Ledger
 from chio_sandbox.store.state import StateFolder
 from chio_sandbox.store.store import Store
@@ -51,14 +51,14 @@ def assert_reported_and_kept(file, words):
 
 
 def test_what_was_stored_is_there_next_time(used):
-    assert use(used) == ([("run-1", "coder", None, None)], 1)
+    assert use(used) == ([RunRecord("run-1", "coder", None, None)], 1)
 
 
 def test_runs_come_oldest_first_with_their_seals(database):
     for run in ("b", "a"):
         database.begin_run(RunStatus(run, "coder", "cap-1", 1))
     database.finish_run("b", 7, "head")
-    assert database.runs() == [("b", "coder", 7, "head"), ("a", "coder", None, None)]
+    assert database.runs() == [RunRecord("b", "coder", 7, "head"), RunRecord("a", "coder", None, None)]
 
 
 def test_a_failed_change_leaves_the_database_as_it_was_and_usable(database):
@@ -68,7 +68,7 @@ def test_a_failed_change_leaves_the_database_as_it_was_and_usable(database):
     with pytest.raises(KeyError), database.transaction():
         database.begin_run(RunStatus("b", "coder", "cap-1", 1))
         raise KeyError
-    assert database.runs() == [("a", "coder", None, None)]
+    assert database.runs() == [RunRecord("a", "coder", None, None)]
 
 
 def test_a_setting_keeps_its_first_value(database):
@@ -110,7 +110,7 @@ def test_a_database_of_version_1_opens_whole(tmp_path):
         old.execute("INSERT INTO counts VALUES ('cap-1#all', 3)")
         old.execute("PRAGMA user_version = 1")
     with Store(folder) as store:
-        assert store.database.runs() == [("run-1", "coder", 7, "head")]
+        assert store.database.runs() == [RunRecord("run-1", "coder", 7, "head")]
         assert store.database.status_of("run-1") == RunStatus("run-1", "coder", "cap-1", 5)
         assert (store.registry.token("cap-1"), Ledger(store).used("cap-1#all")) == ({"id": "cap-1"}, 3)
 
