@@ -1,7 +1,6 @@
 """What `chio-run` does."""
 
 import os
-import socket
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
@@ -16,6 +15,8 @@ from chio_sandbox.supervisor.plan import Plan, make_plan
 from chio_sandbox.supervisor.streams import StreamPlan, plan_streams
 
 if TYPE_CHECKING:
+    import socket
+
     from chio_sandbox.supervisor.authority import Authority
 
 Say = Callable[[str], None]
@@ -92,7 +93,7 @@ def supervised(
     umask = os.umask(0o077)
     os.umask(umask)
 
-    def serve_worker(authority: "Authority", connection: socket.socket) -> None:
+    def serve_worker(authority: "Authority", connection: "socket.socket") -> None:
         from chio_sandbox.sdk.coordinating import serve
 
         serve(authority, connection, umask, say)

@@ -1,16 +1,19 @@
 """Messages between the supervisor and the processes that set the sandbox up. No worker ever holds this."""
 
-import json
+import _socket  # all that is needed here; `socket` would add 3 ms to every run
 import os
-import socket
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
+
+MAP_IDS = "map the worker's user id"  # the one step that the supervisor takes itself
 
 _MAX_BYTES = 1 << 16
 _MAX_DESCRIPTORS = 253  # the most that Linux passes at once
+_RIGHTS = (_socket.SOL_SOCKET, _socket.SCM_RIGHTS)
 
 
 class Message(Struct, frozen=True):
@@ -26,12 +29,12 @@ class StepFailed(Exception):
 
 
 class Channel:
-    def __init__(self, end: socket.socket) -> None:
+    def __init__(self, end: _socket.socket) -> None:
         self._socket = end
 
     @classmethod
     def pair(cls) -> tuple["Channel", "Channel"]:
-        first, second = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        first, second = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
         return cls(first), cls(second)
 
     def fileno(self) -> int:
@@ -41,19 +44,28 @@ class Channel:
         self._socket.close()
 
     def send(self, kind: str, fds: Sequence[int] = (), **details: object) -> None:
-        socket.send_fds(self._socket, [json.dumps([kind, details]).encode()], fds)
+        # Text goes as bytes, since a path need not be UTF-8.
+        packed = {
+            name: each.encode(errors="surrogatepass") if isinstance(each, str) else each
+            for name, each in details.items()
+        }
+        self._socket.sendmsg([msgpack.encode([kind, packed])], [(*_RIGHTS, struct.pack(f"{len(fds)}i", *fds))])
 
     def receive(self) -> Message | None:
         """None once the other side has gone."""
         try:
-            data, fds, _, _ = socket.recv_fds(self._socket, _MAX_BYTES, _MAX_DESCRIPTORS)
+            room = _socket.CMSG_LEN(4 * _MAX_DESCRIPTORS)
+            data, extras, _, _ = self._socket.recvmsg(_MAX_BYTES, room, _socket.MSG_CMSG_CLOEXEC)
         except ConnectionResetError:
             return None
-        for fd in fds:
-            os.set_inheritable(fd, False)
         if not data:
             return None
-        kind, details = json.loads(data)
+        kind, packed = msgpack.decode(data)
+        details = {
+            name: each.decode(errors="surrogatepass") if isinstance(each, bytes) else each
+            for name, each in packed.items()
+        }
+        fds = [fd for extra in extras if extra[:2] == _RIGHTS for (fd,) in struct.iter_unpack("i", extra[2])]
         return Message(kind, details, fds)
 
     @contextmanager

@@ -8,10 +8,10 @@ from contextlib import suppress
 
 from chio_sandbox.kernel.errors import SandboxError
 from chio_sandbox.linux import landlock, libc, seccomp
+from chio_sandbox.supervisor.channel import MAP_IDS
 from chio_sandbox.supervisor.environment import HOSTNAME
 
 MAKE_USER_NAMESPACE = "make a user namespace"
-MAP_IDS = "map the worker's user id"
 MAKE_NAMESPACES = "make the worker's namespaces"
 OPEN_FUSE = "open /dev/fuse"
 MOUNT_FUSE = "mount the file broker"

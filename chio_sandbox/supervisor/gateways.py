@@ -1,16 +1,20 @@
 """All that the supervisor serves beside the files. The model, tool and network brokers share one thread."""
 
+from __future__ import annotations
+
 import os
-import socket
 import threading
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from chio_sandbox.kernel.admission import Kernel
 from chio_sandbox.kernel.errors import ChioError
 from chio_sandbox.supervisor.control import Control
 from chio_sandbox.supervisor.spec import RunSpec
+
+if TYPE_CHECKING:
+    import socket
 
 _SECONDS_TO_STOP = 5
 
@@ -28,6 +32,8 @@ class Gateways:
 
     def take(self, names: list[str], fds: list[int]) -> None:
         """Connections wait in the sockets' queues while the brokers load."""
+        import socket
+
         listeners: dict[str, list[socket.socket]] = {}
         for name, fd in zip(names, fds, strict=True):
             listeners.setdefault(name, []).append(listener := socket.socket(fileno=fd))

@@ -9,10 +9,10 @@ import signal
 import socket
 import sys
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from chio_sandbox.linux import landlock, process, seccomp
-from chio_sandbox.supervisor import diagnosis, lending, listeners, streams, worker_root
+from chio_sandbox.supervisor import diagnosis, streams, worker_root
 from chio_sandbox.supervisor.channel import Channel, step
 from chio_sandbox.supervisor.environment import HOSTNAME
 from chio_sandbox.supervisor.plan import Plan
@@ -21,6 +21,7 @@ from chio_sandbox.supervisor.watchdog import Watchdog
 
 _WATCH_SECONDS = 0.05
 _GRACE_SECONDS = 1
+_BACKLOG = 512
 # A terminal sends these to the whole foreground job, and so do we.
 _FOR_THE_GROUP = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
 
@@ -33,11 +34,10 @@ class Init:
         self._channel = channel
         self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
 
-    def run(self, has_cgroup: bool) -> None:
+    def run(self, lent: dict[str, int], has_cgroup: bool) -> None:
         process.die_with_parent()
-        resource.setrlimit(resource.RLIMIT_NOFILE, (self._open_files[1],) * 2)
-        if (lent := lending.borrow(self._channel)) is None:
-            return
+        self._channel.send("started", [own := os.pidfd_open(os.getpid())])  # this fails if the supervisor has gone
+        os.close(own)
         # From here on the file system becomes the worker's, and an import could load the worker's code.
         sys.meta_path.clear()
         if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
@@ -51,10 +51,11 @@ class Init:
             )
             socket.sethostname(HOSTNAME)
             process.bring_up_loopback()
+        root = worker_root.mount_broker(self._plan, self._channel)
         with step("compile the system call filter"):
             seccomp.compiled()  # now, while the supervisor is still loading
-        worker_root.build(self._plan, self._channel, lent)
-        listeners.open_all(self._plan.ports, self._channel)
+        worker_root.build(self._plan, self._channel, root, lent)
+        _listen(self._plan.ports, self._channel)
         with step("drop capabilities"):
             process.forbid_inspection()  # our memory holds the caller's environment
             process.drop_capabilities(keep=process.WAKE_ALARM)
@@ -138,6 +139,22 @@ class Init:
                     self._channel.send("exceeded", limit=limit)
                     return
                 next_watch = time.monotonic() + _WATCH_SECONDS
+
+
+def _listen(wanted: list[tuple[str, int]], channel: Channel) -> None:
+    """In the worker's network namespace. The supervisor gets the sockets, and nothing inside keeps one."""
+    if not wanted:
+        return
+    with ExitStack() as stack, step("listen on the sandbox's loopback"):
+        made = []
+        for name, port in wanted:
+            made.append((name, stack.enter_context(socket.create_server(("127.0.0.1", port), backlog=_BACKLOG))))
+            if name == "forward":
+                with suppress(OSError):  # this Linux may have no IPv6
+                    made.append(
+                        (name, stack.enter_context(socket.create_server(("::1", port), family=socket.AF_INET6)))
+                    )
+        channel.send("listeners", [listener.fileno() for _, listener in made], names=[name for name, _ in made])
 
 
 def _deliver(number: int, command: int) -> None:

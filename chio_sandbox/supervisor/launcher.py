@@ -10,15 +10,16 @@ import gc
 import os
 import signal
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from chio_sandbox.kernel.errors import SandboxError
-from chio_sandbox.linux import cgroup, process
-from chio_sandbox.linux.cgroup import MemoryCgroup
-from chio_sandbox.supervisor import diagnosis, lending
-from chio_sandbox.supervisor.channel import Channel, Message, StepFailed, step
-from chio_sandbox.supervisor.init import Init
+from chio_sandbox.supervisor import lending
+from chio_sandbox.supervisor.channel import MAP_IDS, Channel, Message, StepFailed, step
 from chio_sandbox.supervisor.plan import Plan
 from chio_sandbox.supervisor.streams import StreamPlan
+
+if TYPE_CHECKING:
+    from chio_sandbox.linux.cgroup import MemoryCgroup
 
 # What root's workers are on the host: an id that no account has, or failing that, nobody.
 _UNPRIVILEGED_IDS = (2_147_352_570, 65534)
@@ -28,40 +29,58 @@ class Sandbox:
     """The supervisor's hold on the sandbox. Make it before loading any key or starting any thread: it forks."""
 
     def __init__(self, plan: Plan, streams: StreamPlan, run: str) -> None:
-        diagnosis.require_features()
         self.cgroup: MemoryCgroup | None = None
+        self.anchor = -1  # its pidfd
         self._init: int | None = None
-        host_ids = _host_ids(plan)
+        self._plan = plan
+        self._host_ids = _host_ids(plan)
         self.channel, theirs = Channel.pair()
         supervisor = os.getpid()
         self._anchor_pid = os.fork()
         if self._anchor_pid == 0:
             with theirs.ending_process():
-                _be_anchor(theirs, supervisor, Init(plan, streams, run, theirs))
+                _cut_ties(keep=theirs.fileno())
+                # What builds the sandbox loads in this process alone, while the supervisor loads the kernel.
+                from chio_sandbox.supervisor import anchor
+
+                anchor.run(plan, streams, run, theirs, supervisor)
         theirs.close()
+
+    def proceed(self) -> None:
+        """Do for the anchor what it can't do from inside its namespaces. It then starts init."""
+        plan = self._plan
+        self.expect("unshared")
         self.anchor = os.pidfd_open(self._anchor_pid)
-        try:
-            self.expect("unshared")
-            self._prepare(plan, host_ids)
-            self._init = self.expect("forked").fds[0]
-            if host_ids[0] != plan.who.uid:
-                lending.lend(plan.runtime, self._anchor_pid, self.channel)
-            self.channel.send("proceed")
-        except BaseException:
-            self.close()
-            raise
+        self._give_ids()
+        if plan.spec.limits.memory:
+            from chio_sandbox.linux.cgroup import MemoryCgroup
+
+            self.cgroup = MemoryCgroup.create(plan.spec.limits.memory, self._anchor_pid)
+        if self._host_ids[0] != plan.who.uid:
+            lending.lend(plan.runtime, self._anchor_pid, self.channel)
+        self.channel.send("proceed", has_cgroup=self.cgroup is not None)
+
+    def fuse_device(self) -> int:
+        """Waits until init has mounted it."""
+        self._init = self.expect("started").fds[0]
+        return self.expect("mounted").fds[0]
 
     def expect(self, kind: str) -> Message:
         message = self.channel.receive()
+        if message and message.kind == "unfit":
+            raise SandboxError(message.details["reason"])
         if message and message.kind == "failed":
-            raise diagnosis.explain(**message.details)
+            raise _explained(**message.details)
         if message is None or message.kind != kind:
             raise SandboxError("the sandbox died while it was being set up; 'chioctl doctor' checks this host")
         return message
 
     def kill(self) -> None:
         with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(self.anchor if self._init is None else self._init, signal.SIGKILL)
+            if self._init is None:
+                os.kill(self._anchor_pid, signal.SIGKILL)  # the pid is its own until `close` has waited for it
+            else:
+                signal.pidfd_send_signal(self._init, signal.SIGKILL)
 
     def close(self) -> None:
         """Returns when every process has gone. Close /dev/fuse first, or one that waits on it never will."""
@@ -70,15 +89,16 @@ class Sandbox:
         with suppress(ChildProcessError):
             os.waitpid(self._anchor_pid, 0)
         for fd in (self.anchor, self._init):
-            if fd is not None:
+            if fd is not None and fd >= 0:
                 os.close(fd)
         if self.cgroup:
             self.cgroup.remove()
 
-    def _prepare(self, plan: Plan, host_ids: tuple[int, int]) -> None:
+    def _give_ids(self) -> None:
+        plan, host_ids = self._plan, self._host_ids
         maps = {"uid_map": f"{plan.who.uid} {host_ids[0]} 1", "gid_map": f"{plan.who.gid} {host_ids[1]} 1"}
         try:
-            with step(diagnosis.MAP_IDS):
+            with step(MAP_IDS):
                 for name, text in {"setgroups": "deny", **maps}.items():
                     with open(f"/proc/{self._anchor_pid}/{name}", "w") as file:
                         file.write(text)
@@ -87,39 +107,19 @@ class Sandbox:
                     os.makedirs(plan.kept_home, mode=0o700, exist_ok=True)
                     os.chown(plan.kept_home, *host_ids)
         except StepFailed as failure:
-            raise diagnosis.explain(failure.step, failure.code, failure.detail) from None
-        cgroup.remove_abandoned()
-        if plan.spec.limits.memory:
-            self.cgroup = MemoryCgroup.create(plan.spec.limits.memory, self._anchor_pid)
-        self.channel.send("mapped", has_cgroup=self.cgroup is not None)
+            raise _explained(failure.step, failure.code, failure.detail) from None
 
 
-def _be_anchor(channel: Channel, supervisor: int, init: Init) -> None:
-    process.die_with_parent()
-    if os.getppid() != supervisor:
-        return
+def _explained(step: str, code: int, detail: str) -> SandboxError:
+    from chio_sandbox.supervisor import diagnosis
+
+    return diagnosis.explain(step, code, detail)
+
+
+def _cut_ties(keep: int) -> None:
+    """Leave the caller's session, and drop every descriptor but `keep`."""
     gc.disable()  # a collected file object would close a descriptor number that has since been reused
     os.setsid()
-    _drop_descriptors(keep=channel.fileno())
-    with step(diagnosis.MAKE_USER_NAMESPACE):
-        if os.geteuid() == 0:
-            with suppress(PermissionError):  # root of someone else's namespace can't, and has none that matter
-                os.setgroups([])
-        process.unshare(process.NEW_USER | process.NEW_PID)
-    channel.send("unshared")
-    mapped = channel.receive()
-    if mapped is None:
-        return
-    pid = os.fork()
-    if pid == 0:
-        with channel.ending_process():
-            init.run(mapped.details["has_cgroup"])
-    channel.send("forked", [os.pidfd_open(pid)])
-    channel.close()
-    os.waitpid(pid, 0)
-
-
-def _drop_descriptors(keep: int) -> None:
     null = os.open(os.devnull, os.O_RDWR)
     for fd in (0, 1, 2):
         os.dup2(null, fd)

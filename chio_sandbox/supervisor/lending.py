@@ -9,7 +9,7 @@ import os
 
 from chio_sandbox.linux import files, mounts
 from chio_sandbox.supervisor import runtime
-from chio_sandbox.supervisor.channel import Channel
+from chio_sandbox.supervisor.channel import Channel, Message
 from chio_sandbox.supervisor.runtime import Runtime
 
 
@@ -24,12 +24,12 @@ def lend(mounted: Runtime, anchor: int, channel: Channel) -> None:
         os.close(namespace)
 
 
-def borrow(channel: Channel) -> dict[str, int] | None:
-    """Init's side: a detached mount for each lent path. None if the supervisor has gone."""
+def borrow(channel: Channel) -> tuple[dict[str, int], Message | None]:
+    """The anchor's side: a detached mount for each lent path, and the message that follows them."""
     lent = {}
     while (message := channel.receive()) and message.kind == "lent":
         lent[message.details["path"]] = message.fds[0]
-    return lent if message else None
+    return lent, message
 
 
 def _mapped(path: str, namespace: int) -> int | None:

@@ -16,7 +16,7 @@ from chio_sandbox.store import forks
 from chio_sandbox.store.forks import ForkFolder
 from chio_sandbox.store.state import StateFolder
 from chio_sandbox.supervisor import diagnosis
-from chio_sandbox.supervisor.channel import Channel, Message, StepFailed, step
+from chio_sandbox.supervisor.channel import MAP_IDS, Channel, Message, StepFailed, step
 
 _MOUNT = "mount the fork"
 
@@ -123,7 +123,7 @@ def _expect(channel: Channel, folder: ForkFolder, workspace: str) -> Message:
 def _map_ids(pid: int) -> None:
     """Overlayfs copies only files whose owner and group are mapped. Only root can map more than its own."""
     try:
-        with step(diagnosis.MAP_IDS):
+        with step(MAP_IDS):
             _write(f"/proc/{pid}/setgroups", "deny")
             for name, own in (("uid_map", os.geteuid()), ("gid_map", os.getegid())):
                 with open(f"/proc/self/{name}") as table:

@@ -1,8 +1,9 @@
 """One run, from plan to sealed log. It takes the process over: it forks, and sets signals, limits and the umask."""
 
+from __future__ import annotations
+
 import os
 import signal
-import socket
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -17,6 +18,8 @@ from chio_sandbox.supervisor.plan import Plan
 from chio_sandbox.supervisor.streams import StreamPlan
 
 if TYPE_CHECKING:
+    import socket
+
     from chio_sandbox.store.desk import Question
     from chio_sandbox.supervisor.authority import Authority
 
@@ -26,8 +29,8 @@ class Hooks(Struct, frozen=True):
 
     say: Callable[[str], None]
     on_launch: Callable[[Outcome], None]
-    on_asking: Callable[["Question"], None]
-    serve_worker: Callable[["Authority", socket.socket], None]  # one connection to the control socket
+    on_asking: Callable[[Question], None]
+    serve_worker: Callable[[Authority, socket.socket], None]  # one connection to the control socket
 
 
 def supervise(plan: Plan, state: StateFolder, streams: StreamPlan, hooks: Hooks) -> Outcome:
@@ -44,7 +47,10 @@ def supervise(plan: Plan, state: StateFolder, streams: StreamPlan, hooks: Hooks)
             layers = until_sealed.enter_context(overlay.opened(state, plan.spec.fork))
         sandbox = Sandbox(plan, streams, run)
         until_gone.callback(sandbox.close)
-        # The brokers and the kernel load only now, while the sandbox is being built on another core.
+        # The kernel and the brokers load only now, while the anchor and then init work on another core.
+        import chio_sandbox.supervisor.authority  # noqa: F401
+
+        sandbox.proceed()
         from chio_sandbox.supervisor.serving import serve
 
         serve(plan, state, streams, hooks, sandbox, layers, outcome, until_sealed, until_gone)

@@ -41,9 +41,9 @@ def serve(
     until_gone: ExitStack,
 ) -> None:
     """What must be undone goes on the two stacks. The second unwinds first."""
-    store = until_sealed.enter_context(Store(state))
-    device = sandbox.expect("mounted").fds[0]
+    device = sandbox.fuse_device()
     until_gone.callback(os.close, device)
+    store = until_sealed.enter_context(Store(state))
     host, provenance = _open_resources(plan, layers), Provenance()
     signals = until_sealed.enter_context(signals_as_bytes())  # so that none can leave the log unsealed
     facts = HostFacts(plan.view, host, provenance)

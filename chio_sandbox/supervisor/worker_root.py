@@ -20,10 +20,9 @@ _MASKED_IN_PROC = ("kcore", "keys", "key-users", "kallsyms", "kmsg", "timer_list
 _BYTES_PER_INODE = 4096
 
 
-def build(plan: Plan, channel: Channel, lent: dict[str, int]) -> None:
-    """Leaves this process in the finished view, with the worker's ids but still with its capabilities."""
+def mount_broker(plan: Plan, channel: Channel) -> int:
+    """The new root, detached. The supervisor gets its other end."""
     who = plan.who
-    # Sources are taken first, with the caller's ids: as root's worker we could not enter a 0700 home.
     with step(diagnosis.OPEN_FUSE):
         device = os.open("/dev/fuse", os.O_RDWR)
     with step(diagnosis.MOUNT_FUSE):
@@ -41,6 +40,13 @@ def build(plan: Plan, channel: Channel, lent: dict[str, int]) -> None:
     # No copy may stay here: while one is open, a dead supervisor would leave its workers waiting for ever.
     channel.send("mounted", [device])
     os.close(device)
+    return root
+
+
+def build(plan: Plan, channel: Channel, root: int, lent: dict[str, int]) -> None:
+    """Leaves this process in the finished view, with the worker's ids but still with its capabilities."""
+    who = plan.who
+    # Sources are taken first, with the caller's ids: as root's worker we could not enter a 0700 home.
     taken = _take_from_host(plan, lent)
 
     with step("become the worker's user"):

@@ -1,0 +1,44 @@
+"""The sandbox's outermost process: it checks the host, makes the user and pid namespaces, and starts init."""
+
+import os
+import resource
+from contextlib import suppress
+
+from chio_sandbox.kernel.errors import SandboxError
+from chio_sandbox.linux import cgroup, process
+from chio_sandbox.supervisor import diagnosis, lending
+from chio_sandbox.supervisor.channel import Channel, step
+from chio_sandbox.supervisor.init import Init
+from chio_sandbox.supervisor.plan import Plan
+from chio_sandbox.supervisor.streams import StreamPlan
+
+
+def run(plan: Plan, streams: StreamPlan, run: str, channel: Channel, supervisor: int) -> None:
+    try:
+        diagnosis.require_features()
+    except SandboxError as error:
+        channel.send("unfit", reason=str(error))
+        return
+    process.die_with_parent()
+    if os.getppid() != supervisor:
+        return
+    init = Init(plan, streams, run, channel)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    cgroup.remove_abandoned()
+    with step(diagnosis.MAKE_USER_NAMESPACE):
+        if os.geteuid() == 0:
+            with suppress(PermissionError):  # root of someone else's namespace can't, and has none that matter
+                os.setgroups([])
+        process.unshare(process.NEW_USER | process.NEW_PID)
+    channel.send("unshared")
+    lent, proceed = lending.borrow(channel)
+    if proceed is None:
+        return
+    pid = os.fork()
+    if pid == 0:
+        with channel.ending_process():
+            init.run(lent, proceed.details["has_cgroup"])
+    channel.close()
+    for mount in lent.values():
+        os.close(mount)
+    os.waitpid(pid, 0)
