@@ -101,7 +101,9 @@ def make_root_here() -> None:
 
 def host_mounts() -> list[HostMount]:
     def unescape(field: bytes) -> str:
-        return os.fsdecode(re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), field))
+        if b"\\" in field:
+            field = re.sub(rb"\\([0-7]{3})", lambda match: bytes([int(match[1], 8)]), field)
+        return os.fsdecode(field)
 
     with open("/proc/self/mountinfo", "rb") as table:
         rows = [line.rstrip(b"\n").split(b" ") for line in table]

@@ -1,6 +1,5 @@
-"""Giving a run the model routes, tool servers, variables and HOME files that its trusted settings define."""
+"""Giving a run the model routes and tool servers that its trusted settings define."""
 
-import json
 from collections.abc import Callable, Mapping
 from typing import TypeVar
 
@@ -14,14 +13,13 @@ from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.sdk import text
 from chio_sandbox.sdk.settings import Settings
 from chio_sandbox.supervisor import listeners
-from chio_sandbox.supervisor.environment import HOME
 from chio_sandbox.supervisor.spec import RunSpec
 
 _Served = TypeVar("_Served")
 
 
 def connected(spec: RunSpec, trusted: list[Settings], environ: Mapping[str, str], notices: list[str]) -> RunSpec:
-    """`trusted` ends with the flags."""
+    """`trusted` ends with the flags, and `spec` has its variables already."""
 
     def usable(top: str, find: Callable[[str], _Served]) -> dict[str, _Served]:
         found = {}
@@ -42,17 +40,8 @@ def connected(spec: RunSpec, trusted: list[Settings], environ: Mapping[str, str]
         routes=usable("/models", lambda name: _route(name, spec, trusted, environ)),
         servers=usable("/tools", lambda name: _server(name, spec, trusted, environ)),
     )
-    places = {"{workspace}": spec.workspace, "{home}": HOME, "{model_origin}": listeners.origin("models")}
-    in_quotes = {mark: json.dumps(value, ensure_ascii=False)[1:-1] for mark, value in places.items()}
-    variables = {
-        name: environ[name] if value is None else value if source is trusted[-1] else _expanded(value, places)
-        for source in trusted
-        for name, value in source.variables.items()
-        if value is not None or name in environ
-    }
-    _refuse_keys_in(variables, spec, environ)
-    files = (replace(file, content=_expanded(file.content, in_quotes)) for each in trusted for file in each.home_files)
-    return replace(spec, variables=tuple(variables.items()), home_files=tuple({f.path: f for f in files}.values()))
+    _refuse_keys_in(dict(spec.variables), spec, environ)
+    return spec
 
 
 def as_defined(spec: RunSpec, trusted: list[Settings], environ: Mapping[str, str]) -> RunSpec:
@@ -105,9 +94,3 @@ def _refuse_keys_in(variables: Mapping[str, str], spec: RunSpec, environ: Mappin
                 f"--env {name} would hand the worker the key of the route {route.name}, and so a way round the "
                 "budget; leave it out, since the broker adds the key"
             )
-
-
-def _expanded(content: str, places: Mapping[str, str]) -> str:
-    for mark, value in places.items():
-        content = content.replace(mark, value)
-    return content

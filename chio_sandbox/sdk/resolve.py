@@ -15,7 +15,7 @@ from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.kernel.guards.rules import is_pattern
 from chio_sandbox.kernel.rights import Rights
-from chio_sandbox.sdk import bundled, config_file, connections, merged_grant, restrictions, worker_git, workspace
+from chio_sandbox.sdk import furnishings, merged_grant, restrictions, worker_git, workspace
 from chio_sandbox.sdk.allowances import is_brokered
 from chio_sandbox.sdk.outside_git import OutsideGit
 from chio_sandbox.sdk.resources import Resources, is_on_host
@@ -51,20 +51,22 @@ def resolve(
 
     user_folder = f"{xdg_folder(environ, 'CONFIG', '.config')}/chio"
     user_file = f"{user_folder}/config.toml"
-    user = config_file.read(user_file, home) if os.path.lexists(user_file) else None
-    runner = config_file.read(bundled.runner(flags["runner"]), home) if flags.get("runner") is not None else None
-    chosen = None
+    user = _read(user_file, home) if os.path.lexists(user_file) else None
+    runner = chosen = given = None
+    if flags.get("runner") is not None:
+        from chio_sandbox.sdk import bundled
+
+        runner = _read(bundled.runner(flags["runner"]), home)
     if flags.get("config") is not None:
         asked = typed.host_path(flags["config"], f"--config {flags['config']}")
         resources.followed(asked)
-        chosen = config_file.read(asked.path, home)
+        chosen = _read(asked.path, home)
     is_chosen = chosen and os.path.realpath(chosen.source) == f"{root}/{workspace.FILE_NAME}"
     local = None if is_chosen else workspace.read_settings(root, home, state)
-    given = (
-        config_file.from_document(flags["settings"][0], "config", flags["settings"][1], home)
-        if "settings" in flags
-        else None
-    )
+    if "settings" in flags:
+        from chio_sandbox.sdk.config_file import from_document
+
+        given = from_document(flags["settings"][0], "config", flags["settings"][1], home)
     sources = [source for source in (user, runner, local, chosen, given, typed) if source]
     trusted = [source for source in sources if source.is_trusted]
     untrusted = local if local and not local.is_trusted else None
@@ -121,8 +123,10 @@ def resolve(
         notices += filter(None, [misspellings.of_new_agent(state, spec.agent)])
     if purpose == "run":
         notices += git.notices(grant, in_fork)
-        spec = worker_git.furnished(connections.connected(spec, trusted, environ, notices), environ, home, notices)
+        spec = worker_git.furnished(_connected(spec, trusted, environ, notices), environ, home, notices)
     elif purpose == "judge":
+        from chio_sandbox.sdk import connections
+
         spec = connections.as_defined(spec, trusted, environ)
     elif chosen and (chosen.rules or chosen.gate or chosen.private or chosen.profile_names):
         notices.append(
@@ -135,6 +139,21 @@ def resolve(
         )
     from_file = not typed.limits_workspace and any(source.limits_workspace for source in sources)
     return Resolved(spec, tuple(notices), tuple(resources.untrusted), from_file)
+
+
+def _read(path: str, home: str) -> Settings:
+    from chio_sandbox.sdk import config_file
+
+    return config_file.read(path, home)
+
+
+def _connected(spec: RunSpec, trusted: list[Settings], environ: Mapping[str, str], notices: list[str]) -> RunSpec:
+    spec = furnishings.furnished(spec, trusted, environ)
+    if not any(map(is_brokered, spec.grant)):
+        return spec
+    from chio_sandbox.sdk import connections
+
+    return connections.connected(spec, trusted, environ, notices)
 
 
 def _fork(asked: str | None, root: str, state: StateFolder) -> str | None:

@@ -1,21 +1,25 @@
 """One source of settings (a file, or the flags), with each value checked and its origin kept for messages."""
 
+from __future__ import annotations
+
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct, field
 
-from chio_sandbox.brokers.models.routes import Route
-from chio_sandbox.brokers.tools.servers import ToolServer
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.kernel.profiles import TIERS, VERDICTS
 from chio_sandbox.sdk import allowances, text, units
 from chio_sandbox.store.state import checked_name
 from chio_sandbox.supervisor.spec import GUARD_NAMES, HomeFile, Rule
+
+if TYPE_CHECKING:
+    from chio_sandbox.brokers.models.routes import Route
+    from chio_sandbox.brokers.tools.servers import ToolServer
 
 # Settings with one value. Of those that bound a run, the smaller value is the narrower.
 BOUNDS: dict[str, Callable[[Any], Any]] = {

@@ -1,7 +1,6 @@
 """Showing names that a worker chose, so that they can't drive the terminal or fake a line."""
 
 import os
-import shlex
 
 _SHORT = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
 
@@ -12,6 +11,8 @@ def shown(text: str) -> str:
 
 def quoted(word: str) -> str:
     """Safe to print, and to paste into bash or zsh."""
+    import shlex
+
     if word.isprintable():
         return shlex.quote(word)
     # By bytes, since a shell reads \u only in a UTF-8 locale.

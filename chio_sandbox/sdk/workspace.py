@@ -8,7 +8,6 @@ from chio_sandbox.brokers.files import repository
 from chio_sandbox.brokers.links import trace
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
-from chio_sandbox.sdk import config_file
 from chio_sandbox.sdk.settings import HostPath, Settings
 from chio_sandbox.sdk.text import shown
 from chio_sandbox.store.database import Past
@@ -135,6 +134,8 @@ def read_settings(workspace: str, home: str, state: StateFolder) -> Settings | N
     path = f"{workspace}/{FILE_NAME}"
     if not os.path.lexists(path):
         return None
+    from chio_sandbox.sdk import config_file
+
     content = config_file.read_bytes(path, regular_only=True)
     settings = config_file.parse(content, path, home)
     settings.is_trusted = False
@@ -147,6 +148,8 @@ def read_settings(workspace: str, home: str, state: StateFolder) -> Settings | N
 
 def trust(target: str | None, environ: Mapping[str, str], revoke: bool = False) -> Settings:
     """Pin, or unpin, the content of a workspace's file. `target` is the file or its folder."""
+    from chio_sandbox.sdk import config_file
+
     home = home_folder(environ)
     if target is not None and not os.path.isdir(target):
         if os.path.basename(target) != FILE_NAME:

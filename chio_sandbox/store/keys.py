@@ -1,8 +1,10 @@
 """Key files. A damaged one is reported and left as it is, never replaced."""
 
-import json
+import codecs
 import os
 from contextlib import suppress
+
+from msgspec import DecodeError, json
 
 from chio_sandbox.kernel.errors import StateError
 from chio_sandbox.kernel.signing import Signer
@@ -20,7 +22,7 @@ def load(path: str) -> Signer:
     cure = "restore it from a backup, or set CHIO_HOME to a new folder"
     try:
         with open(path, "rb") as file:
-            stored = json.loads(file.read(4096))
+            stored = json.decode(file.read(4096).removeprefix(codecs.BOM_UTF8))
         if stored["version"] > KEY_VERSION:
             raise StateError(f"{path}: this key file has version {stored['version']!r}; upgrade chio-sandbox")
         signer = Signer(bytes.fromhex(stored["seed"]))
@@ -29,7 +31,7 @@ def load(path: str) -> Signer:
             raise ValueError
     except OSError as error:
         raise StateError(f"{path}: can't read the key ({error.strerror}); {cure}") from None
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except (DecodeError, ValueError, KeyError, TypeError, RecursionError):
         raise StateError(f"{path}: the key file is damaged; {cure}") from None
     return signer
 
@@ -40,8 +42,8 @@ def _create(path: str) -> None:
     stored = {"version": KEY_VERSION, "seed": seed.hex(), "public_key": Signer(seed).public_key}
     draft = f"{path}.{os.urandom(8).hex()}.new"
     try:
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w") as file:
-            file.write(json.dumps(stored) + "\n")
+        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            file.write(json.format(json.encode(stored), indent=0) + b"\n")
             file.flush()
             os.fsync(file.fileno())
         with suppress(FileExistsError):

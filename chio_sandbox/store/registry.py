@@ -1,6 +1,5 @@
 """Grants, revocations, accounts and consents."""
 
-import json
 import os
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -101,12 +100,16 @@ class Registry:
         for name, role, hosts, profile in self._db.rows(
             "SELECT name, role, hosts, profile FROM accounts WHERE public_key = ?", public_key
         ):
+            import json  # here and below, since a plain run reads none of this
+
             return Account(name, role, None if hosts is None else tuple(json.loads(hosts)), profile)
         return None
 
     def change_account(
         self, public_key: str, name: str, changes: Mapping[str, Any], more_hosts: Collection[str] = ()
     ) -> None:
+        import json
+
         with self._announced():
             changed = replace(self.account(public_key) or Account(name), **changes)
             hosts = None if changed.hosts is None else json.dumps([*dict.fromkeys((*changed.hosts, *more_hosts))])
@@ -138,6 +141,8 @@ class Registry:
         return [GrantRecord(self._parsed(token), *rest) for token, *rest in self._db.rows(sql, *values)]
 
     def _parsed(self, text: str) -> Json:
+        import json
+
         try:
             parsed: Json = json.loads(text)
         except ValueError:

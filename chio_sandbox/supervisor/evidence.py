@@ -4,7 +4,6 @@ What another user has shut counts as absent: the user's own tools can't read it 
 """
 
 import os
-import shlex
 import stat
 
 from chio_sandbox.brokers import links
@@ -58,4 +57,6 @@ def _require(path: str, access: int) -> None:
 
 
 def _quoted(path: str) -> str:
+    import shlex
+
     return shlex.quote(path) if path.isprintable() else ascii(path)

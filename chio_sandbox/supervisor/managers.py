@@ -3,7 +3,6 @@
 Each variable here moves the tool's folder. It is set for the worker too, whose own HOME is elsewhere.
 """
 
-import json
 import os
 from collections.abc import Mapping
 
@@ -102,6 +101,7 @@ def mise_settings_file(environ: Mapping[str, str]) -> str:
 
 def mise_versions(settings_file: str) -> str:
     """The versions that the user chose, without the rest of the file, where people keep keys."""
+    import json
     import tomllib
 
     try:

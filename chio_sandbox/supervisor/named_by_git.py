@@ -11,11 +11,11 @@ from chio_sandbox.kernel import paths
 from chio_sandbox.supervisor import evidence, git_settings
 from chio_sandbox.supervisor.evidence import entries
 
-_COMMAND = re.compile(
-    r"""core\.(fsmonitor|sshcommand|pager|editor|askpass) | filter\..+\.(clean|smudge|process) | merge\..+\.driver
-      | diff\.(external|.+\.(command|textconv)) | credential\.(.+\.)?helper | gpg\.(.+\.)?program""",
-    re.VERBOSE,
-)
+_COMMANDS = """
+    core.fsmonitor core.sshcommand core.pager core.editor core.askpass filter.*.clean filter.*.smudge filter.*.process
+    merge.*.driver diff.external diff.*.command diff.*.textconv credential.helper credential.*.helper gpg.program
+    gpg.*.program
+""".split()  # noqa: SIM905
 _HOOKS = """
     applypatch-msg pre-applypatch post-applypatch pre-commit pre-merge-commit prepare-commit-msg commit-msg
     post-commit pre-rebase post-checkout post-merge pre-push pre-receive update proc-receive post-receive post-update
@@ -55,13 +55,19 @@ def _named_in(found: Repository, home: str, environ: Mapping[str, str]) -> Named
             named.relative.update(_endings(*(f"{value}/{hook}" for hook in _HOOKS)))
         elif value and key == "init.templatedir":  # its hooks and settings go into each new repository
             named.host_paths.append(git_settings.located(value, found.top, home))
-        elif _COMMAND.fullmatch(key):
+        elif _is_command(key):
             for word in re.findall(r"""[^\s"'!;|&]+""", value):
                 path = git_settings.located(word, found.top, home)
                 if word.startswith(("./", "~/")) or (evidence.status_of(path) and os.path.isfile(path)):
                     named.host_paths.append(path)
                     named.relative.update(_endings(word))
     return named
+
+
+def _is_command(key: str) -> bool:
+    section, _, rest = key.partition(".")
+    subsection, _, name = rest.rpartition(".")
+    return (f"{section}.*.{name}" if subsection else key) in _COMMANDS
 
 
 def _endings(*given: str) -> Iterator[str]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 
 import chio_sandbox
 from chio_sandbox.brokers import links
-from chio_sandbox.brokers.links import trace
+from chio_sandbox.brokers.links import Tracer, trace
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Guard
 from chio_sandbox.kernel.guards import host_executed, integrity, secrets
@@ -116,7 +116,8 @@ def _host_executed_guards(plan: Plan, tops: list[str], made: _MadeHere) -> Itera
     guarded = [f"{top}/{entry}" for top in tops for entry in host_executed.GUARDED]
     guarded += entries(f"{workspace}/.git/hooks") + [f"{workspace}/.git/{entry}" for entry in ("hooks", "config")]
     _require_open(plan, guarded)
-    linked = [path for path in guarded if os.path.realpath(path) != path]
+    tracer = Tracer()
+    linked = [path for path in guarded if tracer.trace(path).hops]
     from_home = [f"{plan.host_home}/{entry}" for entry in _RUN_FROM_HOME]
     from_home = [path for path in from_home if path not in paths.ancestors(workspace)]
     on_path = [os.path.abspath(f"{folder or '.'}/{tool}") for folder in os.get_exec_path() for tool in _KEPT_ON_PATH]
@@ -157,7 +158,7 @@ def _rule_guards(plan: Plan, rule: Rule) -> Iterator[Guard]:
 
 def _names(plan: Plan, host_paths: Iterable[str]) -> list[str]:
     """What grants call these paths, the links on the way to them, and the resources that lie under them."""
-    routes = list(map(trace, host_paths))
+    routes = list(map(Tracer().trace, host_paths))
     _require_open(plan, (route.real for route in routes))
     steps = {step for route in routes for step in route.steps}
     steps |= {each.host for each in plan.view.resources for route in routes if paths.is_under(each.host, route.real)}

@@ -1,15 +1,20 @@
 """What a run is asked to be, once flags and files are merged and checked."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from chio_sandbox.brokers.files.view import Resource
-from chio_sandbox.brokers.models.routes import Route
-from chio_sandbox.brokers.tools.servers import ToolServer
 from chio_sandbox.kernel.canonical import Json
 from chio_sandbox.kernel.consent import Privacy
 from chio_sandbox.kernel.rights import Rights
+
+if TYPE_CHECKING:
+    from chio_sandbox.brokers.models.routes import Route
+    from chio_sandbox.brokers.tools.servers import ToolServer
 
 GUARD_NAMES = ("secrets", "host-executed")
 DEFAULT_LIFETIME = 8 * 3600

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec import Struct, field
 
-from chio_sandbox.brokers.links import Trace, trace
+from chio_sandbox.brokers.links import Tracer
 from chio_sandbox.kernel import paths
 from chio_sandbox.store.state import xdg_folder
 from chio_sandbox.supervisor import editables, managers
@@ -51,7 +51,7 @@ class Finder:
         self._resources = [resource.host for resource in spec.resources]
         self._tainted = spec.tainted
         self._seen: set[str] = set()
-        self._routes = {"/": Trace("/", {})}
+        self.trace = Tracer().trace
 
     def detect(self) -> Toolchains:
         environ, command = self._environ, self._spec.command[0]
@@ -81,16 +81,6 @@ class Finder:
                 self._add_program_folder(folder)
         self._add_public_data()
         return self._found
-
-    def trace(self, path: str) -> Trace:
-        """As links.trace, but most of these paths share their folders, and each is looked at once."""
-        if (route := self._routes.get(path)) is None:
-            folder, name = paths.split(path)
-            above = self.trace(folder)
-            real = paths.join(above.real, name)
-            is_plain = name not in ("", ".", "..") and not os.path.islink(real)
-            route = self._routes[path] = Trace(real, above.hops) if is_plain else trace(path)
-        return route
 
     def is_usable(self, path: str, may_hold_resources: bool = False) -> bool:
         """Not a worker's to shape, and not so wide that it would show the user's own files."""
