@@ -70,7 +70,7 @@ class Sandbox:
         if message and message.kind == "unfit":
             raise SandboxError(message.details["reason"])
         if message and message.kind == "failed":
-            raise _explained(**message.details)
+            raise explained(**message.details)
         if message is None or message.kind != kind:
             raise SandboxError("the sandbox died while it was being set up; 'chioctl doctor' checks this host")
         return message
@@ -107,10 +107,11 @@ class Sandbox:
                     os.makedirs(plan.kept_home, mode=0o700, exist_ok=True)
                     os.chown(plan.kept_home, *host_ids)
         except StepFailed as failure:
-            raise _explained(failure.step, failure.code, failure.detail) from None
+            raise explained(failure.step, failure.code, failure.detail) from None
 
 
-def _explained(step: str, code: int, detail: str) -> SandboxError:
+def explained(step: str, code: int, detail: str) -> SandboxError:
+    """For the details of a "failed" message."""
     from chio_sandbox.supervisor import diagnosis
 
     return diagnosis.explain(step, code, detail)
