@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -100,7 +101,7 @@ class Registry:
         for name, role, hosts, profile in self._db.rows(
             "SELECT name, role, hosts, profile FROM accounts WHERE public_key = ?", public_key
         ):
-            import json  # here and below, since a plain run reads none of this
+            import json  # most agents have no account, and msgspec would refuse a path that is not UTF-8
 
             return Account(name, role, None if hosts is None else tuple(json.loads(hosts)), profile)
         return None
@@ -141,11 +142,9 @@ class Registry:
         return [GrantRecord(self._parsed(token), *rest) for token, *rest in self._db.rows(sql, *values)]
 
     def _parsed(self, text: str) -> Json:
-        import json
-
         try:
-            parsed: Json = json.loads(text)
-        except ValueError:
+            parsed: Json = msgspec.json.decode(text)
+        except (msgspec.DecodeError, ValueError):
             raise StateError(f"{self._db.path}: a stored grant or consent is damaged; restore the database") from None
         return parsed
 
