@@ -1,9 +1,7 @@
 """Namespaces, capabilities and the other attributes of a process."""
 
 import errno
-import fcntl
 import signal
-import socket
 import struct
 
 from chio_sandbox.linux.libc import checked, libc, prctl
@@ -22,8 +20,6 @@ _SET_PDEATHSIG, _SET_DUMPABLE, _CAPBSET_DROP, _SET_SECUREBITS, _SET_NO_NEW_PRIVS
 # NOROOT and NO_CAP_AMBIENT_RAISE, each locked, and KEEP_CAPS locked off: uid 0 regains nothing by exec.
 _SECUREBITS = 0b1110_0011
 _CAPABILITY_VERSION_3 = 0x20080522
-_SIOCSIFFLAGS = 0x8914
-_UP_LOOPBACK_RUNNING = 0x49
 
 
 def unshare(namespaces: int) -> None:
@@ -68,8 +64,3 @@ def drop_last_capability() -> None:
 def _set_permitted(mask: int) -> None:
     sets = struct.pack("6I", 0, mask & 0xFFFFFFFF, 0, 0, mask >> 32, 0)
     checked(libc.capset(struct.pack("Ii", _CAPABILITY_VERSION_3, 0), sets))
-
-
-def bring_up_loopback() -> None:
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as handle:
-        fcntl.ioctl(handle, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _UP_LOOPBACK_RUNNING))

@@ -3,13 +3,11 @@
 import ctypes
 import errno
 import os
-import socket
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
-from chio_sandbox.linux import process, syscall_policy
+from chio_sandbox.linux import network, process, syscall_policy
 from chio_sandbox.linux.libc import prctl
 
 _ALLOW = 0x7FFF0000
@@ -31,11 +29,15 @@ _NAMESPACES = (
 
 # Asking for one would have the host load its module. What is left is TCP, UDP and ICMP, and the netlink
 # protocols for routes (0) and socket statistics (4).
-_RARE_PROTOCOLS = {socket.AF_INET: ((33,), 59), socket.AF_INET6: ((33,), 59), socket.AF_NETLINK: ((1, 2, 3), 5)}
+_RARE_PROTOCOLS = {network.AF_INET: ((33,), 59), network.AF_INET6: ((33,), 59), network.AF_NETLINK: ((1, 2, 3), 5)}
 
 
 class _Comparison(ctypes.Structure):
     _fields_ = (("arg", ctypes.c_uint), ("op", ctypes.c_int), ("a", ctypes.c_uint64), ("b", ctypes.c_uint64))
+
+
+class _Program(ctypes.Structure):
+    _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
 
 
 @cache
@@ -61,14 +63,11 @@ def install() -> None:
     """Quick, once `compiled` has been called."""
     process.forbid_new_privileges()
     for program in compiled():
-        instructions = ctypes.create_string_buffer(program, len(program))
-        described = struct.pack("HP", len(program) // _INSTRUCTION_BYTES, ctypes.addressof(instructions))
-        header = ctypes.create_string_buffer(described, len(described))
-        prctl(_SET_SECCOMP, _MODE_FILTER, ctypes.addressof(header))
+        prctl(_SET_SECCOMP, _MODE_FILTER, ctypes.addressof(program))
 
 
 @cache
-def compiled() -> list[bytes]:
+def compiled() -> list[_Program]:
     """Two filters, since one can't both allow a call and refuse some of its arguments. The stricter wins."""
     programs: list[bytes] = []
     with _filter(programs, default=_ALLOW) as arguments:
@@ -80,7 +79,7 @@ def compiled() -> list[bytes]:
         for request in syscall_policy.FORBIDDEN_IOCTLS:
             arguments.add(_ERRNO | errno.EPERM, "ioctl", _equal(1, request))
         # Other families reach past a network namespace (vsock) or into rarely used parts of Linux.
-        usable = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
+        usable = (network.AF_UNIX, network.AF_INET, network.AF_INET6, network.AF_NETLINK)
         for call in ("socket", "socketpair"):
             for family in set(range(max(usable))).difference(usable):
                 arguments.add(_ERRNO | errno.EAFNOSUPPORT, call, _equal(0, family))
@@ -97,7 +96,7 @@ def compiled() -> list[bytes]:
             calls.add(_ALLOW, name if _number(name) >= 0 else number)
         for name in syscall_policy.FORBIDDEN:
             calls.add(_ERRNO | errno.EPERM, name)
-    return programs
+    return [_Program(len(program) // _INSTRUCTION_BYTES, program) for program in programs]
 
 
 class _Filter:

@@ -11,7 +11,8 @@ from chio_sandbox.kernel.errors import ChioError, InputError
 from chio_sandbox.sdk.resolve import resolve
 from chio_sandbox.store.state import StateFolder
 from chio_sandbox.supervisor.outcome import Outcome
-from chio_sandbox.supervisor.plan import Plan, make_plan
+from chio_sandbox.supervisor.plan import Plan
+from chio_sandbox.supervisor.planner import Planner
 from chio_sandbox.supervisor.streams import StreamPlan, plan_streams
 
 if TYPE_CHECKING:
@@ -32,7 +33,9 @@ class PreparedRun:
         self._streams = plan_streams()
         self._state = StateFolder.from_environment(os.environ)
         self._resolved = resolve(flags, os.environ, self._state)
-        self._plan = make_plan(self._resolved.spec, self._state, os.environ)
+        self._planner = Planner(self._resolved.spec, self._state)
+        if self._resolved.notices or flags.get("fork") or self._resolved.spec.fork:
+            self._planner.plan()  # a run that can't be planned says nothing else, and touches no fork
         self._copy = None
         if (asked := flags.get("receipts")) is not None:
             from chio_sandbox.sdk.log_copy import LogCopy
@@ -51,10 +54,11 @@ class PreparedRun:
         flags, copy = self._flags, self._copy
         if copy:
             copy.prepare()
-        with self._new_fork() if flags.get("fork") else nullcontext(self._plan) as plan:
-            self.outcome = outcome = supervised(plan, self._state, self._streams, say, on_launch)
+        with self._new_fork() if flags.get("fork") else nullcontext(self._planner) as planner:
+            self.outcome = outcome = supervised(planner, self._streams, say, on_launch)
         from chio_sandbox.sdk import summary
 
+        plan = planner.plan()
         if ending := summary.ending(plan.spec, outcome):
             say(ending)
         fails = bool(flags.get("fail_on_deny") and outcome.refused)
@@ -68,13 +72,18 @@ class PreparedRun:
             copy.write(outcome.log)
         return outcome.status or (_REFUSED if fails else 0)
 
+    @property
+    def _plan(self) -> Plan:
+        return self._planner.plan()
+
     @contextmanager
-    def _new_fork(self) -> Iterator[Plan]:
+    def _new_fork(self) -> Iterator[Planner]:
         from chio_sandbox.store import forks
 
         fork = forks.create(self._state, self._plan.spec.workspace)
         try:
-            yield self._in_fork(fork.id)
+            plan = self._in_fork(fork.id)
+            yield Planner(plan.spec, self._state, plan)
         except ChioError:  # nothing was launched, so it is empty
             from chio_sandbox.sdk.forks import discard
 
@@ -85,9 +94,7 @@ class PreparedRun:
         return replace(self._plan, spec=replace(self._plan.spec, fork=fork))
 
 
-def supervised(
-    plan: Plan, state: StateFolder, streams: StreamPlan, say: Say, on_launch: Callable[[Outcome], None]
-) -> Outcome:
+def supervised(planner: Planner, streams: StreamPlan, say: Say, on_launch: Callable[[Outcome], None]) -> Outcome:
     from chio_sandbox.supervisor.run import Hooks, supervise
 
     umask = os.umask(0o077)
@@ -104,4 +111,4 @@ def supervised(
         lambda asked: say(f"waiting for approval to {asked.summary}; answer with: chioctl approve {asked.id} [--deny]"),
         serve_worker,
     )
-    return supervise(plan, state, streams, hooks)
+    return supervise(planner, streams, hooks)

@@ -12,6 +12,7 @@ from chio_sandbox.sdk import summary
 from chio_sandbox.sdk.running import supervised
 from chio_sandbox.sdk.text import shown
 from chio_sandbox.supervisor.outcome import SANDBOX_FAILED
+from chio_sandbox.supervisor.planner import Planner
 from chio_sandbox.supervisor.streams import plan_streams
 
 
@@ -29,7 +30,7 @@ def main() -> None:
     status = SANDBOX_FAILED
     try:
         if os.getppid() == parent:
-            outcome = supervised(plan, state, plan_streams(), tell_the_user, lambda outcome: None)
+            outcome = supervised(Planner(plan.spec, state, plan), plan_streams(), tell_the_user, lambda outcome: None)
             status = outcome.status
             if ending := summary.ending(plan.spec, outcome):
                 _say(ending)

@@ -23,7 +23,8 @@ from chio_sandbox.store.ledger import Ledger
 from chio_sandbox.store.state import StateFolder
 from chio_sandbox.store.store import Store
 from chio_sandbox.supervisor import grants, policy
-from chio_sandbox.supervisor.plan import Plan, make_plan
+from chio_sandbox.supervisor.plan import Plan
+from chio_sandbox.supervisor.planning import make_plan
 from chio_sandbox.supervisor.tally import RefusedPath
 
 # What these said of a past call can't be asked again, so only its receipt speaks for them.

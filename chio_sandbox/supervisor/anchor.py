@@ -1,26 +1,38 @@
-"""The sandbox's outermost process: it checks the host, makes the user and pid namespaces, and starts init."""
+"""The sandbox's outermost process: it plans, checks the host, makes the user and pid namespaces, and starts init."""
 
 import os
 import resource
 from contextlib import suppress
 
 from chio_sandbox.kernel.errors import SandboxError
-from chio_sandbox.linux import cgroup, process
-from chio_sandbox.supervisor import diagnosis, lending
+from chio_sandbox.linux import process
+from chio_sandbox.supervisor import lending
 from chio_sandbox.supervisor.channel import Channel, step
-from chio_sandbox.supervisor.init import Init
 from chio_sandbox.supervisor.plan import Plan
+from chio_sandbox.supervisor.planner import Planner
 from chio_sandbox.supervisor.streams import StreamPlan
 
 
-def run(plan: Plan, streams: StreamPlan, run: str, channel: Channel, supervisor: int) -> None:
+def run(planner: Planner, streams: StreamPlan, run: str, channel: Channel, supervisor: int) -> None:
+    process.die_with_parent()
+    if os.getppid() != supervisor:
+        return
+    if not planner.is_done:
+        channel.send("planned", [packed := planner.packed()])
+        os.close(packed)
+    _start_init(planner.plan(), streams, run, channel)
+
+
+def _start_init(plan: Plan, streams: StreamPlan, run: str, channel: Channel) -> None:
+    # These load after the planning, since the supervisor needs the plan first.
+    from chio_sandbox.linux import cgroup
+    from chio_sandbox.supervisor import diagnosis
+    from chio_sandbox.supervisor.init import Init
+
     try:
         diagnosis.require_features()
     except SandboxError as error:
         channel.send("unfit", reason=str(error))
-        return
-    process.die_with_parent()
-    if os.getppid() != supervisor:
         return
     init = Init(plan, streams, run, channel)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)

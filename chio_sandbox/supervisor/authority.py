@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 
 from chio_sandbox.kernel import paths, proofs
 from chio_sandbox.kernel.admission import Kernel
-from chio_sandbox.kernel.calls import Call, Files
+from chio_sandbox.kernel.calls import Call, Files, Guard
 from chio_sandbox.kernel.canonical import Json, canonical, sha256_hex
 from chio_sandbox.kernel.chain import Recorder
 from chio_sandbox.kernel.errors import DelegationError, StateError
@@ -32,7 +32,15 @@ _MAX_LISTED_COMMAND = 200
 
 class Authority:
     def __init__(
-        self, plan: Plan, store: Store, run: str, files: Files, tally: Tally, on_asking: Callable[[Question], None]
+        self,
+        plan: Plan,
+        store: Store,
+        run: str,
+        files: Files,
+        guards: list[Guard],
+        marks: WorkerMade,
+        tally: Tally,
+        on_asking: Callable[[Question], None],
     ) -> None:
         spec = plan.spec
         self.plan = plan
@@ -42,8 +50,7 @@ class Authority:
         self._progress = (0, 0, 0)
         self._bytes_of_children = 0
         self._policy = _policy_record(spec)
-        self._marks = WorkerMade(store.folder.path)
-        guards = policy.build_guards(plan, self._marks)
+        self._marks = marks
         self._token = grants.root_for(store, spec) if spec.token is None else spec.token
         ledger = Ledger(store, run)
         writable = [plan.view.host_path_of(path) for path, ops in spec.grant.items() if "write" in ops]

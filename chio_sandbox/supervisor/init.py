@@ -6,12 +6,11 @@ import os
 import resource
 import select
 import signal
-import socket
 import sys
 import time
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
-from chio_sandbox.linux import landlock, process, seccomp
+from chio_sandbox.linux import landlock, network, process, seccomp
 from chio_sandbox.supervisor import diagnosis, streams, worker_root
 from chio_sandbox.supervisor.channel import Channel, step
 from chio_sandbox.supervisor.environment import HOSTNAME
@@ -21,7 +20,6 @@ from chio_sandbox.supervisor.watchdog import Watchdog
 
 _WATCH_SECONDS = 0.05
 _GRACE_SECONDS = 1
-_BACKLOG = 512
 # A terminal sends these to the whole foreground job, and so do we.
 _FOR_THE_GROUP = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
 
@@ -49,8 +47,8 @@ class Init:
             process.unshare(
                 process.NEW_MOUNT | process.NEW_NET | process.NEW_IPC | process.NEW_UTS | process.NEW_CGROUP
             )
-            socket.sethostname(HOSTNAME)
-            process.bring_up_loopback()
+            network.sethostname(HOSTNAME)
+            network.bring_up_loopback()
         root = worker_root.mount_broker(self._plan, self._channel)
         with step("compile the system call filter"):
             seccomp.compiled()  # now, while the supervisor is still loading
@@ -145,16 +143,16 @@ def _listen(wanted: list[tuple[str, int]], channel: Channel) -> None:
     """In the worker's network namespace. The supervisor gets the sockets, and nothing inside keeps one."""
     if not wanted:
         return
-    with ExitStack() as stack, step("listen on the sandbox's loopback"):
-        made = []
+    made = []
+    with step("listen on the sandbox's loopback"):
         for name, port in wanted:
-            made.append((name, stack.enter_context(socket.create_server(("127.0.0.1", port), backlog=_BACKLOG))))
+            made.append((name, network.listening(network.AF_INET, ("127.0.0.1", port))))
             if name == "forward":
                 with suppress(OSError):  # this Linux may have no IPv6
-                    made.append(
-                        (name, stack.enter_context(socket.create_server(("::1", port), family=socket.AF_INET6)))
-                    )
-        channel.send("listeners", [listener.fileno() for _, listener in made], names=[name for name, _ in made])
+                    made.append((name, network.listening(network.AF_INET6, ("::1", port))))
+        channel.send("listeners", [fd for _, fd in made], names=[name for name, _ in made])
+    for _, fd in made:
+        os.close(fd)
 
 
 def _deliver(number: int, command: int) -> None:

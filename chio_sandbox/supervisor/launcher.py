@@ -8,6 +8,7 @@ the three dies with its parent, and init's death takes every other process in th
 
 import gc
 import os
+import select
 import signal
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -16,6 +17,7 @@ from chio_sandbox.kernel.errors import SandboxError
 from chio_sandbox.supervisor import lending
 from chio_sandbox.supervisor.channel import MAP_IDS, Channel, Message, StepFailed, step
 from chio_sandbox.supervisor.plan import Plan
+from chio_sandbox.supervisor.planner import Planner
 from chio_sandbox.supervisor.streams import StreamPlan
 
 if TYPE_CHECKING:
@@ -28,41 +30,44 @@ _UNPRIVILEGED_IDS = (2_147_352_570, 65534)
 class Sandbox:
     """The supervisor's hold on the sandbox. Make it before loading any key or starting any thread: it forks."""
 
-    def __init__(self, plan: Plan, streams: StreamPlan, run: str) -> None:
+    def __init__(self, planner: Planner, streams: StreamPlan, run: str) -> None:
         self.cgroup: MemoryCgroup | None = None
-        self.anchor = -1  # its pidfd
-        self._init: int | None = None
-        self._plan = plan
-        self._host_ids = _host_ids(plan)
-        self.channel, theirs = Channel.pair()
-        supervisor = os.getpid()
-        self._anchor_pid = os.fork()
-        if self._anchor_pid == 0:
-            with theirs.ending_process():
-                _cut_ties(keep=theirs.fileno())
-                # What builds the sandbox loads in this process alone, while the supervisor loads the kernel.
-                from chio_sandbox.supervisor import anchor
+        self.init = -1  # its pidfd, which is readable once every process in the sandbox has gone
+        self._is_init_due = False
+        self._planner, self._streams, self._run = planner, streams, run
+        self._fork_anchor()
 
-                anchor.run(plan, streams, run, theirs, supervisor)
-        theirs.close()
+    def plan(self) -> Plan:
+        """The one that the anchor goes by."""
+        if not self._planner.is_done:
+            message = self.channel.receive()
+            if message and message.kind == "planned":
+                self._planner.unpack(message.fds[0])
+            else:  # planning changes nothing, so doing it here raises the very error that the anchor met
+                self._planner.plan()
+                self.close()
+                self.reap()
+                self._fork_anchor()
+        return self._planner.plan()
 
     def proceed(self) -> None:
         """Do for the anchor what it can't do from inside its namespaces. It then starts init."""
-        plan = self._plan
+        plan = self.plan()
+        host_ids = _host_ids(plan)
         self.expect("unshared")
-        self.anchor = os.pidfd_open(self._anchor_pid)
-        self._give_ids()
+        self._give_ids(plan, host_ids)
         if plan.spec.limits.memory:
             from chio_sandbox.linux.cgroup import MemoryCgroup
 
             self.cgroup = MemoryCgroup.create(plan.spec.limits.memory, self._anchor_pid)
-        if self._host_ids[0] != plan.who.uid:
+        if host_ids[0] != plan.who.uid:
             lending.lend(plan.runtime, self._anchor_pid, self.channel)
         self.channel.send("proceed", has_cgroup=self.cgroup is not None)
+        self._is_init_due = True
 
     def fuse_device(self) -> int:
         """Waits until init has mounted it."""
-        self._init = self.expect("started").fds[0]
+        self._meet_init()
         return self.expect("mounted").fds[0]
 
     def expect(self, kind: str) -> Message:
@@ -77,25 +82,54 @@ class Sandbox:
 
     def kill(self) -> None:
         with suppress(ProcessLookupError):
-            if self._init is None:
-                os.kill(self._anchor_pid, signal.SIGKILL)  # the pid is its own until `close` has waited for it
+            if self.init < 0:
+                os.kill(self._anchor_pid, signal.SIGKILL)  # the pid is its own until it is reaped
             else:
-                signal.pidfd_send_signal(self._init, signal.SIGKILL)
+                signal.pidfd_send_signal(self.init, signal.SIGKILL)
 
     def close(self) -> None:
-        """Returns when every process has gone. Close /dev/fuse first, or one that waits on it never will."""
+        """Returns when the sandbox is empty. Close /dev/fuse first, or a process that waits on it will never go."""
+        with suppress(SandboxError):
+            self._meet_init()
         self.kill()
         self.channel.close()
+        if self.init >= 0:
+            poller = select.poll()
+            poller.register(self.init, select.POLLIN)
+            poller.poll()
+
+    def reap(self) -> None:
+        """After `close`. The anchor takes a moment longer to go, in which the log can be sealed."""
         with suppress(ChildProcessError):
             os.waitpid(self._anchor_pid, 0)
-        for fd in (self.anchor, self._init):
-            if fd is not None and fd >= 0:
-                os.close(fd)
+        if self.init >= 0:
+            os.close(self.init)
         if self.cgroup:
             self.cgroup.remove()
 
-    def _give_ids(self) -> None:
-        plan, host_ids = self._plan, self._host_ids
+    @property
+    def anchor(self) -> int:
+        return self.init
+
+    def _meet_init(self) -> None:
+        if self._is_init_due:
+            self._is_init_due = False
+            self.init = self.expect("started").fds[0]
+
+    def _fork_anchor(self) -> None:
+        self.channel, theirs = Channel.pair()
+        supervisor = os.getpid()
+        self._anchor_pid = os.fork()
+        if self._anchor_pid == 0:
+            with theirs.ending_process():
+                _cut_ties(keep=theirs.fileno())
+                # What builds the sandbox loads in this process alone, while the supervisor loads the kernel.
+                from chio_sandbox.supervisor import anchor
+
+                anchor.run(self._planner, self._streams, self._run, theirs, supervisor)
+        theirs.close()
+
+    def _give_ids(self, plan: Plan, host_ids: tuple[int, int]) -> None:
         maps = {"uid_map": f"{plan.who.uid} {host_ids[0]} 1", "gid_map": f"{plan.who.gid} {host_ids[1]} 1"}
         try:
             with step(MAP_IDS):

@@ -11,10 +11,9 @@ from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from chio_sandbox.store.state import StateFolder
 from chio_sandbox.supervisor.launcher import Sandbox
 from chio_sandbox.supervisor.outcome import Outcome
-from chio_sandbox.supervisor.plan import Plan
+from chio_sandbox.supervisor.planner import Planner
 from chio_sandbox.supervisor.streams import StreamPlan
 
 if TYPE_CHECKING:
@@ -33,25 +32,23 @@ class Hooks(Struct, frozen=True):
     serve_worker: Callable[[Authority, socket.socket], None]  # one connection to the control socket
 
 
-def supervise(plan: Plan, state: StateFolder, streams: StreamPlan, hooks: Hooks) -> Outcome:
+def supervise(planner: Planner, streams: StreamPlan, hooks: Hooks) -> Outcome:
     """Raises ChioError if nothing was launched. After that, failures are in the outcome."""
+    state = planner.state
     run = f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}"
     outcome = Outcome(run, state.log(run))
-    state.create()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the caller ignores it, no child could be waited for
     with ExitStack() as until_sealed, ExitStack() as until_gone:
         layers = None
-        if plan.spec.fork:
+        if fork := planner.spec.fork:
             from chio_sandbox.supervisor import overlay
 
-            layers = until_sealed.enter_context(overlay.opened(state, plan.spec.fork))
-        sandbox = Sandbox(plan, streams, run)
+            layers = until_sealed.enter_context(overlay.opened(state, fork))
+        sandbox = Sandbox(planner, streams, run)
+        until_sealed.callback(sandbox.reap)
         until_gone.callback(sandbox.close)
-        # The kernel and the brokers load only now, while the anchor and then init work on another core.
-        import chio_sandbox.supervisor.authority  # noqa: F401
-
-        sandbox.proceed()
+        # The kernel and the brokers load only now, while the anchor plans on another core.
         from chio_sandbox.supervisor.serving import serve
 
-        serve(plan, state, streams, hooks, sandbox, layers, outcome, until_sealed, until_gone)
+        serve(sandbox.plan(), state, streams, hooks, sandbox, layers, outcome, until_sealed, until_gone)
     return outcome

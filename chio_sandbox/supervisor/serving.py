@@ -18,6 +18,8 @@ from chio_sandbox.kernel.errors import ChioError, InputError
 from chio_sandbox.linux import fuse
 from chio_sandbox.store.state import StateFolder
 from chio_sandbox.store.store import Store
+from chio_sandbox.store.worker_made import WorkerMade
+from chio_sandbox.supervisor import policy
 from chio_sandbox.supervisor.authority import Authority
 from chio_sandbox.supervisor.control import Control
 from chio_sandbox.supervisor.gateways import Gateways
@@ -41,13 +43,17 @@ def serve(
     until_gone: ExitStack,
 ) -> None:
     """What must be undone goes on the two stacks. The second unwinds first."""
+    store = until_sealed.enter_context(Store(state))
+    marks = WorkerMade(state.path)
+    guards = policy.build_guards(plan, marks)
+    sandbox.proceed()
+    store.kernel_signer()  # slow to load, so it is done while init mounts
     device = sandbox.fuse_device()
     until_gone.callback(os.close, device)
-    store = until_sealed.enter_context(Store(state))
     host, provenance = _open_resources(plan, layers), Provenance()
     signals = until_sealed.enter_context(signals_as_bytes())  # so that none can leave the log unsealed
     facts = HostFacts(plan.view, host, provenance)
-    authority = Authority(plan, store, outcome.run, facts, outcome.tally, hooks.on_asking)
+    authority = Authority(plan, store, outcome.run, facts, guards, marks, outcome.tally, hooks.on_asking)
     _stop_importing_from_workers(plan)
     until_sealed.callback(_seal, authority, outcome)
     outcome.grant_id = authority.kernel.judge.token.id

@@ -1,11 +1,10 @@
 """Building the worker's file system, in init's own mount namespace."""
 
 import os
-import socket
 from contextlib import suppress
 
 from chio_sandbox.kernel import paths
-from chio_sandbox.linux import files, landlock, mounts, process
+from chio_sandbox.linux import files, landlock, mounts, network, process
 from chio_sandbox.linux.mounts import NO_DEVICES, NO_EXEC, NO_SUID, READ_ONLY
 from chio_sandbox.supervisor import diagnosis, runtime_mounts
 from chio_sandbox.supervisor.channel import Channel, step
@@ -142,10 +141,9 @@ def _make_control(folder: str, plan: Plan, channel: Channel) -> int:
         with open(os.open(f"{folder}/{name}", os.O_WRONLY | os.O_CREAT), "wb") as file:
             os.fchmod(file.fileno(), 0o755)
             file.write(text)
-    with socket.socket(socket.AF_UNIX, socket.SOCK_STREAM) as listener:
-        listener.bind(f"{folder}/socket")
-        listener.listen()
-        channel.send("control", [listener.fileno()])
+    listener = network.listening(network.AF_UNIX, f"{folder}/socket")
+    channel.send("control", [listener])
+    os.close(listener)
     return _bind(folder, READ_ONLY)
 
 

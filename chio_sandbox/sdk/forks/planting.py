@@ -17,7 +17,7 @@ from chio_sandbox.sdk.forks.trees import Trees, Version, have_same_content
 from chio_sandbox.sdk.text import shown
 from chio_sandbox.store.state import StateFolder
 from chio_sandbox.supervisor import policy
-from chio_sandbox.supervisor.plan import make_plan
+from chio_sandbox.supervisor.planning import make_plan
 from chio_sandbox.supervisor.spec import RunSpec
 
 

@@ -1,0 +1,214 @@
+"""Planning a launch. It looks at the host, and changes nothing."""
+
+import os
+from collections.abc import Mapping
+
+import chio_sandbox
+from chio_sandbox.brokers.files.view import Entry, Resource, View
+from chio_sandbox.brokers.links import trace
+from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.errors import InputError
+from chio_sandbox.kernel.rights import DELEGATE
+from chio_sandbox.linux.mounts import host_mounts
+from chio_sandbox.store.state import StateFolder, home_folder, usual_folder
+from chio_sandbox.supervisor import caches, control, environment, listeners, runtime, toolchains
+from chio_sandbox.supervisor.environment import CONTROL_FOLDER, HOME
+from chio_sandbox.supervisor.plan import DEVICES, SCRATCH, SPECIAL_FOLDERS, Plan
+from chio_sandbox.supervisor.runtime import Runtime
+from chio_sandbox.supervisor.spec import RunSpec
+
+_CURATED = ("/etc", "/run", *SPECIAL_FOLDERS)
+# Conda looks for settings in /var/lib. What is there on the host is still refused, by its own name.
+_EMPTY = ("/dev/pts", "/dev/mqueue", "/opt", "/var/lib", CONTROL_FOLDER)
+_LINKS = {
+    "/dev/fd": "/proc/self/fd",
+    "/dev/stdin": "/proc/self/fd/0",
+    "/dev/stdout": "/proc/self/fd/1",
+    "/dev/stderr": "/proc/self/fd/2",
+    "/dev/ptmx": "pts/ptmx",
+    "/etc/mtab": "/proc/self/mounts",
+    "/var/run": "/run",
+}
+# Opened by the broker, their files would act with the supervisor's authority.
+_CONTROL_FILE_SYSTEMS = frozenset(
+    (
+        "proc",
+        "sysfs",
+        "cgroup",
+        "cgroup2",
+        "debugfs",
+        "tracefs",
+        "securityfs",
+        "configfs",
+        "bpf",
+        "fusectl",
+        "binfmt_misc",
+    )
+)
+
+
+def make_plan(spec: RunSpec, state: StateFolder, environ: Mapping[str, str]) -> Plan:
+    who = environment.caller()
+    home = os.path.realpath(home_folder(environ))
+    mounts = host_mounts()
+    # Runs without CHIO_HOME use the usual folder, so it is hidden even while this run uses another.
+    hidden = (
+        state.path,
+        os.path.realpath(usual_folder(environ)),
+        *(mount.path for mount in mounts if mount.kind in _CONTROL_FILE_SYSTEMS),
+    )
+    for resource in spec.resources:
+        if paths.is_under_any(resource.host, hidden):
+            raise InputError(f"{resource.host}: no worker may see the state folder or Linux's controls; leave it out")
+
+    view = View(list(spec.resources))
+    shown = _placements(spec, view)
+    finder = toolchains.Finder(spec, environ, home)
+    tools = finder.detect()
+    made_up = {**environment.etc_files(who), **listeners.files(spec), **tools.made_up}
+    mounted, cached = _runtime(
+        spec,
+        environ,
+        finder,
+        tools,
+        hidden={*hidden, *(resource.host for resource in spec.resources), *spec.settings_files, *made_up, *_LINKS},
+        mount_points={*(mount.path for mount in mounts), *SCRATCH, *shown},
+    )
+    scratch = tuple(path for path in (*SCRATCH, *cached.roots) if path not in shown)
+    served = tuple(f"{place}/" for place in shown)
+
+    def is_served(path: str) -> bool:
+        return f"{path}/".startswith(served)
+
+    def is_visible(path: str) -> bool:
+        real = finder.trace(path).real
+        return is_served(os.path.normpath(path)) or is_served(real) or mounted.covers(real) or real in frame
+
+    for path, resource in sorted(shown.items()):
+        _place(view, path, resource, mounted)
+    entries = {path: Entry(curated=True) for path in _CURATED}
+    folders = (*_EMPTY, *scratch, *mounted.folders, *mounted.split, home)
+    entries |= {path: Entry() for path in folders if path != "/" and path not in entries}
+    entries |= {path: Entry("file") for path in (*DEVICES, *mounted.files)}
+    entries |= {path: Entry("file", text.encode()) for path, text in made_up.items()}
+    links = {**_LINKS, **mounted.links, **tools.links, paths.WORKSPACE: spec.workspace}
+    for typed in spec.host_paths:
+        links |= {link: text for link, text in trace(typed).hops.items() if not mounted.covers(link)}
+    for path, entry in (
+        *entries.items(),
+        *((link, Entry("link", os.fsencode(text))) for link, text in links.items()),
+    ):
+        if path in scratch or not is_served(path):
+            view.add(path, entry)
+    frame = {path for path, _ in view.entries()}
+
+    return Plan(
+        spec=spec,
+        who=who,
+        view=view,
+        shown=shown,
+        runtime=mounted,
+        scratch=scratch,
+        kept_home=state.kept_home(spec.workspace, spec.home) if spec.home else None,
+        home_links={
+            paths.rebase(path, home, HOME): path
+            for path in sorted((*spec.host_paths, *spec.runtime, *tools.for_home))
+            if path.startswith(home + "/") and not paths.is_under(path, spec.workspace)
+        },
+        variables={
+            **environment.variables(environ, who, spec.cwd, is_visible),
+            **tools.variables,
+            **spec.git_variables,
+            **cached.variables,
+        },
+        hidden=hidden,
+        host_home=home,
+        control_files=control.files(),
+    )
+
+
+def _runtime(
+    spec: RunSpec,
+    environ: Mapping[str, str],
+    finder: toolchains.Finder,
+    tools: toolchains.Toolchains,
+    hidden: set[str],
+    mount_points: set[str],
+) -> tuple[Runtime, caches.Caches]:
+    asked = [finder.trace(path) for path in spec.runtime]
+    named = {route.real for route in asked}
+    taken = hidden | named
+
+    def can_replace(path: str) -> bool:
+        return finder.is_usable(path, may_hold_resources=True) and _is_mountable(finder.trace(path).real)
+
+    cached = caches.find(spec, environ, finder.home, can_replace, taken, mount_points)
+    cached.roots += [path for path in tools.scratch if can_replace(path) and not paths.is_under_any(path, taken)]
+    # A coordinator may start chio-run by its host path, and an editable install keeps its code elsewhere.
+    own = chio_sandbox.__path__ if any(DELEGATE in operations for operations in spec.grant.values()) else []
+    found = [
+        route
+        for route in map(finder.trace, dict.fromkeys((*tools.paths, *own)))
+        if _is_mountable(route.real) and not paths.is_under_any(route.real, cached.layers)
+    ]
+    # A tool looks for its own settings as a matter of course. In a folder that the user named, an attempt is news.
+    watched = {path for path in runtime.credentials_in(named) if paths.split(path)[0] in named}
+    mounted = runtime.assemble(
+        [*map(finder.trace, runtime.system_paths()), *found, *asked],
+        secrets={*tools.secrets, *runtime.credentials_in(set(tools.installations))} - named,
+        hidden=hidden | watched,
+        mount_points=mount_points,
+        replaced=cached.roots,
+    )
+    mounted.folders += cached.layers
+    mounted.layered += cached.layers
+    mounted.masks |= cached.layers
+    return mounted, cached
+
+
+def _placements(spec: RunSpec, view: View) -> dict[str, Resource]:
+    """The workspace appears at its host path, and every other resource at its name.
+
+    A resource that lies inside another appears there too, under its own name, so that the outer one's grant
+    can't reach it.
+    """
+    workspace, *others = spec.resources
+    asked_by_path = {view.holder_of(view.name_of(trace(path).real) or "/") for path in spec.host_paths}
+    places = [(workspace.host, workspace)]
+    for resource in others:
+        if resource.name != view.outside_name(resource.host):
+            places.append((resource.name, resource))
+        if resource in asked_by_path:
+            places.append((resource.host, resource))
+    places += [
+        (paths.rebase(inner.host, outer.host, place), inner)
+        for place, outer in places
+        for inner in spec.resources
+        if inner is not outer and paths.is_under(inner.host, outer.host)
+    ]
+    shown = dict(places)
+    for place, resource in places:
+        for other_place, other in places:
+            is_natural = resource.host == paths.rebase(place, other_place, other.host)
+            if paths.is_under(place, other_place) and not is_natural:
+                raise InputError(f"{other.name} and {resource.name} would both appear at {place}; rename one")
+    return shown
+
+
+def _place(view: View, path: str, resource: Resource, mounted: Runtime) -> None:
+    is_at_home = path == resource.host
+    taken = (*mounted.folders, *mounted.files, *mounted.links, *_CURATED, *SCRATCH, *_LINKS)
+    if paths.is_under(path, HOME) or (not is_at_home and any(paths.overlap(path, other) for other in taken)):
+        raise InputError(f"{resource.name}: the sandbox needs {path} for itself; give the resource another name")
+    entry = view.add(path, Entry("folder" if resource.is_folder else "file"))
+    assert entry, "resources are placed first, so nothing is in the way"
+    entry.resource = resource
+
+
+def _is_mountable(real: str) -> bool:
+    """Whether a detected toolchain can be shown. Root's launcher can't enter another user's private folder."""
+    if real in SCRATCH or real in _CURATED or paths.is_under_any(real, SPECIAL_FOLDERS):
+        return False
+    return os.geteuid() != 0 or all(
+        status.st_uid == 0 or status.st_mode & os.X_OK for status in map(os.stat, paths.ancestors(real))
+    )

@@ -1,0 +1,39 @@
+"""The anchor makes a plain run's plan. Whatever becomes of that, the user sees what the supervisor would have shown."""
+
+import sys
+
+from support.project import ok
+
+MAIN = "from chio_sandbox.cli.start import main\n"
+
+
+def test_a_run_that_cannot_be_planned_gets_one_line_and_no_state_folder(project):
+    usual = project.home / ".local/state/chio"
+    usual.mkdir(parents=True)
+    result = project.run("-r", usual, "--", "touch", "ran")
+    [line] = result.stderr.splitlines()
+    assert result.returncode == 125 and "no worker may see the state folder or Linux's controls" in line
+    assert not project.state.exists() and not (project.workspace / "ran").exists()
+
+
+def test_a_plan_that_the_anchor_cannot_hand_over_is_made_by_the_supervisor(project):
+    source = MAIN + "from chio_sandbox.supervisor.planner import Planner\nPlanner.packed = lambda self: 1 / 0\nmain()"
+    ok(project.native(sys.executable, "-c", source, "--", "touch", "ran"))
+    assert (project.workspace / "ran").exists()
+
+
+def test_a_launch_that_fails_after_init_was_started_leaves_no_process(project):
+    ok(project.run("--", "true"))
+    (project.state / "keys/kernel.json").write_text("{}")
+    source = """
+import ctypes, os
+from chio_sandbox.cli.start import run
+from chio_sandbox.kernel.errors import StateError
+assert ctypes.CDLL(None).prctl(36, 1, 0, 0, 0) == 0  # orphans come to us
+try:
+    run({"command": ("true",)})
+except StateError as error:
+    print(error, "children:", open(f"/proc/self/task/{os.getpid()}/children").read().split())
+"""
+    said = ok(project.native(sys.executable, "-c", source)).stdout
+    assert "the key file is damaged" in said and said.endswith("children: []\n")
