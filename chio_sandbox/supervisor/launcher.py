@@ -8,7 +8,6 @@ the three dies with its parent, and init's death takes every other process in th
 
 import gc
 import os
-import select
 import signal
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -46,7 +45,6 @@ class Sandbox:
             else:  # planning changes nothing, so doing it here raises the very error that the anchor met
                 self._planner.plan()
                 self.close()
-                self.reap()
                 self._fork_anchor()
         return self._planner.plan()
 
@@ -83,23 +81,16 @@ class Sandbox:
     def kill(self) -> None:
         with suppress(ProcessLookupError):
             if self.init < 0:
-                os.kill(self._anchor_pid, signal.SIGKILL)  # the pid is its own until it is reaped
+                os.kill(self._anchor_pid, signal.SIGKILL)  # the pid is its own until `close` has waited for it
             else:
                 signal.pidfd_send_signal(self.init, signal.SIGKILL)
 
     def close(self) -> None:
-        """Returns when the sandbox is empty. Close /dev/fuse first, or a process that waits on it will never go."""
+        """Returns when every process has gone. Close /dev/fuse first, or one that waits on it never will."""
         with suppress(SandboxError):
             self._meet_init()
         self.kill()
         self.channel.close()
-        if self.init >= 0:
-            poller = select.poll()
-            poller.register(self.init, select.POLLIN)
-            poller.poll()
-
-    def reap(self) -> None:
-        """After `close`. The anchor takes a moment longer to go, in which the log can be sealed."""
         with suppress(ChildProcessError):
             os.waitpid(self._anchor_pid, 0)
         if self.init >= 0:

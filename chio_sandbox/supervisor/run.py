@@ -45,7 +45,6 @@ def supervise(planner: Planner, streams: StreamPlan, hooks: Hooks) -> Outcome:
 
             layers = until_sealed.enter_context(overlay.opened(state, fork))
         sandbox = Sandbox(planner, streams, run)
-        until_sealed.callback(sandbox.reap)
         until_gone.callback(sandbox.close)
         # The kernel and the brokers load only now, while the anchor plans on another core.
         from chio_sandbox.supervisor.serving import serve
