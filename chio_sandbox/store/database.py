@@ -3,7 +3,7 @@
 import fcntl
 import os
 import sqlite3
-import threading
+from _thread import RLock  # once `threading` is loaded, each of a run's three forks takes longer
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -98,7 +98,7 @@ class Database:
     def __init__(self, path: str, *, was_used: bool = False) -> None:
         """`was_used` says that an empty file is one that lost its content, not one that never had any."""
         self.path = path
-        self._lock = threading.RLock()
+        self._lock = RLock()
         with self._explained():
             # SQLite does not wait its turn when several processes switch a new file to WAL mode.
             folder = os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY)

@@ -2,31 +2,16 @@
 
 from __future__ import annotations
 
-import os
-import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
-
-from chio_sandbox.supervisor.environment import CONTROL_FOLDER
 
 if TYPE_CHECKING:
     import socket
 
 _SPARE_CONNECTIONS = 8
 _SECONDS_TO_STOP = 10
-
-
-def files() -> dict[str, bytes]:
-    """What the worker finds in the control folder. Our own Python is always in its view."""
-    python = os.path.realpath(sys.executable).replace("'", "'\\''")
-    starters = {
-        f"bin/{name}": os.fsencode(f"#!/bin/sh\nexec '{python}' -I -S {CONTROL_FOLDER}/inside.py {name} \"$@\"\n")
-        for name in ("chio-run", "chioctl")
-    }
-    with open(f"{os.path.dirname(__file__)}/inside.py", "rb") as client:
-        return {**starters, "inside.py": client.read()}
 
 
 class Control:

@@ -1,6 +1,7 @@
 """Planning a launch. It looks at the host, and changes nothing."""
 
 import os
+import sys
 from collections.abc import Mapping
 
 import chio_sandbox
@@ -11,7 +12,7 @@ from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.kernel.rights import DELEGATE
 from chio_sandbox.linux.mounts import host_mounts
 from chio_sandbox.store.state import StateFolder, home_folder, usual_folder
-from chio_sandbox.supervisor import caches, control, environment, listeners, runtime, toolchains
+from chio_sandbox.supervisor import caches, environment, listeners, runtime, toolchains
 from chio_sandbox.supervisor.environment import CONTROL_FOLDER, HOME
 from chio_sandbox.supervisor.plan import DEVICES, SCRATCH, SPECIAL_FOLDERS, Plan
 from chio_sandbox.supervisor.runtime import Runtime
@@ -123,7 +124,7 @@ def make_plan(spec: RunSpec, state: StateFolder, environ: Mapping[str, str]) -> 
         },
         hidden=hidden,
         host_home=home,
-        control_files=control.files(),
+        control_files=_control_files(),
     )
 
 
@@ -203,6 +204,17 @@ def _place(view: View, path: str, resource: Resource, mounted: Runtime) -> None:
     entry = view.add(path, Entry("folder" if resource.is_folder else "file"))
     assert entry, "resources are placed first, so nothing is in the way"
     entry.resource = resource
+
+
+def _control_files() -> dict[str, bytes]:
+    """What the worker finds in the control folder. Our own Python is always in its view."""
+    python = os.path.realpath(sys.executable).replace("'", "'\\''")
+    starters = {
+        f"bin/{name}": os.fsencode(f"#!/bin/sh\nexec '{python}' -I -S {CONTROL_FOLDER}/inside.py {name} \"$@\"\n")
+        for name in ("chio-run", "chioctl")
+    }
+    with open(f"{os.path.dirname(__file__)}/inside.py", "rb") as client:
+        return {**starters, "inside.py": client.read()}
 
 
 def _is_mountable(real: str) -> bool:
