@@ -44,6 +44,7 @@ class Kernel:
         self.judge = judge
         self.lock = threading.RLock()
         self.spent = 0  # nano-dollars, settled in this run
+        self.receipts = 0
         self.sightings = Sightings()
         self._ledger = ledger
         self._recorder = recorder
@@ -67,9 +68,10 @@ class Kernel:
     def admit(self, call: Call) -> Hold | None:
         """Decide a call, count it and record it. Raises Refused, Undecided, or what kept it from the log."""
         with self.lock:
-            self._catch_up()
-            notes = self._notes
-            refusal, hold = self.judge.refusal(call), None
+            judge, notes = self.judge, self._notes
+            if judge.is_stale():
+                judge.refresh()
+            refusal, hold = judge.refusal(call), None
             if refusal is None and not (self._is_plain and call.cost is None):
                 notes = dict(notes)
                 refusal, hold = self._take(call, notes)
@@ -103,12 +105,15 @@ class Kernel:
 
     def sees(self, path: str) -> bool:
         """Whether a name is present in the worker's view. Records nothing."""
-        return self.why_ended() is None and self.judge.touches.shows(path) and self.judge.shows_files()
+        judge = self.judge
+        return not self.why_ended() and judge.touches.shows(path) and (not judge.profile_names or judge.shows_files())
 
     def seen_among(self, folder: str, names: Iterable[str]) -> set[str]:
         """`sees` for a whole listing."""
         if self.why_ended() or not self.judge.shows_files():
             return set()
+        if self.judge.touches.shows_all_in(folder):
+            return set(names)
         start = paths.join(folder, "")
         return {name for name in names if self.judge.touches.shows(start + name)}
 
@@ -126,8 +131,11 @@ class Kernel:
 
     def why_ended(self) -> str | None:
         """Why the grant admits nothing just now."""
-        self._catch_up()
-        refusal = self.judge.ending()
+        judge = self.judge
+        with self.lock:  # as `_catch_up` does; nearly every request comes here
+            if judge.is_stale():
+                judge.refresh()
+        refusal = judge.ending()
         return refusal.reason if refusal else None
 
     def keeps_open(self, path: str) -> bool:
@@ -218,3 +226,4 @@ class Kernel:
         if self._has_exit:  # a later line would make an honest log look tampered with
             raise StateError("the run has ended, and its log takes no more receipts")
         self._recorder.record(call, decision, capability_id=self.judge.token.id, now=int(self._clock()), notes=notes)
+        self.receipts += 1

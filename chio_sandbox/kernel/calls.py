@@ -24,6 +24,9 @@ class Action(Enum):
     ALIAS = "alias"  # give the file a second name
 
 
+READING = (Action.READ, Action.SEE)
+
+
 class Touch(Struct):
     """One thing that a call does to one path."""
 
@@ -38,7 +41,7 @@ class Touch(Struct):
 
     @property
     def access(self) -> Access:
-        return "read" if self.action in (Action.SEE, Action.READ) else "write"
+        return "read" if self.action in READING else "write"
 
 
 class Cost(NamedTuple):
@@ -82,7 +85,10 @@ def resource_of(call: Call) -> str:
 
 def file_call(op: str, *touches: Touch, **details: object) -> Call:
     """The first touch names the call. One that also writes is a write."""
-    tool = "write" if any(touch.access == "write" for touch in touches) else "read"
+    tool = "read"
+    for touch in touches:
+        if touch.action not in READING:
+            tool = "write"
     return Call("fs", tool, {"op": op, "path": paths.to_wire(touches[0].path), **details}, touches)
 
 
@@ -150,6 +156,7 @@ class Guard:
 
     name: str
     hides = False  # whether it ever objects to Action.SEE; look-ups skip the others
+    judges_reads = True  # whether it ever objects to Action.READ; reads skip the others
     by_path = False  # whether its verdict on reading a path stands, whatever comes to be there
 
     def objection(self, touch: Touch, files: Files) -> str | None:

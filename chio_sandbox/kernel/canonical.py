@@ -1,9 +1,9 @@
 """Canonical JSON (RFC 8785, with exact 64-bit integers) and the hash that goes with it."""
 
 import hashlib
-import json
 import math
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import msgspec
@@ -39,7 +39,7 @@ def encoder_for(part: Any, depth: int) -> Callable[[Any], bytes]:
 def parse(text: bytes | str) -> Any:
     """Read JSON with no repeated names. Lone surrogates and excess depth are left for `canonical` to refuse."""
     try:
-        return _DECODER.decode(text if isinstance(text, str) else text.decode())
+        return _decoder()(text if isinstance(text, str) else text.decode())
     except (ValueError, RecursionError) as error:
         raise FormatError(f"not valid JSON ({error})") from None
 
@@ -91,6 +91,8 @@ def _render(value: Any) -> str:
         raise FormatError("an integer does not fit in 64 bits")
     if not isinstance(value, str | int | None):
         raise FormatError(f"a value of type {type(value).__name__} has no JSON form")
+    import json
+
     return json.dumps(value, ensure_ascii=False)
 
 
@@ -133,4 +135,10 @@ def _refuse_constant(name: str) -> None:
     raise ValueError(f"{name} is not a number")
 
 
-_DECODER = json.JSONDecoder(object_pairs_hook=_unique_members, parse_int=_read_integer, parse_constant=_refuse_constant)
+@cache
+def _decoder() -> Callable[[str], Any]:
+    import json  # a plain run has no use for it
+
+    return json.JSONDecoder(
+        object_pairs_hook=_unique_members, parse_int=_read_integer, parse_constant=_refuse_constant
+    ).decode

@@ -67,6 +67,7 @@ class Judge:
         self.caller = caller
         self._files = files
         self._registry = registry
+        self.is_stale = registry.has_changed
         self._clock = clock
         self._defect: str | None = None
         self.lineage: lineage.Lineage = ()
@@ -105,9 +106,6 @@ class Judge:
         standing = (refusal for _, refusal in self._standing() if refusal and refusal.reason != NOT_YET_VALID)
         self.ended = self.ended or next(standing, None)
         self._terms = [term for _, term, applies in self._call_terms() if applies]
-
-    def is_stale(self) -> bool:
-        return self._registry.has_changed()
 
     def ending(self) -> Refusal | None:
         """Why the grant admits nothing just now."""

@@ -1,13 +1,14 @@
 """Paths as grants and receipts spell them: absolute, normalised, and split on "/" alone."""
 
-import re
 from collections.abc import Container, Iterator
+
+from chio_sandbox.kernel.expressions import compile_late
 
 WORKSPACE = "/workspace"
 
 # A byte that isn't UTF-8 becomes %80..%FF. A real "%" is escaped only where it would read as an escape.
-_NEEDS_ESCAPE = re.compile("[\udc80-\udcff]|%(?=25|[89A-F][0-9A-F])")
-_ESCAPE = re.compile("%(25|[89A-F][0-9A-F])")
+_NEEDS_ESCAPE = compile_late("[\udc80-\udcff]|%(?=25|[89A-F][0-9A-F])")
+_ESCAPE = compile_late("%(25|[89A-F][0-9A-F])")
 
 
 def is_under(path: str, prefix: str) -> bool:
@@ -76,4 +77,6 @@ def to_wire(name: str) -> str:
 
 
 def from_wire(text: str) -> str:
+    if "%" not in text:
+        return text
     return _ESCAPE.sub(lambda match: "%" if match[1] == "25" else chr(0xDC00 + int(match[1], 16)), text)

@@ -34,7 +34,8 @@ class Sightings:
         """For the exit receipt: those that no receipt implies. Nothing, if there are too many to say."""
         if _MAX_KEPT in (len(self._found), len(self._tested)):
             return {}
-        left = {path for path in self._found - self._used if not paths.is_under_any(path, self._listed)}
+        left = {path for path in self._found - self._used if path.rpartition("/")[0] not in self._listed}
+        left = {path for path in left if not paths.is_under_any(path, self._listed)}
         left |= self._tested.keys() - self._used
         if left:
             holders = {paths.split(path)[0] for path in left | self._used}

@@ -6,21 +6,29 @@ from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Action, Files, Guard, Refusal, Touch
 from chio_sandbox.kernel.scope import Scope
 
+_SEE, _READ = Action.SEE, Action.READ
+
 
 class TouchJudge:
     def __init__(self, scope: Scope, guards: Sequence[Guard], files: Files) -> None:
         self._scope = scope
         self._guards = guards
         self._hiding_guards = [guard for guard in guards if guard.hides]
+        self._reading_guards = [guard for guard in guards if guard.judges_reads]
+        self._content_guards = [guard for guard in guards if type(guard).judges_content is not Guard.judges_content]
         self._files = files
 
     def in_scope(self, touch: Touch) -> bool:
-        if touch.action is Action.SEE:
+        if touch.action is _SEE:
             return self._is_visible(touch.path)
         return self._scope.covers(touch.path, touch.access) and paths.is_normal(touch.path)
 
     def shows(self, path: str) -> bool:
-        return self._is_visible(path) and not (self._hiding_guards and self.guard_refusal(Touch(Action.SEE, path)))
+        return self._is_visible(path) and not (self._hiding_guards and self.guard_refusal(Touch(_SEE, path)))
+
+    def shows_all_in(self, folder: str) -> bool:
+        """Whether `shows` holds for every plain name in the folder."""
+        return not self._hiding_guards and self._scope.covers(folder) and paths.is_normal(folder)
 
     def guard_refusal(self, touch: Touch) -> Refusal | None:
         for guard in self._guards_of(touch):
@@ -34,9 +42,12 @@ class TouchJudge:
 
     def judges_content(self, path: str) -> bool:
         try:
-            return any(guard.judges_content(path, self._files) for guard in self._guards)
+            for guard in self._content_guards:
+                if guard.judges_content(path, self._files):
+                    return True
         except Exception:
             return True  # so no write gets past a guard that can't tell
+        return False
 
     def implied_by(self, touch: Touch) -> Iterator[Touch]:
         """A new name must give no more access than the old one, to the thing moved and to all beneath it."""
@@ -53,7 +64,8 @@ class TouchJudge:
         return paths.is_normal(path) and (self._scope.covers(path) or bool(self._scope.ways_from(path)))
 
     def _guards_of(self, touch: Touch) -> Sequence[Guard]:
-        return self._hiding_guards if touch.action is Action.SEE else self._guards
+        action = touch.action
+        return self._reading_guards if action is _READ else self._hiding_guards if action is _SEE else self._guards
 
     def _exposed(self, old: str, new: str) -> Iterator[Touch]:
         for action in (Action.READ, Action.SEE):

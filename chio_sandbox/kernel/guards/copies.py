@@ -63,6 +63,7 @@ class PointerNotes(Guard):
     """Notes each `.git` file that a worker writes, so that no later run gets a git folder on its word."""
 
     name = integrity.NAME
+    judges_reads = False
 
     def __init__(self, made: Made) -> None:
         self._made = made

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Action, Files, Kind, Touch, has_second_name
+from chio_sandbox.kernel.expressions import compile_late
 from chio_sandbox.kernel.guards import gitconfig
 from chio_sandbox.kernel.guards.submodule_trees import SubmoduleTrees
 
@@ -19,7 +20,7 @@ _MARKERS = ("objects", "refs", "head", "commondir", "worktrees")
 _RELEVANT = frozenset((".git", *_JUDGED, *_MARKERS))
 _LINK_PROBE = b"testing"  # git init makes a link with this text, to learn whether links work
 
-_POINTER = re.compile(r"gitdir: ((?:\.\./)*|/(?:[^/\n]+/)*?)\.git/(?:modules|worktrees)((?:/[^/\r\n\0]+)+)\n?")
+_POINTER = compile_late(r"gitdir: ((?:\.\./)*|/(?:[^/\n]+/)*?)\.git/(?:modules|worktrees)((?:/[^/\r\n\0]+)+)\n?")
 _MAX_POINTER_LENGTH = 4096  # git can follow no longer one, and the pattern takes quadratic time
 _HOOK = "the host's git would run it as a hook"
 _MISDIRECTS = "it would point the host's git at a folder that is not guarded"

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 
 from chio_sandbox.kernel.calls import Action, Files, Guard, Touch
+from chio_sandbox.kernel.expressions import compile_late
 from chio_sandbox.kernel.guards import git_folders
 from chio_sandbox.kernel.guards.copies import Copies, Made
 from chio_sandbox.kernel.guards.packages import is_in_package
@@ -63,7 +64,7 @@ GUARDED = (
     ".opencode",
     ".aider.conf.yml",
 )
-_GUARDED = re.compile(
+_GUARDED = compile_late(
     rf"/({'|'.join(map(re.escape, GUARDED))}|\.devcontainer/[^/]+/devcontainer\.json)(/|\Z)|\.code-workspace\Z",
     re.IGNORECASE,
 )
@@ -72,6 +73,7 @@ _HOLDERS = tuple({"/" + name.split("/")[0] for name in GUARDED if "/" in name})
 
 class HostExecutedGuard(Guard):
     name = NAME
+    judges_reads = False
 
     def __init__(self, workspace_on_host: str, git_on_host: str | None, made: Made) -> None:
         self._git = git_folders.GitFolders(workspace_on_host, git_on_host)

@@ -13,7 +13,7 @@ class IntegrityGuard(Guard):
     name = NAME
 
     def objection(self, touch: Touch, files: Files) -> str | None:
-        if touch.action is Action.PLACE and len(touch.path) > MAX_PATH_LENGTH:
+        if len(touch.path) > MAX_PATH_LENGTH and touch.action is Action.PLACE:
             return f"the path is longer than {MAX_PATH_LENGTH} characters"
         if touch.kind == "device":
             return "device nodes can't be made or moved"
@@ -21,8 +21,8 @@ class IntegrityGuard(Guard):
             return "set-uid and set-gid bits can't be set"
         # SQLite shares its write-ahead index through a mapping, which has one page cache on each side of
         # the broker. Using it from both sides silently loses committed rows.
-        is_open = touch.action in (Action.READ, Action.EDIT)
-        if is_open and is_wal_index(touch.path) and files.is_locked_outside(touch.path):
+        opens_index = is_wal_index(touch.path) and touch.action in (Action.READ, Action.EDIT)
+        if opens_index and files.is_locked_outside(touch.path):
             return "the database is in use outside this run; close it there first"
         return None
 

@@ -1,8 +1,8 @@
 """Installed packages, which often ship test keys and their authors' editor settings."""
 
-import re
+from chio_sandbox.kernel.expressions import compile_late
 
-_IN_PACKAGE = re.compile(r"/(node_modules|site-packages|dist-packages)/[^/]+/")
+_IN_PACKAGE = compile_late(r"/(node_modules|site-packages|dist-packages)/[^/]+/")
 
 
 def is_in_package(path: str) -> bool:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Collection, Iterable
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Action, Files, Guard, Touch
+from chio_sandbox.kernel.expressions import compile_late
 from chio_sandbox.kernel.guards.copies import Copies, Made
 
-_MODULE_SUFFIX = re.compile(r"(/__init__)?(\.py|(\.[\w-]+){0,2}\.(pyc|so))\Z")
+_MODULE_SUFFIX = compile_late(r"(/__init__)?(\.py|(\.[\w-]+){0,2}\.(pyc|so))\Z")
 
 
 class PathRule(Guard):
@@ -26,6 +27,7 @@ class PathRule(Guard):
     ) -> None:
         self.name = name
         self.hides = "see" in deny
+        self.judges_reads = "read" in deny
         self._reason = reason
         self._deny = deny
         self._patterns = []
@@ -42,21 +44,23 @@ class PathRule(Guard):
         self._above = {folder for path in fixed for folder in paths.ancestors(path)}
 
     def objection(self, touch: Touch, files: Files) -> str | None:
-        if touch.access in self._deny and self._covers(touch.path):
+        path = touch.path
+        is_covered = f"{path}/".startswith(self._starts) or (self._patterns and self._matches(path))
+        if is_covered and touch.access in self._deny:
             return self._reason
         # A link in place of a folder above the path would let the worker choose what the path leads to.
-        if "write" in self._deny and touch.action is Action.PLACE and touch.kind == "link":
-            return self._reason if touch.path in self._above else None
+        if touch.kind == "link" and touch.action is Action.PLACE and "write" in self._deny:
+            return self._reason if path in self._above else None
         return None
 
-    def _covers(self, path: str) -> bool:
-        if f"{path}/".startswith(self._starts):
-            return True
-        return bool(self._patterns) and any(_matches_start(pattern, _segments(path)) for pattern in self._patterns)
+    def _matches(self, path: str) -> bool:
+        return any(_matches_start(pattern, _segments(path)) for pattern in self._patterns)
 
 
 class RelativeNameRule(Guard):
     """Denies writing these relative paths from any folder, and putting a link on the way to one."""
+
+    judges_reads = False
 
     def __init__(self, name: str, reason: str, relative_paths: Iterable[str], made: Made) -> None:
         self.name = name
@@ -85,12 +89,16 @@ class RelativeNameRule(Guard):
 class KeptName(Guard):
     """A name that must go on existing. What lies under it may change, but not what it says, if it is a file."""
 
+    judges_reads = False
+
     def __init__(self, name: str, reason: str, path: str) -> None:
         self.name = name
         self._reason = reason
         self._path = path
 
     def objection(self, touch: Touch, files: Files) -> str | None:
+        if self._path not in (touch.path, touch.source):
+            return None
         if touch.action is Action.REMOVE and touch.path == self._path:
             # Git tries rmdir on the folders above whatever it deletes, and counts on it failing for a full one.
             is_full = files.kind(self._path) == "folder" and any(files.walk(self._path))
@@ -102,6 +110,8 @@ class KeptName(Guard):
 
 class KeptLinks(Guard):
     """The links by which a guard or rule came to cover a file. Without them, the next run wouldn't cover it."""
+
+    judges_reads = False
 
     def __init__(self, name: str, links: Collection[str]) -> None:
         self.name = name
@@ -118,6 +128,8 @@ class ImportPathRule(Guard):
 
     Each of `folders` comes with the package that Python would take it for, such as "org.python.", or else "".
     """
+
+    judges_reads = False
 
     def __init__(self, name: str, reason: str, folders: Collection[tuple[str, str]], modules: Collection[str]) -> None:
         self.name = name

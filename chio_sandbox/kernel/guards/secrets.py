@@ -5,11 +5,12 @@ from collections.abc import Collection
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Action, Files, Guard, Touch, has_second_name
+from chio_sandbox.kernel.expressions import compile_late
 from chio_sandbox.kernel.guards.packages import is_in_package
 
 NAME = "secrets"
 
-_SECRET = re.compile(
+_SECRET = compile_late(
     r"""/(
         \.env | \.env[._~-][^/]* | [^/]+\.env | \.envrc | \.dev\.vars | \.streamlit/secrets\.toml
       | [._]netrc | \.pypirc | \.pgpass | \.git-credentials | \.htpasswd | \.vault-token | \.s3cfg
@@ -18,7 +19,7 @@ _SECRET = re.compile(
     )\Z""",
     re.VERBOSE | re.IGNORECASE,
 )
-_HARMLESS = re.compile(
+_HARMLESS = compile_late(
     r"""( [/._-](example|sample|template|tmpl|dist|defaults|schema)(\.(env|json|ya?ml|[jt]s))?
         | \.(pub|md|rst|d\.[cm]?ts) | /\.ssh/(known_hosts|config)
         | /\.git/(.+/)?refs/.+  # a branch may be called anything
@@ -26,13 +27,13 @@ _HARMLESS = re.compile(
     re.VERBOSE | re.IGNORECASE,
 )
 # These names are as often public as not, so their content decides.
-_MAYBE_SECRET = re.compile(
+_MAYBE_SECRET = compile_late(
     r"""( \.(pem|p8|asc) | \.(pem|key)(~|\.(bak|old|orig)) | /id_(rsa|dsa|ecdsa|ed25519)[^/.]*(\.(bak|old|orig))?
         | /\.npmrc | /\.yarnrc\.yml | /(credentials|service[-_]?account[^/]*|client_secret[^/]*)\.json
         )\Z""",
     re.VERBOSE | re.IGNORECASE,
 )
-_SECRET_CONTENT = re.compile(
+_SECRET_CONTENT = compile_late(
     rb"""PRIVATE\ KEY(\ BLOCK)?-----
       | "(client_secret|refresh_token)"
       | (_auth|_authToken|_password|npmAuthToken|npmAuthIdent) [ \t]*[=:][ \t]* ["']? [^\s"'$]""",
@@ -41,7 +42,7 @@ _SECRET_CONTENT = re.compile(
 HOLDERS = ("/.ssh", "/.aws", "/.docker", "/.kube", "/.cargo", "/.streamlit")
 # Nobody puts a key in these, and uv links them from its cache, which may be in the workspace.
 _BUNDLES = ("/cacert.pem", "/cacerts.pem", "/ca-bundle.pem", "/roots.pem")
-_PUBLIC_CONTENT = re.compile(rb"\s*-----BEGIN (CERTIFICATE|(RSA |PGP )?PUBLIC KEY)")
+_PUBLIC_CONTENT = compile_late(rb"\s*-----BEGIN (CERTIFICATE|(RSA |PGP )?PUBLIC KEY)")
 
 
 class SecretsGuard(Guard):

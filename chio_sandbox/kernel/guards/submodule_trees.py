@@ -5,11 +5,12 @@ from collections.abc import Iterator
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Files
+from chio_sandbox.kernel.expressions import compile_late
 from chio_sandbox.kernel.guards import gitconfig
 from chio_sandbox.kernel.guards.work_trees import OUTSIDE_GIT
 
-_UP_THEN_DOWN = re.compile(r"(\.\./)++((?!\.\.?(/|\Z))[^/]++/?)++")
-_OF_SUBMODULE = re.compile(r"(/worktrees/[^/]+)?/modules/")
+_UP_THEN_DOWN = compile_late(r"(\.\./)++((?!\.\.?(/|\Z))[^/]++/?)++")
+_OF_SUBMODULE = compile_late(r"(/worktrees/[^/]+)?/modules/")
 _CONFIGS = ("/config", "/config.worktree")
 
 

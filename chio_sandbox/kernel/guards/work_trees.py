@@ -27,6 +27,7 @@ class OtherWorkTrees(Guard):
     """
 
     name = integrity.NAME
+    judges_reads = False
 
     def __init__(self, folders: Collection[str]) -> None:
         self._starts = tuple(f"{folder}/" for folder in folders)
