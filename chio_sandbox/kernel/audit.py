@@ -12,12 +12,9 @@ from typing import Any, NamedTuple
 
 from chio_sandbox.kernel import receipts
 from chio_sandbox.kernel.canonical import Json, canonical, canonical_plain, parse, parse_plain
-from chio_sandbox.kernel.chain import LOG_VERSION, Chain
+from chio_sandbox.kernel.chain import LOG_VERSION, MAX_LINE_BYTES, Chain
 from chio_sandbox.kernel.errors import FormatError
 from chio_sandbox.kernel.signing import is_public_key, signature_holds
-
-# A launch receipt holds a command line, which Linux caps at 6 MiB, and JSON can swell a byte to six.
-MAX_LINE_BYTES = 40 << 20
 
 
 class Audit(NamedTuple):

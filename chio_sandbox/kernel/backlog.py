@@ -1,7 +1,7 @@
 """Calls that are on record but not signed yet, and the journal that lets them outlive a crash.
 
-A signature costs more than all the checks on a call, so a read does not wait for its own. Each line of the journal
-has a tag that only the holder of the kernel's key can make, so nobody else can get an entry signed on recovery.
+A signature costs more than all the checks on a call, so a file call need not wait for its own. Each line of the
+journal has a tag that only the holder of the kernel's key can make, so nobody else can get an entry signed on recovery.
 """
 
 from collections import deque
@@ -31,52 +31,61 @@ class Entry(msgspec.Struct, array_like=True):
     notes: Json
 
 
+class Batch(msgspec.Struct, array_like=True):
+    previous: str | None  # the hash of the receipt before the first
+    entries: list[Entry]
+
+
 class Journal(Protocol):
     def add(self, line: bytes) -> None:
         """Store one whole line or raise."""
 
-    def release_oldest(self) -> None:
-        """The oldest line that is still needed has reached the log, and its room may be used again."""
+    def release_oldest(self, count: int) -> None:
+        """So many of the lines that were still needed have reached the log, and their room may be used again."""
 
 
 class Backlog:
-    def __init__(self, signer: Signer, run: str, journal: Journal) -> None:
-        self.entries: deque[Entry] = deque()
-        self._key = _journal_key(signer, run)
+    def __init__(self, signer: Signer, run: str, journal: Journal, entries: deque[Entry]) -> None:
+        self._entries = entries
+        self._keyed = _keyed_hash(signer, run)
         self._journal = journal
 
     def take(self, entry: Entry) -> bool:
         """False if it is too long for the journal."""
         encoded = msgspec.json.encode(entry)
-        line = _tag(self._key, encoded) + encoded
+        line = _tag(self._keyed, encoded) + encoded
         if len(line) > MAX_JOURNAL_LINE_BYTES:
             return False
         self._journal.add(line)
-        self.entries.append(entry)
+        self._entries.append(entry)
         return True
 
-    def drop_oldest(self) -> None:
-        self.entries.popleft()
-        self._journal.release_oldest()
+    def drop_oldest(self, count: int) -> None:
+        for _ in range(count):
+            self._entries.popleft()
+        self._journal.release_oldest(count)
 
 
 def authentic_entries(lines: Iterable[bytes], signer: Signer, run: str) -> dict[int, Entry]:
     """By position in the log. Torn and forged lines are left out, and so are those of another run."""
     from hmac import compare_digest
 
-    key, entries = _journal_key(signer, run), {}
+    keyed, entries = _keyed_hash(signer, run), {}
     for line in lines:
         tag, encoded = line[: 2 * _TAG_BYTES], line[2 * _TAG_BYTES :].removesuffix(b"\n")
-        if compare_digest(tag, _tag(key, encoded)):
+        if compare_digest(tag, _tag(keyed, encoded)):
             entry = msgspec.json.decode(encoded, type=Entry)
             entries[entry.seq] = entry
     return entries
 
 
-def _journal_key(signer: Signer, run: str) -> bytes:
+def _keyed_hash(signer: Signer, run: str) -> blake2b:
     # Ed25519 gives the same signature every time. This one is never shown, and all that is shown is of JSON.
-    return bytes.fromhex(signer.sign("receipt", b"journal key, version 1, of run " + run.encode()))
+    key = bytes.fromhex(signer.sign("receipt", b"journal key, version 1, of run " + run.encode()))
+    return blake2b(key=key, digest_size=_TAG_BYTES)
 
 
-def _tag(key: bytes, encoded: bytes) -> bytes:
-    return blake2b(encoded, key=key, digest_size=_TAG_BYTES).hexdigest().encode()
+def _tag(keyed: blake2b, encoded: bytes) -> bytes:
+    state = keyed.copy()
+    state.update(encoded)
+    return state.hexdigest().encode()

@@ -1,15 +1,20 @@
 """The FUSE wire protocol (linux/fuse.h, version 7.31 and later): requests in, replies out."""
 
 import errno
+import mmap
 import os
 import select
 import struct
 import sys
+from collections.abc import Callable
 from enum import IntEnum
+from functools import cache
 from struct import Struct
 from typing import Any
 
 import msgspec
+
+from chio_sandbox.linux.splicing import Splicer
 
 ROOT_ID = 1
 MAX_WRITE = 1 << 20
@@ -62,7 +67,7 @@ SET_MODE, SET_UID, SET_GID, SET_SIZE, SET_ATIME, SET_MTIME, SET_HANDLE, SET_ATIM
     1 << n for n in range(9)
 )
 OPEN_FOR_EXEC = 0x20
-OPEN_DIRECT_IO, OPEN_KEEP_CACHE, OPEN_NO_FLUSH = 1, 2, 32
+OPEN_DIRECT_IO, OPEN_KEEP_CACHE, OPEN_CACHE_LISTING, OPEN_NO_FLUSH = 1, 2, 8, 32
 WRITE_FROM_CACHE = 1
 LOCK_IS_FLOCK = 1
 SYNC_DATA_ONLY = 1
@@ -84,6 +89,8 @@ _FEATURES = (
     | _DIRECT_IO_ALLOW_MMAP  # a file opened for appending can still be mapped
 )
 _MINOR_VERSION = 39
+_SECOND = 10**9
+_GONE = (errno.ENOENT, errno.ENODEV)  # the request, node or mount
 _NAME_ENCODING = sys.getfilesystemencoding()
 _HEADER_IN = Struct("=IIQQ8xI4x")
 _HEADER_OUT = Struct("=IiQ")
@@ -137,7 +144,15 @@ _LAYOUTS = {
     Op.SETLKW: _LOCK_IN,
     Op.INTERRUPT: ("Q", 0),  # the request to interrupt
 }
-_DECODERS = {int(op): (Struct("=" + fields), names) for op, (fields, names) in _LAYOUTS.items()}
+
+
+def _decoder(fields: str, names: int) -> tuple[Callable[[bytes | memoryview], tuple[Any, ...]], int, int]:
+    layout = Struct(f"={_HEADER_IN.size}x{fields}")
+    return layout.unpack_from, layout.size, names
+
+
+_DECODERS = {int(op): _decoder(*layout) for op, layout in _LAYOUTS.items()}
+_UNKNOWN = _decoder("", 0)
 
 
 class ProtocolError(Exception):
@@ -158,11 +173,9 @@ def decode(message: bytes | memoryview) -> Request:
         length, op, unique, node, pid = _HEADER_IN.unpack_from(message)
         if length != len(message):
             raise ValueError("the length is wrong")
-        if op not in _DECODERS:
-            return Request(op, unique, node, pid, (), b"")
-        fields, names = _DECODERS[op]
-        arguments = fields.unpack_from(message, _HEADER_IN.size)
-        data = message[_HEADER_IN.size + fields.size :]
+        unpack_fields, end, names = _DECODERS.get(op, _UNKNOWN)
+        arguments = unpack_fields(message)
+        data = message[end:] if length > end else b""
         while names:
             name, data = bytes(data).split(b"\0", 1)
             arguments += (name.decode(_NAME_ENCODING, "surrogateescape"),)
@@ -177,16 +190,20 @@ def forgotten_nodes(request: Request) -> list[tuple[int, int]]:
     return list(struct.iter_unpack("=QQ", request.data[: len(request.data) // 16 * 16]))
 
 
+def page_buffer(size: int) -> memoryview:
+    """Some processors copy several times as fast when both ends of the copy have the same place in a page."""
+    return memoryview(mmap.mmap(-1, size, mmap.MAP_PRIVATE))
+
+
 class Connection:
     def __init__(self, fd: int) -> None:
         self.fd = fd
-        self._buffer = memoryview(bytearray(MAX_WRITE + 8192))
-        self._poller = select.poll()
-        self._poller.register(fd, select.POLLIN)
+        self._buffer = page_buffer(MAX_WRITE + 2 * mmap.PAGESIZE)[mmap.PAGESIZE - _DECODERS[Op.WRITE][1] :]
+        self._splicer = Splicer(fd)
+        poller = select.poll()
+        poller.register(fd, select.POLLIN)
+        self.has_request_within: Callable[[int], object] = poller.poll  # milliseconds
         os.set_blocking(fd, False)
-
-    def has_request(self) -> bool:
-        return bool(self._poller.poll(0))
 
     def receive(self) -> Request | None:
         """None if nothing is waiting. Raises EOFError once the file system is unmounted."""
@@ -202,6 +219,15 @@ class Connection:
 
     def reply(self, unique: int, payload: bytes | memoryview = b"") -> None:
         self._send(_HEADER_OUT.pack(_HEADER_OUT.size + len(payload), 0, unique), payload)
+
+    def reply_from_file(self, unique: int, fd: int, offset: int, size: int) -> bool:
+        """False if the request is still to be answered."""
+        try:
+            return self._splicer.send(_HEADER_OUT.pack(_HEADER_OUT.size + size, 0, unique), fd, offset, size)
+        except OSError as error:
+            if error.errno not in _GONE:
+                raise
+            return True
 
     def fail(self, unique: int, code: int) -> None:
         self._send(_HEADER_OUT.pack(_HEADER_OUT.size, -code, unique))
@@ -221,7 +247,7 @@ class Connection:
         try:
             os.writev(self.fd, parts)
         except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENODEV):  # the request, node or mount has gone
+            if error.errno not in _GONE:
                 raise
 
 
@@ -230,9 +256,15 @@ def _agreed_features(init: Request) -> int:
     return offered & _FEATURES
 
 
-def direct_writes_drop_pages(init: Request) -> bool:
-    """Whether an uncached write makes Linux drop the pages that it overlaps. That came with this feature, in 6.6."""
-    return bool(_agreed_features(init) & _DIRECT_IO_ALLOW_MMAP)
+class Abilities(msgspec.Struct, frozen=True):
+    """What not every Linux that we support does."""
+
+    mixes_cached_and_uncached: bool = False  # an uncached write drops the pages it overlaps, and mapping works: 6.6
+    drops_listings_on_open: bool = False  # 6.9 to 6.13 may keep one that we didn't ask it to keep
+
+
+def abilities(init: Request) -> Abilities:
+    return Abilities(bool(_agreed_features(init) & _DIRECT_IO_ALLOW_MMAP), init.arguments[1] not in (40, 41))
 
 
 def init_reply(request: Request) -> bytes:
@@ -248,26 +280,21 @@ def init_reply(request: Request) -> bytes:
 
 
 def attributes(
-    inode: int,
-    mode: int,
-    links: int,
-    size: int,
-    blocks: int,
-    times_ns: tuple[int, int, int],
-    owner: tuple[int, int],
+    inode: int, mode: int, links: int, size: int, blocks: int, atime: int, mtime: int, ctime: int, uid: int, gid: int
 ) -> bytes:
-    atime, atime_ns = divmod(times_ns[0], 10**9)
-    mtime, mtime_ns = divmod(times_ns[1], 10**9)
-    ctime, ctime_ns = divmod(times_ns[2], 10**9)
+    """The times are in nanoseconds."""
     return _ATTRIBUTES.pack(
-        inode, size, blocks, atime, mtime, ctime, atime_ns, mtime_ns, ctime_ns, mode, links, *owner, 0, 4096
-    )
+        inode, size, blocks,
+        atime // _SECOND, mtime // _SECOND, ctime // _SECOND, atime % _SECOND, mtime % _SECOND, ctime % _SECOND,
+        mode, links, uid, gid, 0, 4096,
+    )  # fmt: skip
 
 
 def entry_reply(node: int, name_seconds: int, attribute_seconds: int, packed: bytes) -> bytes:
     return _ENTRY_OUT.pack(node, name_seconds, attribute_seconds) + packed
 
 
+@cache
 def absent_reply(seconds: int) -> bytes:
     return entry_reply(0, seconds, 0, bytes(_ATTRIBUTES.size))
 

@@ -13,8 +13,8 @@ from typing import BinaryIO, Literal, cast
 import msgspec
 
 from chio_sandbox.kernel import lineage
-from chio_sandbox.kernel.audit import MAX_LINE_BYTES
 from chio_sandbox.kernel.canonical import Json, canonical, parse, sha256_hex
+from chio_sandbox.kernel.chain import MAX_LINE_BYTES
 from chio_sandbox.kernel.errors import AuthorityError, FormatError, InputError
 from chio_sandbox.kernel.signing import is_public_key, signature_holds
 from chio_sandbox.sdk.auditing import audit_file

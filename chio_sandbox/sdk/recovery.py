@@ -1,4 +1,4 @@
-"""Signing the reads that a killed supervisor had on record, but had not yet moved to its log."""
+"""Signing the calls that a killed supervisor had on record, but had not yet moved to its log."""
 
 import os
 from contextlib import closing, suppress

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import BinaryIO
 
-from chio_sandbox.kernel.audit import MAX_LINE_BYTES
 from chio_sandbox.kernel.backlog import MAX_JOURNAL_LINE_BYTES
+from chio_sandbox.kernel.chain import MAX_LINE_BYTES
 from chio_sandbox.kernel.errors import StateError
 
 JOURNAL_SUFFIX = ".unsigned"
 _SLOT_BYTES = MAX_JOURNAL_LINE_BYTES + 2
+_AMPLE_BYTES = 256 << 20
 
 
 class LogWriter:
@@ -39,6 +40,12 @@ class LogWriter:
             with suppress(OSError):
                 os.ftruncate(self._fd, self.size)
             raise _failure(self.path, error) from None
+
+    def has_ample_room(self) -> bool:
+        with suppress(OSError):
+            space = os.fstatvfs(self._fd)
+            return space.f_bavail * space.f_frsize >= _AMPLE_BYTES
+        return False
 
     def end_line_at(self, size: int) -> None:
         """Drop what a crash left of a further line."""
@@ -79,8 +86,9 @@ class JournalWriter:
             raise _failure(self._path, error) from None
         self._needed.append(self._free.pop() if self._free else slot)
 
-    def release_oldest(self) -> None:
-        self._free.append(self._needed.popleft())
+    def release_oldest(self, count: int) -> None:
+        for _ in range(count):
+            self._free.append(self._needed.popleft())
 
     def close(self) -> None:
         """The file stays only if it holds a call that the log lacks."""

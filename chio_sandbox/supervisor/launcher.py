@@ -98,10 +98,6 @@ class Sandbox:
         if self.cgroup:
             self.cgroup.remove()
 
-    @property
-    def anchor(self) -> int:
-        return self.init
-
     def _meet_init(self) -> None:
         if self._is_init_due:
             self._is_init_due = False

@@ -27,6 +27,7 @@ from chio_sandbox.supervisor.launcher import Sandbox
 from chio_sandbox.supervisor.outcome import ENDING_OF, STATUS_OF, Outcome
 from chio_sandbox.supervisor.plan import Plan
 from chio_sandbox.supervisor.run import Hooks
+from chio_sandbox.supervisor.signing import Signing
 from chio_sandbox.supervisor.streams import StreamPlan
 from chio_sandbox.supervisor.watch import Watch, signals_as_bytes
 
@@ -70,7 +71,9 @@ def serve(
     # The command can't start before this: every path in its view leads through the broker.
     tree = Tree(plan.view, host, provenance, authority.kernel, fuse.Connection(device))
     facts.require_live = tree.require_live
-    broker = FileBroker(tree, authority.recorder)
+    signing = Signing(authority.recorder, authority.log)
+    until_gone.callback(signing.stop)
+    broker = FileBroker(tree, signing)
     until_gone.callback(os.umask, os.umask(0))  # Linux has applied the worker's own already
     control = Control(lambda connection: hooks.serve_worker(authority, connection), plan.spec.limits.subworkers)
     gateways = Gateways(plan.spec, authority.kernel, control, hooks.say)

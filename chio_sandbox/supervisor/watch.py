@@ -11,11 +11,10 @@ from contextlib import contextmanager, suppress
 
 from chio_sandbox.brokers.files.server import FileBroker
 from chio_sandbox.kernel.errors import ChioError
-from chio_sandbox.supervisor import diagnosis
 from chio_sandbox.supervisor.authority import Authority
 from chio_sandbox.supervisor.channel import Message
 from chio_sandbox.supervisor.gateways import Gateways
-from chio_sandbox.supervisor.launcher import Sandbox
+from chio_sandbox.supervisor.launcher import Sandbox, explained
 from chio_sandbox.supervisor.outcome import ENDING_OF, STATUS_OF, Ending, Outcome
 from chio_sandbox.supervisor.relay import Relay
 from chio_sandbox.supervisor.spec import Limits
@@ -76,17 +75,17 @@ class Watch:
             self._signals: self._take_signals,
             self._sandbox.channel.fileno(): self._take_message,
         }
-        for fd in (*readers, self._sandbox.anchor):
+        for fd in (*readers, self._sandbox.init):
             self._poller.register(fd, select.POLLIN)
         next_tick = 0.0
         while True:
-            ready = self._poller.poll(1000 * (_LOCK_RETRY_SECONDS if broker.locks.has_parked else _TICK_SECONDS))
-            if len(ready) == 1 and ready[0][0] == self._sandbox.anchor:
+            ready = self._poller.poll(1000 * (_LOCK_RETRY_SECONDS if broker.locks.parked else _TICK_SECONDS))
+            if len(ready) == 1 and ready[0][0] == self._sandbox.init:
                 break
             for fd, _ in ready:
                 if fd in readers:
                     readers[fd]()
-            if broker.locks.has_parked:
+            if broker.locks.parked:
                 broker.locks.retry_parked()
             if (now := time.monotonic()) >= next_tick:
                 if self._give_up_at and now > self._give_up_at:
@@ -136,7 +135,7 @@ class Watch:
 
     def _serve(self, broker: FileBroker, device: int) -> None:
         try:
-            self._guarded(lambda: broker.serve(after_each=self._check_log))
+            self._guarded(lambda: broker.serve(after_receipt=self._check_log))
         except EOFError:
             self._poller.unregister(device)
 
@@ -171,7 +170,7 @@ class Watch:
         elif message.kind == "exceeded":
             self._end(message.details["limit"])
         elif message.kind == "failed":
-            self._end("failure", str(diagnosis.explain(**message.details)))
+            self._end("failure", str(explained(**message.details)))
         else:
             self._take_result(message)
 
@@ -237,7 +236,7 @@ class Watch:
             self._end("failure", self._gateways.failure)
 
     def _check_log(self) -> None:
-        """After every request, since a worker can add megabytes between two ticks."""
+        """After every receipt, since a worker can add megabytes between two ticks."""
         if self._outcome.tally.refused >= self._limits.refusals:
             self._end("refusals")
         elif self._authority.stored_bytes >= self._limits.log:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from chio_sandbox.kernel import paths
 from chio_sandbox.linux import files, landlock, mounts, network, process
 from chio_sandbox.linux.mounts import NO_DEVICES, NO_EXEC, NO_SUID, READ_ONLY
+from chio_sandbox.linux.splicing import MAX_PART_BYTES
 from chio_sandbox.supervisor import diagnosis, runtime_mounts
 from chio_sandbox.supervisor.channel import Channel, step
 from chio_sandbox.supervisor.environment import CONTROL_FOLDER, HOME
@@ -35,6 +36,7 @@ def mount_broker(plan: Plan, channel: Channel) -> int:
             user_id=who.uid,
             group_id=who.gid,
             allow_other=None,
+            max_read=MAX_PART_BYTES,
         )
     # No copy may stay here: while one is open, a dead supervisor would leave its workers waiting for ever.
     channel.send("mounted", [device])

@@ -5,31 +5,47 @@ from chio_sandbox.brokers.files.pacing import Pacer
 
 
 class Backlog:
-    def __init__(self, unsigned):
-        self.unsigned = unsigned
+    def __init__(self, unsigned, patience_ms=0):
+        self.unsigned, self.patience_ms = unsigned, patience_ms
 
     def sign_next(self):
-        self.unsigned -= 1
+        had_any = self.unsigned > 0
+        self.unsigned -= had_any
+        return had_any
 
 
 def test_every_receipt_is_signed_before_the_broker_sleeps():
     backlog = Backlog(5)
-    assert (Pacer(lambda: False, backlog).await_request(), backlog.unsigned) == (False, 0)
+    assert (Pacer(lambda ms: False, backlog).await_request(), backlog.unsigned) == (False, 0)
 
 
 def test_a_request_goes_before_the_rest_of_the_backlog():
     backlog = Backlog(5)
-    assert (Pacer(lambda: backlog.unsigned == 3, backlog).await_request(), backlog.unsigned) == (True, 3)
+    assert (Pacer(lambda ms: backlog.unsigned == 3, backlog).await_request(), backlog.unsigned) == (True, 3)
 
 
-def test_a_worker_that_never_pauses_cannot_grow_the_backlog():
-    backlog = Backlog(1000)
-    assert (Pacer(lambda: True, backlog).await_request(), backlog.unsigned) == (True, 31)
+def test_a_short_pause_is_left_to_the_second_signer():
+    backlog = Backlog(5, patience_ms=2)
+    assert (Pacer(lambda ms: ms == 2, backlog).await_request(), backlog.unsigned) == (True, 5)
+
+
+def watches_among_160_pauses(monkeypatch, seconds_for_each_yield):
+    yields, clock = count(), [0.0]
+
+    def sched_yield():
+        next(yields)
+        clock[0] += seconds_for_each_yield
+
+    monkeypatch.setattr(pacing, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(pacing, "sched_yield", sched_yield)
+    pacer = Pacer(lambda ms: False, Backlog(0))
+    assert not any(pacer.await_request() for _ in range(160))
+    return next(yields)
 
 
 def test_watching_in_vain_becomes_rare(monkeypatch):
-    ticks = count()
-    monkeypatch.setattr(pacing, "monotonic", lambda: next(ticks))
-    pacer = Pacer(lambda: False, None)
-    assert not any(pacer.await_request() for _ in range(160))
-    assert next(ticks) == 2 * (4 + 9)  # each watch reads the clock twice
+    assert watches_among_160_pauses(monkeypatch, 0.0002) == 4 + 9
+
+
+def test_watching_stops_for_a_while_once_it_has_cost_the_core(monkeypatch):
+    assert watches_among_160_pauses(monkeypatch, 0.003) == 1

@@ -1,4 +1,4 @@
-"""Reads wait in a journal for their signatures. What a crash leaves there is signed later, and nothing else is."""
+"""File calls wait in a journal for their signatures. What a crash leaves there is signed later, and nothing else is."""
 
 import json
 import os
@@ -62,11 +62,55 @@ class Run:
 )
 def test_only_a_plain_allowed_read_waits(store, call, decision):
     run = Run(store).read(*"ab")
-    assert (run.names(), run.recorder.unsigned) == ("", 2)
+    assert (run.names(), len(run.recorder.waiting)) == ("", 2)
     assert b"/workspace/a" in run.journal.read_bytes()
     run.record(call, decision)
-    assert (run.names()[:3], run.recorder.unsigned) == ("abc", 0)
+    assert (run.names()[:3], len(run.recorder.waiting)) == ("abc", 0)
     assert not run.crash().journal.exists()
+
+
+def test_changes_wait_only_when_let_and_refusals_never(store):
+    run = Run(store)
+    run.recorder.changes_may_wait = True
+    run.record(write("/workspace/a"))
+    assert (run.names(), b"/workspace/a" in run.journal.read_bytes()) == ("", True)
+    run.record(write("/workspace/b"), DENY)
+    assert run.names() == "ab"
+    run.record(write("/workspace/c"))
+    run.crash()
+    recover(store, "run-1")
+    assert run.names() == "abc"
+
+
+@pytest.mark.parametrize("overtaken", range(8))
+@pytest.mark.parametrize("before", ["", "x", "xy"])
+def test_a_batch_signed_elsewhere_gives_the_same_log(store, monkeypatch, before, overtaken):
+    monkeypatch.setattr(chain, "RECEIPTS_PER_CHECKPOINT", 3)
+    run = Run(store).read(*before, *"abcdefg")
+    for _ in before:
+        run.recorder.sign_next()
+    batch = run.recorder.next_batch(6)
+    lines = run.recorder.lines_of(batch)
+    for _ in range(overtaken):
+        run.recorder.sign_next()
+    run.recorder.accept(batch, lines)
+    assert len(run.recorder.waiting) == (overtaken < 7)
+    twin = Run(store, waits=False, file="twin").read(*before, *"abcdefg")
+    for each in (run, twin):
+        each.recorder.seal(NOW)
+    assert run.crash().file.read_bytes() == twin.crash().file.read_bytes()
+    assert not run.journal.exists()
+
+
+def test_a_batch_that_cannot_be_stored_stays_in_the_journal(store):
+    run = Run(store).read(*"abc")
+    batch = run.recorder.next_batch(3)
+    lines = run.recorder.lines_of(batch)
+    run.crash()
+    with pytest.raises(StateError):
+        run.recorder.accept(batch, lines)
+    recover(store, "run-1")
+    assert run.names() == "abc"
 
 
 @pytest.mark.parametrize("torn", [0, 1, 500], ids=["whole", "no line end", "half a line"])

@@ -77,5 +77,10 @@ def confined(project, *flags, descriptors=None):
     return _puppet(project, *limit, BIN / "chio-run", *flags, "--")
 
 
+def patched(project, patch):
+    """Confined, by a supervisor that has run `patch` first."""
+    return _puppet(project, sys.executable, "-P", "-c", f"{patch}\nfrom chio_sandbox.cli.run import main\nmain()", "--")
+
+
 def on_host(project):
     return _puppet(project)

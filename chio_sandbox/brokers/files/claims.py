@@ -42,9 +42,10 @@ class Claims:
     def would_start(self, handle: Handle) -> bool:
         return handle.inode not in self._claims and is_wal_index(handle.node.path)
 
+    def start(self, handle: Handle) -> None:
+        self._claims[handle.inode] = _Claim(_lock_whole(handle), handle.writes, os.memfd_create("locks"))
+
     def join(self, handle: Handle) -> None:
-        if self.would_start(handle):
-            self._claims[handle.inode] = _Claim(_lock_whole(handle), handle.writes, os.memfd_create("locks"))
         claim = self._claims.get(handle.inode)
         if claim is None:
             return

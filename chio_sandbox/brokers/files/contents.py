@@ -7,6 +7,7 @@ from functools import lru_cache
 from itertools import count
 
 from chio_sandbox.brokers.files import facts, host
+from chio_sandbox.brokers.files.caching import MANY_SMALL_READS, SMALL_READ, Caching
 from chio_sandbox.brokers.files.host import Pinned
 from chio_sandbox.brokers.files.locks import Locks
 from chio_sandbox.brokers.files.nodes import Handle, Node
@@ -16,7 +17,6 @@ from chio_sandbox.linux import files, fuse
 from chio_sandbox.linux.fuse import Request
 
 _MAX_AWAITED_RETRIES = 4096
-_SMALL_FILE = 128 << 10
 _MADE_UP = 0  # the handle of every made-up file, such as /etc/passwd
 _ACCESS_NAMES = {os.R_OK: "read", os.W_OK: "write", os.R_OK | os.W_OK: "read,write"}
 
@@ -25,11 +25,12 @@ class Contents:
     def __init__(self, tree: Tree, locks: Locks, handles: dict[int, Handle]) -> None:
         self._tree = tree
         self._locks = locks
+        self._caching = Caching(tree, locks)
         self._handles = handles
         self._ids = count(_MADE_UP + 1)
         self._sent_back: dict[int, str] = {}  # for each thread, the path that we had it look up again
         # Reused, since Linux would have to map and clear a new buffer for each large read.
-        self._buffer = memoryview(bytearray(fuse.MAX_WRITE))
+        self._buffer = fuse.page_buffer(fuse.MAX_WRITE)
         tree.on_copied = self._follow_copy
 
     def open(self, request: Request, node: Node, flags: int) -> bytes:
@@ -79,10 +80,16 @@ class Contents:
         node, entry = tree.entry_reply(folder, name, status)
         return entry + self._register(node, fd, flags, status)
 
-    def read(self, request: Request, node: Node, handle: int, offset: int, size: int) -> bytes | memoryview:
-        if handle == _MADE_UP and node.entry:
+    def read(self, request: Request, node: Node, handle_id: int, offset: int, size: int) -> bytes | memoryview | None:
+        if handle_id == _MADE_UP and node.entry:
             return node.entry.content[offset : offset + size]
-        return self._read(self._use(handle).fd, offset, size)
+        handle = self._use(handle_id)
+        if size < SMALL_READ:
+            handle.small_reads += 1
+        elif node.version and offset + size <= node.version[0]:
+            is_answered = self._tree.connection.reply_from_file(request.unique, handle.fd, offset, size)
+            return None if is_answered else self._read(handle.fd, offset, size)
+        return self._read(handle.fd, offset, size)
 
     def write(self, request: Request, node: Node, handle_id: int, offset: int, origin: int, flags: int) -> bytes:
         handle = self._use(handle_id)
@@ -116,13 +123,15 @@ class Contents:
         if handle is None:
             return b""
         self._tree.detach(handle)
+        if handle.small_reads > MANY_SMALL_READS:
+            handle.node.is_read_in_bits = True
         try:
             if handle.owes_truncation and not handle.was_refused and not self._tree.kernel.why_ended():
                 os.ftruncate(handle.fd, 0)
             if handle.writes:
                 self._tree.provenance.note_writer_closed(os.fstat(handle.fd))
             if handle.node.is_orphan and self._tree.nodes.held(handle.node) is None:
-                self._tree.nodes.keep(handle.node, handle.fd)
+                self._tree.nodes.keep(handle.node, files.reopen(handle.fd, os.O_PATH))
         finally:
             self._locks.release(handle)
         return b""
@@ -210,35 +219,7 @@ class Contents:
         tree.note_fresh(node, status)  # an open drops or replaces the cached pages
         if access != os.O_RDONLY:
             tree.provenance.writers[handle.inode] += 1
-        if self._is_uncached(handle, flags, others):
-            return fuse.open_reply(handle.id, fuse.OPEN_DIRECT_IO)
-        if access == os.O_RDONLY and not others and not flags & os.O_TRUNC and self._send_ahead(handle, status):
-            return fuse.open_reply(handle.id, fuse.OPEN_KEEP_CACHE)
-        return fuse.open_reply(handle.id)
-
-    def _is_uncached(self, handle: Handle, flags: int, others: list[Handle] | None) -> bool:
-        # Only the host knows where the file ends, and only an uncached write reaches a guard whole.
-        if handle.judged or (handle.writes and flags & os.O_APPEND):
-            return True
-        if self._tree.kernel.is_private(handle.node.path):  # each read must stop when consent is withdrawn
-            return True
-        if others:  # a file granted alone has one page cache, however often the host replaces it
-            return any(other.inode != handle.inode for other in others)
-        # Every write comes here anyway, and nobody is there to read a cached copy.
-        return handle.access == os.O_WRONLY and self._tree.direct_writes_drop_pages
-
-    def _send_ahead(self, handle: Handle, status: os.stat_result) -> bool:
-        """A small file that is opened will be read. Sending it now saves the round trip."""
-        size = status.st_size
-        if not 0 < size <= _SMALL_FILE or handle.node.version != (size, status.st_mtime_ns):
-            return False
-        try:
-            content = self._read(handle.fd, 0, size + 1)
-            if is_whole := len(content) == size:
-                self._tree.connection.fill_cache(handle.node.id, content)
-        except OSError:
-            return False  # the read will report it
-        return is_whole
+        return fuse.open_reply(handle.id, self._caching.choose(handle, flags, others, status))
 
     def _read(self, fd: int, offset: int, size: int) -> bytes | memoryview:
         """Valid until the next read."""
@@ -288,6 +269,7 @@ def _needs(flags: int) -> int:
     return (os.R_OK if reads else 0) | (os.W_OK if writes else 0)
 
 
+@lru_cache(maxsize=64)
 def _host_flags(flags: int) -> int:
     # O_NONBLOCK: a lease on the file must not stall the broker. O_SYNC isn't passed on, as Linux sends an fsync.
     return min(flags & os.O_ACCMODE, os.O_RDWR) | os.O_NONBLOCK

@@ -115,8 +115,11 @@ def list_folder(folder: Pinned) -> Iterator[tuple[str, int, int]]:
     fd = files.reopen(folder.fd, os.O_RDONLY | os.O_DIRECTORY)
     try:
         for name, number, kind in files.read_folder(fd):
-            with suppress(FileNotFoundError):
-                yield name, number, kind or stat.S_IFMT(os.stat(name, dir_fd=fd, follow_symlinks=False).st_mode)
+            try:
+                kind = kind or stat.S_IFMT(os.stat(name, dir_fd=fd, follow_symlinks=False).st_mode)
+            except FileNotFoundError:
+                continue
+            yield name, number, kind
     finally:
         os.close(fd)
 

@@ -1,9 +1,9 @@
 """An open fork, as the supervisor hands it to the broker."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 
-class Layers(NamedTuple):
+class Layers(Struct, frozen=True):
     """Descriptors, which stay the supervisor's to close."""
 
     merged: int  # the top of the tree that the worker sees

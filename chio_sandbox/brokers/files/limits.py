@@ -1,12 +1,13 @@
 """Shares of the supervisor's descriptors, so that no worker can leave the log or another call without one."""
 
 import resource
-from typing import NamedTuple
+
+from msgspec import Struct
 
 _RESERVED = 64
 
 
-class Shares(NamedTuple):
+class Shares(Struct, frozen=True):
     handles: int
     locks: int
     orphans: int

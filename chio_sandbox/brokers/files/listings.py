@@ -5,12 +5,13 @@ import os
 import stat
 from contextlib import suppress
 from itertools import count
+from time import monotonic
 
 from msgspec import Struct
 
 from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.nodes import Node
-from chio_sandbox.brokers.files.tree import Tree
+from chio_sandbox.brokers.files.tree import FRESH_SECONDS, Tree, is_settled
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Action, Touch, file_call
 from chio_sandbox.linux import files, fuse
@@ -24,9 +25,18 @@ _MAX_CACHED_ENTRIES = 1 << 19
 _Entry = tuple[str, bytes]  # a name, and its record in a listing
 
 
+class _Version(Struct):
+    """What a folder was when Linux began to keep its listing."""
+
+    inode: host.Inode
+    changed: int
+    fresh_until: float
+
+
 class _Listing(Struct):
     node: Node
     admitted: bool  # if not, it shows only the frame and the way to granted paths, which the worker knows already
+    kept_as: _Version | None = None
 
 
 class Listings:
@@ -35,37 +45,45 @@ class Listings:
         self._open: dict[int, _Listing] = {}
         self._entries: dict[int, list[_Entry]] = {}
         self._cached = 0
+        self._kept_by_linux: dict[Node, tuple[_Version, list[_Entry]]] = {}
         self._ids = count(1)
 
     def opendir(self, request: Request, node: Node) -> bytes:
         tree = self._tree
         if len(self._open) >= MAX_OPEN_FOLDERS:
             raise host.error(errno.ENFILE)
-        admitted = node.resource is not None and tree.kernel.ways_through(node.path) is None
-        if admitted:
+        listing = _Listing(node, node.resource is not None and tree.kernel.ways_through(node.path) is None)
+        handle, flags = next(self._ids), 0
+        if listing.admitted:
             tree.kernel.admit(file_call("list", Touch(Action.READ, node.path)))
             if not node.is_orphan:
                 with tree.pin(node) as pinned:
                     tree.require_access(pinned, os.R_OK)
+                flags = self._let_linux_keep(handle, listing, pinned.status)
         elif node.resource:
             for name in tree.kernel.ways_through(node.path) or ():
                 tree.kernel.sightings.found(paths.join(node.path, name))
-        handle = next(self._ids)
-        self._open[handle] = _Listing(node, admitted)
-        return fuse.open_reply(handle)
+        self._open[handle] = listing
+        node.listings += 1
+        return fuse.open_reply(handle, flags)
 
     def readdir(self, request: Request, node: Node, handle: int, offset: int, room: int) -> bytes:
         return b"".join([packed for _, packed in self._next_entries(handle, offset, room, extra=0)])
 
     def readdirplus(self, request: Request, node: Node, handle: int, offset: int, room: int) -> bytes:
         entries = self._next_entries(handle, offset, room, extra=len(fuse.NO_ENTRY))
-        wanted = {name for name, _ in entries if self._is_worth_looking_up(node, name)}
+        wanted = self._worth_looking_up(node, entries)
         if offset:  # these names were read for an earlier request, and the folder may have moved since
             wanted = self._tree.kernel.seen_among(node.path, wanted)
         found = {}
         if wanted and self._listing(handle).admitted:
             with suppress(OSError), self._tree.pin_folder(node, os.X_OK) as pinned:
-                found = {name: self._looked_up(node, pinned, name) for name in wanted}
+                for name in wanted:
+                    try:
+                        status = os.stat(name, dir_fd=pinned.fd, follow_symlinks=False)
+                    except OSError:
+                        continue
+                    found[name] = self._tree.entry_reply(node, name, status)[1]
         return b"".join([found.get(name, fuse.NO_ENTRY) + packed for name, packed in entries])
 
     def fsyncdir(self, request: Request, node: Node, handle: int) -> bytes:
@@ -75,9 +93,31 @@ class Listings:
         return b""
 
     def releasedir(self, request: Request, handle: int) -> bytes:
-        self._open.pop(handle, None)
+        if listing := self._open.pop(handle, None):
+            listing.node.listings -= 1
+            if listing.kept_as and handle in self._entries:
+                kept, now = self._kept_by_linux, monotonic()
+                while kept and kept[oldest := next(iter(kept))][0].fresh_until < now:
+                    del kept[oldest]
+                kept[listing.node] = listing.kept_as, self._entries[handle]
         self._uncache(handle)
         return b""
+
+    def _let_linux_keep(self, handle: int, listing: _Listing, status: os.stat_result) -> int:
+        """The flags of the open. A folder that is listed again at once, and hasn't changed, needn't be read again."""
+        tree, node = self._tree, listing.node
+        version, entries = self._kept_by_linux.pop(node, (None, []))
+        # Two readers of one cache could be left with positions in different listings.
+        # In a fork, a folder's ctime says nothing of the project's folder beneath it.
+        if node.listings or tree.host.fork or not tree.linux.drops_listings_on_open or not is_settled(status):
+            return 0
+        inode, now = host.inode_of(status), monotonic()
+        if version and (version.inode, version.changed) == (inode, status.st_ctime_ns) and now < version.fresh_until:
+            listing.kept_as = version
+            self._cache(handle, entries)  # should Linux lose its copy half way, it goes on in the same listing
+            return fuse.OPEN_CACHE_LISTING | fuse.OPEN_KEEP_CACHE
+        listing.kept_as = _Version(inode, status.st_ctime_ns, now + FRESH_SECONDS)
+        return fuse.OPEN_CACHE_LISTING
 
     def _next_entries(self, handle: int, offset: int, room: int, extra: int) -> list[_Entry]:
         """As many as fit in `room`, if each takes `extra` bytes more."""
@@ -95,19 +135,15 @@ class Listings:
             end += 1
         return entries[offset:end]
 
-    def _is_worth_looking_up(self, folder: Node, name: str) -> bool:
+    def _worth_looking_up(self, folder: Node, entries: list[_Entry]) -> set[str]:
         """Only plain cases. Git, for one, lists a folder just after it has looked at every name in it."""
-        if name in (".", "..") or (folder.entry and name in folder.entry.children):
-            return False
-        known = folder.child(name)
-        return known is None or not (known.just_closed or self._tree.is_freshly_known(known))
-
-    def _looked_up(self, folder: Node, pinned: host.Pinned, name: str) -> bytes:
-        try:
-            status = os.stat(name, dir_fd=pinned.fd, follow_symlinks=False)
-        except OSError:
-            return fuse.NO_ENTRY
-        return self._tree.entry_reply(folder, name, status)[1]
+        known, long_ago = folder.children or {}, monotonic() - FRESH_SECONDS
+        names = {
+            name
+            for name, _ in entries
+            if name not in known or (known[name].looked_up_at <= long_ago and not known[name].just_closed)
+        }
+        return names.difference((".", ".."), folder.entry.children if folder.entry else ())
 
     def _cache(self, handle: int, entries: list[_Entry]) -> None:
         """Bounded, since this memory is the supervisor's. A listing that was pushed out is read again."""

@@ -34,17 +34,20 @@ class Locks:
         self._handles = handles
         self._holders: dict[host.Inode, dict[int, _Holder]] = {}
         self._holder_count = 0
+        self._must_hear_closes = False
         self._claims = tree.provenance.claimed
-        self._parked: dict[int, Callable[[], None]] = {}
-
-    @property
-    def has_parked(self) -> bool:
-        return bool(self._parked)
+        self.parked: dict[int, Callable[[], None]] = {}
 
     def adopt(self, handle: Handle) -> None:
         if self._claims.would_start(handle):
             self._require_room(Claims.DESCRIPTORS_EACH)
+            self._claims.start(handle)
         self._claims.join(handle)
+
+    def forgo_flushes(self, handle: Handle) -> int:
+        """The flag for an open that is unlikely to be locked. Its POSIX locks go at its last close, not its first."""
+        handle.closes_unheard = not self._must_hear_closes and len(self._tree.open_on[handle.inode]) == 1
+        return fuse.OPEN_NO_FLUSH if handle.closes_unheard else 0
 
     def getlk(
         self,
@@ -84,6 +87,7 @@ class Locks:
             if flags & fuse.LOCK_IS_FLOCK:
                 fcntl.flock(handle.fd, _FLOCK_COMMANDS[kind] | fcntl.LOCK_NB)
             elif kind != fcntl.F_UNLCK or owner in self._holders.get(handle.inode, ()):
+                self._must_hear_closes |= handle.closes_unheard
                 holder = self._holder(handle, owner, kind)
                 files.set_lock(holder.fd, RangeLock(kind, start, end))
                 holder.pid = pid or holder.pid
@@ -98,21 +102,21 @@ class Locks:
         except BlockingIOError:
             if request.op != fuse.Op.SETLKW:
                 raise
-            self._parked[request.unique] = attempt
+            self.parked[request.unique] = attempt
 
     def retry_parked(self) -> None:
-        for unique, attempt in list(self._parked.items()):
+        for unique, attempt in list(self.parked.items()):
             try:
                 attempt()
             except BlockingIOError:
                 continue
             except OSError as failure:
                 self._tree.connection.fail(unique, failure.errno or errno.EIO)
-            del self._parked[unique]
+            del self.parked[unique]
 
     def interrupt(self, request: Request, unique: int) -> None:
         """Without an answer, a killed process would wait for its lock for ever."""
-        if self._parked.pop(unique, None):
+        if self.parked.pop(unique, None):
             self._tree.connection.fail(unique, errno.EINTR)
 
     def flush(self, request: Request, handle_id: int, owner: int) -> bytes:

@@ -24,26 +24,26 @@ class Lookups:
             return tree.frame_reply(folder.child(name) or tree.nodes.add(folder, name, entry))
         if folder.resource is None and folder.entry and folder.entry.curated:
             return fuse.absent_reply(cache_seconds(name))  # no receipt is due, so Linux need not ask each time
-        if folder.resource is None or not tree.kernel.sees(paths.join(folder.path, name)):
+        path = paths.join(folder.path, name)
+        if folder.resource is None or not tree.kernel.sees(path):
             self._record_if_present(folder, name)
             raise host.error(errno.ENOENT)
         if (known := folder.child(name)) and known.just_closed:
             # Linux asks about a folder again after a chmod. This makes it drop the names cached inside, and retry.
             known.just_closed = False
             raise host.error(errno.ESTALE)
-        with tree.pin_folder(folder, os.X_OK) as pinned:
-            try:
-                status = os.stat(name, dir_fd=pinned.fd, follow_symlinks=False)
-            except FileNotFoundError:
-                if gone := folder.child(name):
-                    tree.nodes.orphan(gone)
-                return fuse.absent_reply(cache_seconds(name))
-        tree.kernel.sightings.found(paths.join(folder.path, name))
+        if (status := tree.status_in(folder, name, path)) is None:
+            if known:
+                tree.nodes.orphan(known)
+            return fuse.absent_reply(cache_seconds(name))
+        tree.kernel.sightings.found(path)
         return tree.entry_reply(folder, name, status)[1]
 
-    def forget(self, request: Request) -> None:
-        batch = request.op == fuse.Op.BATCH_FORGET
-        for node, count in fuse.forgotten_nodes(request) if batch else [(request.node, request.arguments[0])]:
+    def forget(self, request: Request, count: int) -> None:
+        self._tree.nodes.forget(request.node, count)
+
+    def forget_many(self, request: Request, _: int) -> None:
+        for node, count in fuse.forgotten_nodes(request):
             self._tree.nodes.forget(node, count)
 
     def getattr(self, request: Request, node: Node) -> bytes:

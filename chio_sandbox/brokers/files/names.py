@@ -169,21 +169,23 @@ class Names:
 
     def _remove(self, op: str, remove: Callable[..., None], folder: Node, name: str) -> bytes:
         tree = self._tree
-        tree.kernel.admit(file_call(op, Touch(Action.REMOVE, tree.name_of(folder, name))))
+        path = tree.name_of(folder, name)
+        tree.kernel.admit(file_call(op, Touch(Action.REMOVE, path)))
         _require_movable(folder, name)
         with (
             tree.pin_folder(folder, _CHANGE_FOLDER) as pinned,
             Pinned(files.pin_beneath(pinned.fd, name)) as doomed,
         ):
-            tree.host.require_as_judged(tree.name_of(folder, name), doomed.status)
+            tree.host.require_as_judged(path, doomed.status)
             was_own = tree.provenance.is_own(doomed.status)
-            tree.host.prepare_change(tree.name_of(folder, name))
+            tree.host.prepare_change(path)
             remove(name, dir_fd=pinned.fd)
             self._note_removed(folder, name, doomed, was_own)
         return b""
 
     def _note_removed(self, folder: Node, name: str, removed: Pinned, was_own: bool, is_idle: bool = False) -> None:
-        tree, before, after = self._tree, removed.status, os.fstat(removed.fd)
+        tree, before = self._tree, removed.status
+        after = os.fstat(removed.fd)
         if was_own and after.st_nlink:
             tree.provenance.note_written(after)  # losing a name changed its ctime
         if tree.provenance.is_named_here(before) and not is_idle:
@@ -192,7 +194,7 @@ class Names:
             tree.nodes.orphan(node)
             # A folder that still has a name is not the one we removed: the host swapped it just now.
             if node.inode == host.inode_of(before) and not (stat.S_ISDIR(after.st_mode) and after.st_nlink):
-                tree.nodes.keep(node, removed.fd)
+                tree.nodes.keep(node, os.dup(removed.fd))
 
 
 def _is_same_file(one: Pinned, other: Pinned) -> bool:

@@ -11,12 +11,12 @@ from msgspec import Struct, field
 from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.view import Entry, Resource
 from chio_sandbox.kernel import paths
-from chio_sandbox.linux import files, fuse
+from chio_sandbox.linux import fuse
 
 
 class Node(Struct, eq=False):
     id: int
-    parent: "Node | None"  # None for the root, and for an orphan: a node whose name has gone
+    parent: "Node | None"  # None for the root, and for an orphan
     name: str
     path: str  # in a resource, what grants call it; elsewhere, its path in the view
     resource: Resource | None
@@ -33,10 +33,9 @@ class Node(Struct, eq=False):
     looked_up_at: float = 0  # by the monotonic clock
     is_linked: bool = False  # remembered after Linux forgets it, to admit changes made through a name that has gone
     just_closed: bool = False  # a folder that lost its search bit while Linux may have names in it cached
-
-    @property
-    def is_orphan(self) -> bool:
-        return self.parent is None and self.entry is None
+    listings: int = 0  # how many times the folder is open
+    is_read_in_bits: bool = False  # a large file that had better be cached
+    is_orphan: bool = False  # its name has gone
 
     def child(self, name: str) -> "Node | None":
         return self.children.get(name) if self.children else None
@@ -61,6 +60,8 @@ class Handle(Struct, eq=False):
     judged: bool = False  # a guard must see each write
     owes_truncation: bool = False  # a judged file is emptied only when its new content has passed
     was_refused: bool = False
+    closes_unheard: bool = False
+    small_reads: int = 0
     lock_owners: set[int] = field(default_factory=set)
 
     @property
@@ -85,12 +86,13 @@ class Nodes:
         """The nodes that were names of this inode when last looked at. Slow."""
         return [node for node in self._by_id.values() if node.inode == inode and not node.is_orphan]
 
-    def keep(self, node: Node, fd: int) -> None:
+    def keep(self, node: Node, pin: int) -> None:
         """Hold on to the file of a name that has gone, until Linux forgets it.
 
         Another process may be between its look-up and its open, or hold the file in a way that opens nothing.
+        `pin` is an O_PATH descriptor, which is ours from now on.
         """
-        self._kept[node] = files.reopen(fd, os.O_PATH)
+        self._kept[node] = pin
         if len(self._kept) > self._max_kept:
             os.close(self._kept.pop(next(iter(self._kept))))
 
@@ -112,11 +114,9 @@ class Nodes:
     def orphan(self, node: Node) -> None:
         if node.parent and node.parent.children:
             del node.parent.children[node.name]
-        node.parent = None
-        if node.children:
-            for below in list(node.descendants()):
-                below.parent = below.children = None
-        node.children = None
+        for gone in [node, *node.descendants()] if node.children else [node]:
+            gone.parent = gone.children = None
+            gone.is_orphan = gone.entry is None
 
     def move(self, moves: list[tuple[Node, Node, str]]) -> None:
         """Give each node a new parent and name, all at once. What had such a name is orphaned."""
@@ -139,14 +139,15 @@ class Nodes:
             parent = node.parent
             if node.children or (node.is_linked and parent):
                 return
-            self.orphan(node)
+            if parent:
+                self.orphan(node)
             del self._by_id[node.id]
             if node in self._kept:
                 os.close(self._kept.pop(node))
             node = parent
 
     def _attach(self, node: Node, parent: Node, name: str) -> None:
-        node.parent, node.name = parent, name
+        node.parent, node.name, node.is_orphan = parent, name, False
         if parent.children is None:
             parent.children = {}
         parent.children[name] = node

@@ -1,51 +1,59 @@
 """What the broker does between two requests: watch for the next one, and sign receipts while none comes."""
 
 from collections.abc import Callable
+from os import sched_yield
 from time import monotonic
 from typing import Protocol
 
 # Waking a sleeping core costs more than most requests do, and a program's requests come in quick runs.
 _WATCH_SECONDS = 150e-6
-# On a busy machine the worker may be waiting for this very core, so watching in vain soon becomes rare.
+# On a busy machine, watching takes the core from others and loses us our turn. So watching in vain soon becomes rare.
 _MISSES_ALLOWED = 4
 _RETRY_EVERY = 16
-_MAX_UNSIGNED = 32
+_LOST_TURN_SECONDS = 0.001
+_REST_AFTER_LOST_TURN = 20  # times as long
 
 
 class Backlog(Protocol):
     """Calls that are on record, and whose receipts are still to be signed."""
 
-    @property
-    def unsigned(self) -> int: ...
+    patience_ms: int  # how long a pause must last before it is used for signing
 
-    def sign_next(self) -> None: ...
+    def keep_bounded(self) -> None:
+        """Comes after each new receipt."""
+
+    def sign_next(self) -> bool:
+        """False if none was waiting."""
 
 
 class Pacer:
-    def __init__(self, has_request: Callable[[], bool], backlog: Backlog | None) -> None:
-        self._has_request = has_request
+    def __init__(self, has_request_within: Callable[[int], object], backlog: Backlog) -> None:
+        """`has_request_within` takes milliseconds."""
+        self._has_request_within = has_request_within
         self._backlog = backlog
         self._misses = 0
+        self._rests_until = 0.0
 
     def await_request(self) -> bool:
         """Whether a request is waiting. If none is, every receipt is signed, and the caller may sleep."""
-        backlog = self._backlog
-        while backlog and backlog.unsigned >= _MAX_UNSIGNED:
-            backlog.sign_next()  # at least while the worker wakes to the last reply
-        if self._has_request() or self._watch():
+        has_request_within = self._has_request_within
+        if has_request_within(0) or self._watch() or has_request_within(self._backlog.patience_ms):
             return True
-        while backlog and backlog.unsigned:
-            backlog.sign_next()
-            if self._has_request():
+        while self._backlog.sign_next():
+            if has_request_within(0):
                 return True
         return False
 
     def _watch(self) -> bool:
-        if self._misses < _MISSES_ALLOWED or self._misses % _RETRY_EVERY == 0:
-            end = monotonic() + _WATCH_SECONDS
-            while monotonic() < end:
-                if self._has_request():
+        start = now = monotonic()
+        if (self._misses < _MISSES_ALLOWED or self._misses % _RETRY_EVERY == 0) and now >= self._rests_until:
+            while now - start < _WATCH_SECONDS:
+                if self._has_request_within(0):
                     self._misses = 0
                     return True
+                sched_yield()  # Linux may have woken the worker on this very core
+                now = monotonic()
+            if now - start > _LOST_TURN_SECONDS:
+                self._rests_until = now + (now - start) * _REST_AFTER_LOST_TURN
         self._misses += 1
         return False

@@ -1,8 +1,8 @@
 """Every request that a worker can make of the file broker. Any other is answered ENOSYS."""
 
 import errno
-import time
 from collections.abc import Callable
+from time import monotonic
 
 from chio_sandbox.brokers.files.attributes import Attributes
 from chio_sandbox.brokers.files.contents import Contents
@@ -31,9 +31,10 @@ _NAMES_IN: dict[int, slice] = {
 
 
 class FileBroker:
-    def __init__(self, tree: Tree, backlog: Backlog | None = None) -> None:
+    def __init__(self, tree: Tree, backlog: Backlog) -> None:
         self._tree = tree
-        self._pacer = Pacer(tree.connection.has_request, backlog)
+        self._backlog = backlog
+        self._pacer = Pacer(tree.connection.has_request_within, backlog)
         self._undecided: dict[int, tuple[Request, Undecided]] = {}
         handles: dict[int, Handle] = {}
         self.locks = locks = Locks(tree, handles)
@@ -80,26 +81,30 @@ class FileBroker:
         }
         self._housekeeping: dict[int, _Handler] = {
             Op.INIT: self._init,
-            Op.FORGET: lambda request, *_: lookups.forget(request),
-            Op.BATCH_FORGET: lambda request, *_: lookups.forget(request),
+            Op.FORGET: lookups.forget,
+            Op.BATCH_FORGET: lookups.forget_many,
             Op.INTERRUPT: self._interrupt,
             Op.FLUSH: locks.flush,
             Op.RELEASE: contents.release,
             Op.RELEASEDIR: listings.releasedir,
         }
 
-    def serve(self, after_each: Callable[[], None]) -> None:
+    def serve(self, after_receipt: Callable[[], None]) -> None:
         """Answer requests for as long as they follow each other closely, but for one burst at most.
 
         Raises EOFError once unmounted. Any other error has failed its request, and must end the run.
         """
-        end = time.monotonic() + _BURST_SECONDS
+        kernel, receive, await_request = self._tree.kernel, self._tree.connection.receive, self._pacer.await_request
+        receipts, end = kernel.receipts, monotonic() + _BURST_SECONDS
         while True:
-            if request := self._tree.connection.receive():
+            if request := receive():
                 self._answer(request)
-                after_each()
+                if kernel.receipts != receipts:
+                    receipts = kernel.receipts
+                    self._backlog.keep_bounded()
+                    after_receipt()
             # A lock that was just given up must be offered to those who wait, before its holder takes it again.
-            if not self._pacer.await_request() or self.locks.has_parked or time.monotonic() > end:
+            if not await_request() or self.locks.parked or monotonic() > end:
                 return
 
     def retry_undecided(self) -> None:
@@ -111,7 +116,7 @@ class FileBroker:
                 self._pacer.await_request()
 
     def _init(self, request: Request, *_: int) -> bytes:
-        self._tree.direct_writes_drop_pages = fuse.direct_writes_drop_pages(request)
+        self._tree.linux = fuse.abilities(request)
         return fuse.init_reply(request)
 
     def _interrupt(self, request: Request, unique: int) -> None:
@@ -122,10 +127,18 @@ class FileBroker:
             self.locks.interrupt(request, unique)
 
     def _answer(self, request: Request) -> None:
-        connection = self._tree.connection
-        self._tree.host.judged.clear()
+        tree, op = self._tree, request.op
+        connection = tree.connection
+        tree.host.judged.clear()
         try:
-            reply = self._dispatch(request)
+            if handler := self._about_nodes.get(op):
+                # Linux resolves "." and ".." itself and sends one component at a time. Nothing else rechecks that.
+                for name in request.arguments[_NAMES_IN[op]] if op in _NAMES_IN else ():
+                    if "/" in name or name in ("", ".", ".."):
+                        raise OSError(errno.EINVAL, "not a single name")
+                reply = handler(request, tree.nodes[request.node], *request.arguments)
+            else:
+                reply = self._housekeeping.get(op, self._unknown)(request, *request.arguments)
         except Undecided as waiting:
             request.data = bytes(request.data)
             self._undecided[request.unique] = request, waiting
@@ -143,19 +156,5 @@ class FileBroker:
             if reply is not None:
                 connection.reply(request.unique, reply)
 
-    def _dispatch(self, request: Request) -> bytes | memoryview | None:
-        if handler := self._about_nodes.get(request.op):
-            if request.op in _NAMES_IN:
-                _require_plain_names(request)
-            return handler(request, self._tree.nodes[request.node], *request.arguments)
-        if handler := self._housekeeping.get(request.op):
-            return handler(request, *request.arguments)
+    def _unknown(self, request: Request) -> None:
         self._tree.connection.fail(request.unique, errno.ENOSYS)
-        return None
-
-
-def _require_plain_names(request: Request) -> None:
-    """Linux resolves "." and ".." itself and sends one component at a time. Nothing else here rechecks that."""
-    for name in request.arguments[_NAMES_IN[request.op]]:
-        if "/" in name or name in ("", ".", ".."):
-            raise OSError(errno.EINVAL, "not a single name")

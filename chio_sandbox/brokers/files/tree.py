@@ -4,6 +4,7 @@ import errno
 import os
 import stat
 import time
+from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -19,6 +20,7 @@ from chio_sandbox.kernel.calls import Action, Touch, file_call
 from chio_sandbox.linux import fuse
 
 _CACHE_SECONDS = 1
+FRESH_SECONDS = _CACHE_SECONDS / 2  # what Linux was told this recently isn't worth telling again
 # SQLite learns from these whether another process left a transaction half done. An old answer corrupts the database.
 _NEVER_CACHED = ("-journal", "-wal", "-shm")
 # A mount detaches if the name under it is ever found to have changed, so the frame's names are never asked again.
@@ -31,6 +33,11 @@ _COARSEST_TICK_NS = 2 * 10**9
 
 def cache_seconds(name: str) -> int:
     return 0 if name.endswith(_NEVER_CACHED) else _CACHE_SECONDS
+
+
+def is_settled(status: os.stat_result) -> bool:
+    """Within one tick of the file system's clock, a further change could leave the ctime as it is."""
+    return time.time_ns() - status.st_ctime_ns > _COARSEST_TICK_NS
 
 
 class Tree:
@@ -50,13 +57,14 @@ class Tree:
         self.shares = share_descriptors()
         self.nodes = Nodes(view.root, self.shares.orphans)
         self.open_on: dict[host.Inode, set[Handle]] = {}
-        self.direct_writes_drop_pages = False  # known once Linux has said what it can do
+        self.linux = fuse.Abilities()  # known from the first request on
         self.on_copied: Callable[[Node, Pinned], None] = lambda node, copy: None
         # Linux refuses to write to a file whose owner isn't mapped, so everything is shown as the caller's.
         self.owner = (os.geteuid(), os.getegid())
         self._is_root = self.owner[0] == 0
         self._has_closed_folders = False
-        self._devices: dict[int, int] = {}
+        # The worker sees one device, so numbers from the host's others are moved out of each other's way.
+        self.device_bits: dict[int, int] = defaultdict(lambda: len(self.device_bits) << 48)
         self._started = (time.time_ns(),) * 3
 
     def name_of(self, node: Node, child: str | None = None) -> str:
@@ -183,18 +191,26 @@ class Tree:
         finally:
             os.close(pinned.fd)
 
+    def status_in(self, folder: Node, name: str, path: str) -> os.stat_result | None:
+        """Of a name in a folder, which together are `path`. None if nothing is there."""
+        try:
+            if folder.is_orphan or self._has_closed_folders:
+                with self.pin_folder(folder, os.X_OK) as pinned:
+                    return os.stat(name, dir_fd=pinned.fd, follow_symlinks=False)
+            pinned = self.host.pin(path, folder.resource)
+        except FileNotFoundError:
+            return None
+        os.close(pinned.fd)
+        return pinned.status
+
     def entry_reply(self, parent: Node, name: str, status: os.stat_result) -> tuple[Node, bytes]:
-        node = parent.child(name)
+        node = parent.children.get(name) if parent.children else None
         if node is None or not self.is_same_file(node, status):
             node = self.nodes.add(parent, name)
         node.lookups += 1
         node.looked_up_at = time.monotonic()
         seconds, packed = self.describe(node, status)
         return node, fuse.entry_reply(node.id, seconds or cache_seconds(name), seconds, packed)
-
-    def is_freshly_known(self, node: Node) -> bool:
-        """Whether Linux's own copy of the name and attributes has more than half of its time left."""
-        return time.monotonic() - node.looked_up_at < _CACHE_SECONDS / 2
 
     def frame_reply(self, node: Node) -> bytes:
         return fuse.entry_reply(node.id, _FOR_GOOD, *self.describe_frame(node))
@@ -215,9 +231,7 @@ class Tree:
             self.note_fresh(node, status)
 
     def note_fresh(self, node: Node, status: os.stat_result) -> None:
-        # Within one tick of the file system's clock, a further change could leave the ctime as it is.
-        is_settled = time.time_ns() - status.st_ctime_ns > _COARSEST_TICK_NS
-        node.fresh_as_of = status.st_ctime_ns if is_settled else None
+        node.fresh_as_of = status.st_ctime_ns if is_settled(status) else None
 
     def describe(self, node: Node, status: os.stat_result, skew: int = 0) -> tuple[int, bytes]:
         """How long Linux may keep these attributes, and the attributes."""
@@ -227,14 +241,21 @@ class Tree:
         elif not mode & stat.S_IXUSR:
             self._has_closed_folders = True
         size, mtime, links = status.st_size, status.st_mtime_ns, status.st_nlink
-        node.mode, node.inode, node.version = mode, (status.st_dev, status.st_ino), (size, mtime)
+        inode = status.st_dev, status.st_ino
+        node.mode, node.inode, node.version = mode, inode, (size, mtime)
         if node.has_old_pages and not skew:
             node.has_old_pages, skew = False, int(mtime == node.told_mtime)
-        node.told_mtime = mtime ^ skew if skew else mtime  # one object for both, in the usual case
-        times = (status.st_atime_ns, node.told_mtime, status.st_ctime_ns)
-        number = self.inode_number(*self.host.shown_inodes.get(node.inode, node.inode))
-        packed = fuse.attributes(number, mode, links, size, status.st_blocks, times, self.owner)
-        return 0 if skew or self._has_twin(node, status) else cache_seconds(node.name), packed
+        node.told_mtime = mtime = mtime ^ skew if skew else mtime  # one object for both, in the usual case
+        device, number = self.host.shown_inodes.get(inode, inode)
+        uid, gid = self.owner
+        number ^= self.device_bits[device]
+        packed = fuse.attributes(
+            number, mode, links, size, status.st_blocks, status.st_atime_ns, mtime, status.st_ctime_ns, uid, gid
+        )
+        may_have_twin = links > 1 or node.is_orphan or inode in self.open_on
+        if skew or (may_have_twin and self._has_twin(node, status)) or node.name.endswith(_NEVER_CACHED):
+            return 0, packed
+        return _CACHE_SECONDS, packed
 
     def describe_frame(self, node: Node) -> tuple[int, bytes]:
         assert node.entry
@@ -247,12 +268,11 @@ class Tree:
                 pass  # the frame stands even where the host has nothing
         node.mode = _MADE_UP_MODES[node.entry.kind]
         size, links = len(node.entry.content), 2 if node.entry.kind == "folder" else 1
-        packed = fuse.attributes(_MADE_UP_INODES + node.id, node.mode, links, size, 0, self._started, self.owner)
+        packed = fuse.attributes(_MADE_UP_INODES + node.id, node.mode, links, size, 0, *self._started, *self.owner)
         return _CACHE_SECONDS if node.resource else _FOR_GOOD, packed
 
     def inode_number(self, device: int, number: int) -> int:
-        """The worker sees one device, so numbers from the host's others are moved out of each other's way."""
-        return number ^ (self._devices.setdefault(device, len(self._devices)) << 48)
+        return number ^ self.device_bits[device]
 
     def _has_twin(self, node: Node, status: os.stat_result) -> bool:
         """Whether the file can change through another node, which Linux can't know is the same file."""

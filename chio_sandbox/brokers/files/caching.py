@@ -1,0 +1,61 @@
+"""What Linux may keep of a file that is being opened, and what it needn't tell us."""
+
+import os
+
+from chio_sandbox.brokers.files.locks import Locks
+from chio_sandbox.brokers.files.nodes import Handle
+from chio_sandbox.brokers.files.tree import Tree
+from chio_sandbox.linux import fuse
+
+LARGE_FILE = 128 << 20
+SMALL_READ = 32 << 10  # below this, a request for each read costs more than a cache does
+MANY_SMALL_READS = 256
+_SMALL_FILE = 128 << 10
+_SAMPLE_BYTES = 4096
+
+
+class Caching:
+    def __init__(self, tree: Tree, locks: Locks) -> None:
+        self._tree = tree
+        self._locks = locks
+        self._buffer = fuse.page_buffer(_SMALL_FILE + 1)
+
+    def choose(self, handle: Handle, flags: int, others: list[Handle] | None, status: os.stat_result) -> int:
+        """The flags of the open's reply. `others` are the handles that its node had already."""
+        tree, access = self._tree, handle.access
+        # Only the host knows where the file ends, and only an uncached write reaches a guard whole.
+        if handle.judged or (flags & os.O_APPEND and handle.writes):
+            return fuse.OPEN_DIRECT_IO
+        if tree.kernel.is_private(handle.node.path):  # each read must stop when consent is withdrawn
+            return fuse.OPEN_DIRECT_IO
+        if others:  # a file granted alone has one page cache, however often the host replaces it
+            return fuse.OPEN_DIRECT_IO if any(other.inode != handle.inode for other in others) else 0
+        if access == os.O_WRONLY and tree.linux.mixes_cached_and_uncached:
+            # Every write comes here anyway, and nobody is there to read a cached copy.
+            return fuse.OPEN_DIRECT_IO | (self._locks.forgo_flushes(handle) if flags & os.O_EXCL else 0)
+        if access != os.O_RDONLY or flags & os.O_TRUNC:
+            return 0
+        if status.st_size >= LARGE_FILE:
+            return fuse.OPEN_DIRECT_IO if self._is_read_in_bulk(handle, flags) else 0
+        return fuse.OPEN_KEEP_CACHE | self._locks.forgo_flushes(handle) if self._send_ahead(handle, status) else 0
+
+    def _is_read_in_bulk(self, handle: Handle, flags: int) -> bool:
+        """A guess. If right, filling a second page cache would take several times as long as the reads do."""
+        if not self._tree.linux.mixes_cached_and_uncached or flags & fuse.OPEN_FOR_EXEC or handle.node.is_read_in_bits:
+            return False
+        try:
+            return b"\0" in os.pread(handle.fd, _SAMPLE_BYTES, 0)  # text is read by the line, in small pieces
+        except OSError:
+            return False  # the read will report it
+
+    def _send_ahead(self, handle: Handle, status: os.stat_result) -> bool:
+        """A small file that is opened will be read. Sending it now saves the round trip."""
+        size = status.st_size
+        if not 0 < size <= _SMALL_FILE or handle.node.version != (size, status.st_mtime_ns):
+            return False
+        try:
+            if is_whole := os.preadv(handle.fd, [self._buffer[: size + 1]], 0) == size:
+                self._tree.connection.fill_cache(handle.node.id, self._buffer[:size])
+        except OSError:
+            return False
+        return is_whole

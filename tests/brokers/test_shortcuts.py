@@ -1,0 +1,148 @@
+"""What the broker lets Linux keep or skip must save requests, and must not show."""
+
+import hashlib
+import os
+import random
+import time
+
+import pytest
+
+from chio_sandbox.brokers.files import caching, tree
+from chio_sandbox.linux.fuse import Op
+from support.project import ok
+from support.puppet import confined, on_host, patched
+
+# Each request is noted in a file on the host. Nothing expires, and any folder's ctime is trusted.
+NOTING = """
+from chio_sandbox.brokers.files import listings, server
+listings.is_settled, listings.FRESH_SECONDS = lambda status: True, 1e9
+answer, notes = server.FileBroker._answer, open({notes!r}, "ab", 0)
+server.FileBroker._answer = lambda self, request: (notes.write(bytes([request.op])), answer(self, request))
+"""
+
+
+@pytest.fixture
+def noted(project, tmp_path):
+    """A worker, and a function that runs a step in it and counts the requests of some kinds."""
+    notes = tmp_path / "requests"
+    with patched(project, NOTING.format(notes=str(notes))) as worker:
+        worker.do("pass")
+
+        def requests(source, *ops):
+            start = notes.stat().st_size
+            worker.do(source)
+            return sum(op in ops for op in notes.read_bytes()[start:])
+
+        yield worker, requests
+
+
+def test_a_folder_is_read_once_but_each_listing_has_its_receipt(project, noted):
+    worker, requests = noted
+    project.write("folder/a")
+    listing = "assert os.listdir('folder') == ['a']"
+    assert [bool(requests(listing, Op.READDIR, Op.READDIRPLUS)) for _ in range(3)] == [True, False, False]
+    worker.process.stdin.close()
+    worker.process.wait()
+    assert project.calls().count(("allow", "list", "/workspace/folder")) == 3
+
+
+def test_a_kept_listing_gives_way_to_any_change(project, noted):
+    worker, _ = noted
+    folder = project.write("folder/0").parent
+    names = ["0"]
+    for name in "123":
+        assert worker("os.listdir('folder') and sorted(os.listdir('folder'))") == names
+        before = folder.stat()
+        time.sleep(0.02)  # past the clock's tick
+        project.write(f"folder/{name}")
+        os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
+        names.append(name)
+    assert worker("os.listdir('folder') and os.unlink('folder/0') or sorted(os.listdir('folder'))") == names[1:]
+
+
+def test_emptying_a_folder_whose_listing_was_kept_misses_no_name(project, noted):
+    worker, _ = noted
+    for number in range(400):
+        project.write(f"folder/{number:0200}")
+    worker.do(
+        """
+        os.listdir('folder')
+        for number, entry in enumerate(os.scandir('folder')):
+            os.unlink(entry.path)
+            if number % 50 == 0:
+                os.listdir('folder')  # makes Linux drop what it kept
+        """
+    )
+    assert not os.listdir(project.workspace / "folder")
+
+
+def test_only_an_old_ctime_is_trusted(tmp_path):
+    assert (tree.is_settled(tmp_path.stat()), tree.is_settled(os.stat(os.__file__))) == (False, True)
+
+
+def test_closes_go_unheard_until_such_a_file_is_locked(project, noted):
+    worker, requests = noted
+    project.write("file", "text")
+    steps = "open('file').close(); open(f'new{time.time()}', 'x').close()"
+    assert requests(steps, Op.FLUSH) == 0
+    with on_host(project) as host:
+        is_free = "attempt(lambda: fcntl.lockf(open('file', 'r+'), fcntl.LOCK_EX | fcntl.LOCK_NB)) is None"
+        worker.do("file = open('file'); fcntl.lockf(file, fcntl.LOCK_SH)")
+        assert host(is_free) is False
+        worker.do("file.close()")
+        assert host.eventually(is_free)
+        worker.do("file = open('file'); fcntl.lockf(file, fcntl.LOCK_SH); os.close(os.dup(file.fileno()))")
+        assert host(is_free) is True
+    assert requests("file.close(); " + steps, Op.FLUSH) == 3
+
+
+def test_closing_a_reader_drops_the_lock_that_its_process_holds_already(project):
+    project.write("file", "text")
+    with confined(project) as worker, on_host(project) as host:
+        worker.do("file = open('file', 'r+'); fcntl.lockf(file, fcntl.LOCK_EX); open('file').close()")
+        assert host("fcntl.lockf(open('file', 'r+'), fcntl.LOCK_EX | fcntl.LOCK_NB)") is None
+
+
+def large(project, name, start):
+    file = project.write(name)
+    file.write_bytes(start)
+    os.truncate(file, caching.LARGE_FILE)
+    return file
+
+
+def test_a_large_file_is_cached_if_it_is_text_or_was_read_in_bits(project, noted):
+    _, requests = noted
+    large(project, "text", b"a line\n" * 1000)
+    large(project, "binary", b"\0")
+    in_bits = "with open({!r}, 'rb', 0) as file: [file.read(16) for _ in range(300)]".format
+    assert requests(in_bits("text"), Op.READ) < 10
+    assert requests(in_bits("binary"), Op.READ) == 300
+    assert requests(in_bits("binary"), Op.READ) < 10
+
+
+def test_a_large_file_reads_and_maps_as_on_the_host(each_user):
+    file = large(each_user, "file", b"\0" + random.Random(0).randbytes(3 << 20))
+    with file.open("ab") as end:
+        end.write(b"the end")
+    source = f"""
+        import hashlib, mmap, os
+        fd, digest = os.open('file', os.O_RDONLY), hashlib.sha256()
+        for offset in (0, 1, 4095, {caching.LARGE_FILE - (1 << 20)}, {caching.LARGE_FILE}):
+            for size in (1, 32 << 10, (1 << 20) - 8192, 1 << 20, (2 << 20) + 1):
+                digest.update(os.pread(fd, size, offset))
+        for sharing in (mmap.MAP_SHARED, mmap.MAP_PRIVATE):
+            digest.update(mmap.mmap(fd, 0, sharing, mmap.PROT_READ)[-7:])
+        print(digest.hexdigest())
+    """
+    with on_host(each_user) as host:
+        expected = host(source.replace("print(", "("))
+    assert ok(each_user.python(source)).stdout.strip() == expected != hashlib.sha256().hexdigest()
+
+
+def test_a_large_file_that_the_host_cuts_reads_short_and_spoils_no_later_read(project):
+    file = large(project, "file", b"\0" + b"a" * (1 << 20))
+    with confined(project) as worker:
+        worker.do("fd = os.open('file', os.O_RDONLY)")
+        os.truncate(file, 100_001)
+        assert worker("len(os.pread(fd, 1 << 19, 0)), os.pread(fd, 1 << 19, 1 << 20)") == (100_001, b"")
+        assert worker("os.pread(fd, 1 << 16, 1) == b'a' * (1 << 16)") is True

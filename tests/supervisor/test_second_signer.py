@@ -1,0 +1,123 @@
+"""A busy run signs on another core. Whatever becomes of that process, every call gets its receipt."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from chio_sandbox.supervisor.signing import BUSY_RECEIPTS, MAX_UNSIGNED
+from support.launching import descendants, running, wait_until
+from support.project import TIMEOUT, ok
+
+# However slow or small the machine, the run counts as busy and has another core.
+ALWAYS_BUSY = """
+import os
+from chio_sandbox.supervisor import signing
+signing._BUSY_SECONDS = 1e9
+os.sched_getaffinity = lambda pid: {0, 1}
+"""
+WORKER = """
+import os, sys
+made = 0
+for line in sys.stdin:
+    for made in range(made + 1, made + 1 + int(line)):
+        os.mkdir(str(made))
+    print(made, flush=True)
+"""
+
+
+class BusyRun:
+    def __init__(self, project, process):
+        self.project, self.process, self.made = project, process, 0
+        self.make(0)
+        sandbox = set(descendants(process.pid))
+        self.make(BUSY_RECEIPTS + 40)
+        (self.signer,) = set(descendants(process.pid)) - sandbox
+        (self.log,) = project.state.glob("runs/*.jsonl")
+
+    def make(self, count):
+        print(count, file=self.process.stdin, flush=True)
+        self.made = int(self.process.stdout.readline())
+
+    def signed(self):
+        return self.log.read_bytes().count(b'"op":"mkdir"')
+
+    def check_receipts(self):
+        made = [("allow", "mkdir", f"/workspace/{number}") for number in range(1, self.made + 1)]
+        assert [call for call in self.project.calls() if call[1] == "mkdir"] == made
+
+    def finish(self):
+        self.process.stdin.close()
+        assert self.process.wait(TIMEOUT) == 0, self.process.stderr.read()
+        self.check_receipts()
+        ok(self.project.ctl("verify"))
+        assert list(self.log.parent.iterdir()) == [self.log]
+
+
+@contextlib.contextmanager
+def busy_run(project, patch=""):
+    source = f"{ALWAYS_BUSY}{patch}\nfrom chio_sandbox.cli.run import main\nmain()"
+    command = (sys.executable, "-P", "-c", source, "--", sys.executable, "-c", WORKER)
+    with running(project.start(*command, stdin=subprocess.PIPE)) as process:
+        yield BusyRun(project, process)
+
+
+NEVER_PAUSES = "from chio_sandbox.brokers.files.pacing import Pacer; Pacer.await_request = lambda self: False\n"
+
+
+def test_it_signs_across_a_checkpoint_and_goes_with_the_run(each_user):
+    counts_batches = """
+from chio_sandbox.kernel.chain import Recorder
+accept = Recorder.accept
+Recorder.accept = lambda *given: (accept(*given), os.write(2, b"accepted\\n"))
+"""
+    with busy_run(each_user, counts_batches) as run:
+        signer = os.pidfd_open(run.signer)
+        for _ in range(30):
+            run.make(40)
+        assert wait_until(lambda: run.signed() == run.made)
+        run.finish()
+        assert "accepted" in run.process.stderr.read()
+    assert select.select([signer], [], [], TIMEOUT)[0]
+    os.close(signer)
+
+
+def test_it_holds_nothing_but_its_socket(project):
+    with busy_run(project) as run:
+        held = Path(f"/proc/{run.signer}/fd")
+        assert wait_until(lambda: len(os.listdir(held)) == 1)
+        assert [os.readlink(each)[:7] for each in held.iterdir()] == ["socket:"]
+
+
+@pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL], ids=["stopped", "killed"])
+def test_without_it_the_supervisor_signs_and_the_backlog_stays_bounded(project, fate):
+    with busy_run(project, NEVER_PAUSES) as run:
+        os.kill(run.signer, fate)
+        run.make(3 * MAX_UNSIGNED)
+        assert run.made - run.signed() <= MAX_UNSIGNED
+        run.finish()
+
+
+def test_changes_that_waited_keep_their_receipts_when_the_supervisor_is_killed(project):
+    with busy_run(project, NEVER_PAUSES) as run:
+        signer = os.pidfd_open(run.signer)
+        assert wait_until(lambda: len(os.listdir(f"/proc/{run.signer}/fd")) == 1)
+        run.make(50)
+        run.process.kill()
+    assert select.select([signer], [], [], TIMEOUT)[0]
+    os.close(signer)
+    assert run.signed() < run.made
+    run.check_receipts()
+    assert json.loads(project.ctl("verify", "--json").stdout)["receipts"] > run.made
+    assert project.ctl("verify").returncode == 3
+
+
+def test_on_a_nearly_full_disk_changes_are_signed_first(project):
+    with busy_run(project, NEVER_PAUSES + "from chio_sandbox.store import logs; logs._AMPLE_BYTES = 1 << 70") as run:
+        assert run.signed() == run.made
