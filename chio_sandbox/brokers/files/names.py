@@ -39,7 +39,7 @@ class Names:
 
     def link(self, request: Request, folder: Node, existing: int, name: str) -> bytes:
         tree = self._tree
-        node = tree.nodes[existing]
+        node = tree.nodes.by_id[existing]
         old, new = tree.name_of(node), tree.name_of(folder, name)
         if node.is_orphan:
             raise host.error(errno.ENOENT)
@@ -76,7 +76,7 @@ class Names:
         self, request: Request, folder: Node, new_folder_id: int, flags: int, name: str, new_name: str
     ) -> bytes:
         tree = self._tree
-        new_folder = tree.nodes[new_folder_id]
+        new_folder = tree.nodes.by_id[new_folder_id]
         if flags not in (0, files.RENAME_NOREPLACE, files.RENAME_EXCHANGE):
             raise host.error(errno.EINVAL)
         exchanges = flags == files.RENAME_EXCHANGE

@@ -69,22 +69,21 @@ class Handle(Struct, eq=False):
         return self.access != os.O_RDONLY
 
 
+class _ById(dict[int, Node]):
+    def __missing__(self, node_id: int) -> Node:
+        raise host.error(errno.ESTALE)
+
+
 class Nodes:
     def __init__(self, root: Entry, max_kept: int) -> None:
         self._kept: dict[Node, int] = {}
         self._max_kept = max_kept
-        self._by_id = {fuse.ROOT_ID: Node(fuse.ROOT_ID, None, "", "/", None, root, mode=stat.S_IFDIR)}
+        self.by_id = _ById({fuse.ROOT_ID: Node(fuse.ROOT_ID, None, "", "/", None, root, mode=stat.S_IFDIR)})
         self._last_id = fuse.ROOT_ID
-
-    def __getitem__(self, node_id: int) -> Node:
-        try:
-            return self._by_id[node_id]
-        except KeyError:
-            raise host.error(errno.ESTALE) from None
 
     def named(self, inode: host.Inode) -> list[Node]:
         """The nodes that were names of this inode when last looked at. Slow."""
-        return [node for node in self._by_id.values() if node.inode == inode and not node.is_orphan]
+        return [node for node in self.by_id.values() if node.inode == inode and not node.is_orphan]
 
     def keep(self, node: Node, pin: int) -> None:
         """Hold on to the file of a name that has gone, until Linux forgets it.
@@ -107,7 +106,7 @@ class Nodes:
         node = Node(self._last_id, parent, name, paths.join(parent.path, name), parent.resource, entry)
         if entry and entry.resource:
             node.resource, node.path = entry.resource, entry.resource.name
-        self._by_id[node.id] = node
+        self.by_id[node.id] = node
         self._attach(node, parent, name)
         return node
 
@@ -132,7 +131,7 @@ class Nodes:
                 moved.path, moved.resource = paths.join(moved.parent.path, moved.name), parent.resource
 
     def forget(self, node_id: int, count: int) -> None:
-        node = self._by_id.get(node_id)
+        node = self.by_id.get(node_id)
         if node:
             node.lookups -= count
         while node and node.entry is None and node.lookups <= 0:
@@ -141,7 +140,7 @@ class Nodes:
                 return
             if parent:
                 self.orphan(node)
-            del self._by_id[node.id]
+            del self.by_id[node.id]
             if node in self._kept:
                 os.close(self._kept.pop(node))
             node = parent

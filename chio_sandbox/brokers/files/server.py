@@ -96,15 +96,15 @@ class FileBroker:
         """
         kernel, receive, await_request = self._tree.kernel, self._tree.connection.receive, self._pacer.await_request
         receipts, end = kernel.receipts, monotonic() + _BURST_SECONDS
-        while True:
-            if request := receive():
-                self._answer(request)
-                if kernel.receipts != receipts:
-                    receipts = kernel.receipts
-                    self._backlog.keep_bounded()
-                    after_receipt()
+        while request := receive() or (await_request() and receive()):
+            self._answer(request)
+            if kernel.receipts != receipts:
+                receipts = kernel.receipts
+                self._backlog.keep_bounded()
+                after_receipt()
             # A lock that was just given up must be offered to those who wait, before its holder takes it again.
-            if not await_request() or self.locks.parked or monotonic() > end:
+            if self.locks.parked or monotonic() > end:
+                await_request()
                 return
 
     def retry_undecided(self) -> None:
@@ -136,7 +136,7 @@ class FileBroker:
                 for name in request.arguments[_NAMES_IN[op]] if op in _NAMES_IN else ():
                     if "/" in name or name in ("", ".", ".."):
                         raise OSError(errno.EINVAL, "not a single name")
-                reply = handler(request, tree.nodes[request.node], *request.arguments)
+                reply = handler(request, tree.nodes.by_id[request.node], *request.arguments)
             else:
                 reply = self._housekeeping.get(op, self._unknown)(request, *request.arguments)
         except Undecided as waiting:
