@@ -29,7 +29,7 @@ def start(bench: Bench) -> Row:
     row, workspace = Row("start and run `true`"), made(bench.folder / "empty", lambda folder: None)
     runs = _runs(bench, ["true"], workspace)
     runs[_BARE_PYTHON] = lambda: timed([sys.executable, "-c", "pass"], workspace, bench.variables).seconds
-    interleave(row, runs, bench.rounds or 9)
+    interleave(row, runs, bench.rounds or 21)
     row.at_most(7, _BARE_PYTHON)
     row.at_most(1 / 3, "sandbox-runtime")
     return row
@@ -77,26 +77,28 @@ def on_library(bench: Bench, title: str, script: str) -> Row:
         untimed("git", "status", folder=workspace)  # a tool with inode numbers of its own leaves the index stale
 
     row, workspace = Row(title), made(bench.folder / "library", make)
-    interleave(row, _runs(bench, ["sh", "-c", script], workspace, before=reset), bench.rounds or 3)
+    interleave(row, _runs(bench, ["sh", "-c", script], workspace, before=reset), bench.rounds or 7)
     row.at_most(7)
     row.at_most(1, "sandlock")
     row.at_most(1, "gvisor")
     return row
 
 
-def gibibyte(bench: Bench, writes: bool) -> Row:
-    row = Row(f"{'write' if writes else 'read'} 1 GiB in sequence")
+def gibibyte(bench: Bench, writes: bool, in_bits: bool = False) -> Row:
+    row = Row(f"{'write' if writes else 'read'} 1 GiB in {'pieces of 8 KiB' if in_bits else 'sequence'}")
     workspace = made(bench.folder / "large", lambda folder: None)
     file, fill = workspace / "file", "dd bs=1M count=1024 if=/dev/zero of=file"
-    script = f"{fill if writes else 'dd bs=1M if=file of=/dev/null'} 2>&1 | grep records && wc -c < file"
+    drain = f"dd bs={'8K' if in_bits else '1M'} if=file of=/dev/null"
+    script = f"{fill if writes else drain} 2>&1 | grep records && wc -c < file"
     try:
         if not writes:
             untimed(*fill.split(), "conv=fsync", folder=workspace)
         before = partial(file.unlink, missing_ok=True) if writes else lambda: None
-        interleave(row, _runs(bench, ["sh", "-c", script], workspace, before=before), bench.rounds or 3)
+        interleave(row, _runs(bench, ["sh", "-c", script], workspace, before=before), bench.rounds or 5)
     finally:
         file.unlink(missing_ok=True)
-    row.at_most(3)
+    if not in_bits:  # that row has no target: it shows what bypassing the worker's cache costs
+        row.at_most(3)
     return row
 
 
@@ -145,5 +147,6 @@ ROWS: dict[str, Callable[[Bench], Row]] = {
         script="for i in 1 2 3 4 5; do git status --short Lib || exit; done",
     ),
     "read": partial(gibibyte, writes=False),
+    "read-in-bits": partial(gibibyte, writes=False, in_bits=True),
     "write": partial(gibibyte, writes=True),
 }
