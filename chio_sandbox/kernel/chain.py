@@ -127,6 +127,10 @@ class Recorder:
         with self._lock:
             self._sign_waiting(min(len(self.waiting), 1))
 
+    def sign_all(self) -> None:
+        with self._lock:
+            self._sign_waiting(len(self.waiting))
+
     def seal(self, now: int) -> None:
         with self._lock:
             self._sign_waiting(len(self.waiting))

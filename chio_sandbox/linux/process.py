@@ -1,8 +1,10 @@
 """Namespaces, capabilities and the other attributes of a process."""
 
 import errno
+import os
 import signal
 import struct
+from contextlib import suppress
 
 from chio_sandbox.linux.libc import checked, libc, prctl
 
@@ -29,6 +31,14 @@ def unshare(namespaces: int) -> None:
 def die_with_parent() -> None:
     """A change of uid or gid clears this, so call it again after one."""
     prctl(_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def close_all_but(*kept: int) -> None:
+    """Not by os.closerange, which some builds of Python do with one call for each number."""
+    for fd in map(int, os.listdir("/proc/self/fd")):
+        if fd not in kept:
+            with suppress(OSError):  # one of them was the listing's own
+                os.close(fd)
 
 
 def forbid_inspection() -> None:

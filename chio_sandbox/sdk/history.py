@@ -89,7 +89,7 @@ def listing(query: Query, as_json: bool, follow: bool, warn: Callable[[str], Non
                 if query.agent is None or record.agent in (query.agent, ""):
                     if record.id not in readers:
                         looks = _LOOKS_FOR_A_NEW_LOG if follow and not record.head else 1
-                        readers[record.id] = _LogReader(store.folder.log(record.id), query, prefix, looks, warn)
+                        readers[record.id] = _LogReader(store, record.id, query, prefix, looks, warn)
                     yield from readers[record.id].news(as_json)
             if not follow or (not waits_for_runs and all(reader.is_finished for reader in readers.values())):
                 return
@@ -100,9 +100,12 @@ def listing(query: Query, as_json: bool, follow: bool, warn: Callable[[str], Non
 class _LogReader:
     """Reads one log a piece at a time. It keeps no file open, since there may be thousands."""
 
-    def __init__(self, path: str, query: Query, prefix: str | None, looks: int, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, store: Store, run: str, query: Query, prefix: str | None, looks: int, warn: Callable[[str], None]
+    ) -> None:
         self.is_finished = False
-        self._path = path
+        self._store, self._run = store, run
+        self._path = store.folder.log(run)
         self._query = query
         self._prefixes = [prefix] if prefix else []
         self._looks_left = looks
@@ -116,7 +119,9 @@ class _LogReader:
         self._looks_left -= 1
         try:
             with open(self._path, "rb") as file:
-                is_live = logs.is_being_written(file)
+                if not (is_live := logs.is_being_written(file)):
+                    recover(self._store, self._run)  # it may have been killed since we last looked
+                    is_live = logs.is_being_written(file)  # someone else is recovering it
                 file.seek(self._offset)
                 for line in logs.read_lines(file):
                     if not line.endswith(b"\n"):

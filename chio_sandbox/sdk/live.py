@@ -69,7 +69,7 @@ def _memory(supervisor: int | None) -> int | None:
     total = 0
     try:
         own = psutil.Process(supervisor)
-        anchors = [child for child in own.children() if child.cmdline() == own.cmdline()][:1]
+        anchors = [child for child in own.children() if child.cmdline() == own.cmdline() and child.children()][:1]
         workers = [each for anchor in anchors for init in anchor.children() for each in init.children(recursive=True)]
     except psutil.Error:
         return None

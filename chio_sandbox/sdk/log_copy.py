@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
 from chio_sandbox.brokers.links import trace
@@ -11,6 +11,7 @@ from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.errors import InputError
 from chio_sandbox.sdk.settings import Settings
 from chio_sandbox.sdk.workspace import FILE_NAME
+from chio_sandbox.store.logs import JOURNAL_SUFFIX
 from chio_sandbox.store.state import StateFolder
 from chio_sandbox.supervisor.plan import Plan
 
@@ -61,7 +62,9 @@ class LogCopy:
                 with self._draft() as (_, _, fd):
                     os.close(fd)
 
-    def write(self, log: str) -> None:
+    def write(self, log: str, say: Callable[[str], None]) -> None:
+        if os.path.lexists(log + JOURNAL_SUFFIX):
+            say(f"--receipts {self._asked}: it lacks the last calls; make room, and 'chioctl receipts' has them all")
         with self._explained(f"; the log itself is {log}"):
             if self._stream is not None:
                 _copy(log, self._stream)

@@ -69,7 +69,7 @@ class PreparedRun:
         if (fork := plan.spec.fork) and not flags.get("quiet"):
             say(f"the project is untouched, and the work is in fork {fork}: chioctl diff {fork}, then apply or discard")
         if copy:
-            copy.write(outcome.log)
+            copy.write(outcome.log, say)
         return outcome.status or (_REFUSED if fails else 0)
 
     @property

@@ -3,6 +3,7 @@
 import codecs
 import fcntl
 import os
+import resource
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -42,9 +43,10 @@ class LogWriter:
             raise _failure(self.path, error) from None
 
     def has_ample_room(self) -> bool:
+        most = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
         with suppress(OSError):
             space = os.fstatvfs(self._fd)
-            return space.f_bavail * space.f_frsize >= _AMPLE_BYTES
+            return most == resource.RLIM_INFINITY and space.f_bavail * space.f_frsize >= _AMPLE_BYTES
         return False
 
     def end_line_at(self, size: int) -> None:

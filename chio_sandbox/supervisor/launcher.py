@@ -13,6 +13,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from chio_sandbox.kernel.errors import SandboxError
+from chio_sandbox.linux import process
 from chio_sandbox.supervisor import lending
 from chio_sandbox.supervisor.channel import MAP_IDS, Channel, Message, StepFailed, step
 from chio_sandbox.supervisor.plan import Plan
@@ -145,10 +146,7 @@ def _cut_ties(keep: int) -> None:
     null = os.open(os.devnull, os.O_RDWR)
     for fd in (0, 1, 2):
         os.dup2(null, fd)
-    for fd in map(int, os.listdir("/proc/self/fd")):
-        if fd > 2 and fd != keep:
-            with suppress(OSError):  # one of them was the listing's own
-                os.close(fd)
+    process.close_all_but(0, 1, 2, keep)
 
 
 def _host_ids(plan: Plan) -> tuple[int, int]:

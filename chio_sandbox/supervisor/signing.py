@@ -1,10 +1,11 @@
 """Getting the journal's entries signed. A busy run forks a *second signer*, which does that on another core.
 
-The second signer only computes. It holds no descriptor but its socket, and the supervisor never waits for it: whatever
-it hasn't delivered in time is signed here. So if it is slow, stopped or killed, only speed is lost.
+The second signer only computes. It holds no descriptor but its socket, and no call waits for it: whatever it
+hasn't delivered in time is signed here. So if it is slow, stopped or killed, only speed is lost.
 """
 
 import _socket  # `socket` would add 3 ms to every run
+import gc
 import os
 import select
 import signal
@@ -24,7 +25,7 @@ _RECEIPTS_PER_LOOK = 16
 _SMALLEST_BATCH, _LARGEST_BATCH = 16, 48
 _MAX_MESSAGE_BYTES = 256 << 10  # more than the largest batch of the longest lines
 _PATIENCE_MS = 2
-_MS_TO_DIE = 100
+_MS_TO_DIE = 30
 
 
 class Signing:
@@ -122,11 +123,11 @@ class _SecondSigner:
 
 
 def _sign_until_closed(recorder: Recorder, channel: _socket.socket) -> None:
-    # First of all: a copy of /dev/fuse would keep a worker from dying, and one of the log would keep it locked.
-    os.closerange(0, channel.fileno())
-    os.closerange(channel.fileno() + 1, 2**31 - 1)
     process.die_with_parent()
+    gc.disable()  # a collected file object would close a descriptor number anew
     signal.set_wakeup_fd(-1)
+    # A copy of /dev/fuse would keep a worker from dying, and one of the log would keep it locked.
+    process.close_all_but(channel.fileno())
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))  # a worker that wakes gets the core at once
     decoder = msgspec.json.Decoder(Batch)

@@ -22,6 +22,7 @@ from chio_sandbox.supervisor.streams import StreamPlan
 
 _TICK_SECONDS = 0.05
 _LOCK_RETRY_SECONDS = 0.005
+_MAX_WAITING_RECEIPT_BYTES = 4096
 _SECONDS_TO_DIE = 2
 _SECONDS_FOR_A_READER = 2
 _ENDING = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM)
@@ -82,6 +83,8 @@ class Watch:
             ready = self._poller.poll(1000 * (_LOCK_RETRY_SECONDS if broker.locks.parked else _TICK_SECONDS))
             if len(ready) == 1 and ready[0][0] == self._sandbox.init:
                 break
+            if not ready:  # the broker may have left some for a request that was then withdrawn
+                self._guarded(self._authority.recorder.sign_all)
             for fd, _ in ready:
                 if fd in readers:
                     readers[fd]()
@@ -237,10 +240,13 @@ class Watch:
 
     def _check_log(self) -> None:
         """After every receipt, since a worker can add megabytes between two ticks."""
-        if self._outcome.tally.refused >= self._limits.refusals:
+        authority, limits = self._authority, self._limits
+        if self._outcome.tally.refused >= limits.refusals:
             self._end("refusals")
-        elif self._authority.stored_bytes >= self._limits.log:
-            self._end("log")
+        elif authority.stored_bytes + len(authority.recorder.waiting) * _MAX_WAITING_RECEIPT_BYTES >= limits.log:
+            authority.recorder.sign_all()
+            if authority.stored_bytes >= limits.log:
+                self._end("log")
 
     def _check_memory(self) -> None:
         if self._sandbox.cgroup and self._sandbox.cgroup.has_killed():

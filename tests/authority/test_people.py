@@ -143,8 +143,10 @@ def test_consent_is_the_persons_alone_and_withdrawing_it_reaches_open_files(comp
         assert tell(worker, "os.symlink('.', 'home/photos/shared')") == "None"
         with pytest.raises(ConsentError, match="through a link"):
             computer.consent("/workspace/home/photos/shared", by=alice, to=boss)
+        folder = tell(worker, "os.open('home/photos', os.O_RDONLY)")
+        assert tell(worker, f"sorted(os.listdir({folder}))") == "['a', 'shared']"
         computer.withdraw(given)
-        for attempt in (photo, f"os.pread({fd}, 9, 0)", f"os.write({fd}, b'x')"):
+        for attempt in (photo, f"os.pread({fd}, 9, 0)", f"os.write({fd}, b'x')", f"os.listdir({folder})"):
             assert tell(worker, attempt) == "Permission denied"
         worker.communicate()
     assert {each.reason for each in worker.denied} == {

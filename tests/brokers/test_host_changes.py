@@ -125,6 +125,14 @@ def test_a_folder_that_the_host_opens_up_again_can_be_used(each_user):
         assert worker("Path('file').read_text()") == "text"
 
 
+def test_a_working_folder_that_the_host_shuts_is_shut(each_user):
+    folder = each_user.write("folder/file").parent
+    with confined(each_user) as worker:
+        worker.do("os.chdir('folder')")
+        folder.chmod(0)
+        assert worker.eventually("attempt(os.stat, f'new{time.time()}') == 'EACCES'")
+
+
 def test_an_open_sees_new_bytes_under_the_old_size_and_times(project):
     file = project.write("file", "0" * 5000)
     with confined(project) as worker:

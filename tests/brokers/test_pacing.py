@@ -29,7 +29,7 @@ def test_a_short_pause_is_left_to_the_second_signer():
     assert (Pacer(lambda ms: ms == 2, backlog).await_request(), backlog.unsigned) == (True, 5)
 
 
-def watches_among_160_pauses(monkeypatch, seconds_for_each_yield):
+def watches_among_160_pauses(monkeypatch, seconds_for_each_yield, seconds_between=0):
     yields, clock = count(), [0.0]
 
     def sched_yield():
@@ -39,7 +39,9 @@ def watches_among_160_pauses(monkeypatch, seconds_for_each_yield):
     monkeypatch.setattr(pacing, "monotonic", lambda: clock[0])
     monkeypatch.setattr(pacing, "sched_yield", sched_yield)
     pacer = Pacer(lambda ms: False, Backlog(0))
-    assert not any(pacer.await_request() for _ in range(160))
+    for _ in range(160):
+        assert not pacer.await_request()
+        clock[0] += seconds_between
     return next(yields)
 
 
@@ -49,3 +51,4 @@ def test_watching_in_vain_becomes_rare(monkeypatch):
 
 def test_watching_stops_for_a_while_once_it_has_cost_the_core(monkeypatch):
     assert watches_among_160_pauses(monkeypatch, 0.003) == 1
+    assert watches_among_160_pauses(monkeypatch, 60, seconds_between=1) == 4 + 9

@@ -1,5 +1,6 @@
 """What the broker lets Linux keep or skip must save requests, and must not show."""
 
+import contextlib
 import hashlib
 import os
 import random
@@ -21,11 +22,11 @@ server.FileBroker._answer = lambda self, request: (notes.write(bytes([request.op
 """
 
 
-@pytest.fixture
-def noted(project, tmp_path):
+@contextlib.contextmanager
+def noting(project, tmp_path, patch="", *flags):
     """A worker, and a function that runs a step in it and counts the requests of some kinds."""
     notes = tmp_path / "requests"
-    with patched(project, NOTING.format(notes=str(notes))) as worker:
+    with patched(project, NOTING.format(notes=str(notes)) + patch, *flags) as worker:
         worker.do("pass")
 
         def requests(source, *ops):
@@ -34,6 +35,12 @@ def noted(project, tmp_path):
             return sum(op in ops for op in notes.read_bytes()[start:])
 
         yield worker, requests
+
+
+@pytest.fixture
+def noted(project, tmp_path):
+    with noting(project, tmp_path) as both:
+        yield both
 
 
 def test_a_folder_is_read_once_but_each_listing_has_its_receipt(project, noted):
@@ -76,6 +83,48 @@ def test_emptying_a_folder_whose_listing_was_kept_misses_no_name(project, noted)
     assert not os.listdir(project.workspace / "folder")
 
 
+def test_a_held_folder_shows_changes_that_leave_its_mtime(project, noted):
+    worker, _ = noted
+    folder = project.write("folder/0").parent
+    before = folder.stat()
+    assert worker("fd = os.open('folder', os.O_RDONLY); os.listdir(fd)") == ["0"]
+    for old, new in ("01", "12"):
+        time.sleep(0.02)
+        (folder / old).rename(folder / new)
+        os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
+        assert worker.eventually(f"os.listdir(fd) == ['{new}']")
+    worker.do("os.close(fd)")
+    assert worker.eventually(f"os.stat('folder').st_mtime_ns == {before.st_mtime_ns}")
+
+
+def test_a_rewind_does_not_join_two_listings(project, noted):
+    worker, _ = noted
+    for number in range(600):
+        project.write(f"folder/{number:0200}")
+    time.sleep(0.02)
+    first = worker("fd = os.open('folder', os.O_RDONLY); entries = os.scandir(fd); next(entries).name")
+    (project.workspace / "folder" / first).unlink()
+    worker.do("entries.close()")
+    expected = sorted(os.listdir(project.workspace / "folder"))
+    assert [worker("sorted(os.listdir(fd))") == expected for _ in range(3)] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    ("patch", "flags"),
+    [
+        ("listings.is_settled = lambda status: False", ()),
+        ("listings.FRESH_SECONDS = 0", ()),
+        ("server.fuse.abilities = lambda init: server.fuse.Abilities()", ()),
+        ("", ("--fork",)),
+    ],
+    ids=["just changed", "listed long ago", "a Linux that would keep it too long", "in a fork"],
+)
+def test_a_folder_is_read_each_time(project, tmp_path, patch, flags):
+    project.write("folder/a")
+    with noting(project, tmp_path, patch, *flags) as (_, requests):
+        assert all(requests("os.listdir('folder')", Op.READDIR, Op.READDIRPLUS) for _ in range(3))
+
+
 def test_only_an_old_ctime_is_trusted(tmp_path):
     assert (tree.is_settled(tmp_path.stat()), tree.is_settled(os.stat(os.__file__))) == (False, True)
 
@@ -96,11 +145,31 @@ def test_closes_go_unheard_until_such_a_file_is_locked(project, noted):
     assert requests("file.close(); " + steps, Op.FLUSH) == 3
 
 
-def test_closing_a_reader_drops_the_lock_that_its_process_holds_already(project):
+@pytest.mark.parametrize("name", ["file", "link"])
+def test_closing_a_reader_drops_the_lock_that_its_process_holds_already(project, name):
     project.write("file", "text")
     with confined(project) as worker, on_host(project) as host:
-        worker.do("file = open('file', 'r+'); fcntl.lockf(file, fcntl.LOCK_EX); open('file').close()")
+        worker.do("os.link('file', 'link'); file = open('file', 'r+'); fcntl.lockf(file, fcntl.LOCK_EX)")
+        worker.do(f"reader = open('{name}'); os.close(os.dup(reader.fileno()))")
         assert host("fcntl.lockf(open('file', 'r+'), fcntl.LOCK_EX | fcntl.LOCK_NB)") is None
+
+
+def test_a_close_that_went_unheard_never_drops_a_later_lock(project):
+    project.write("file", "text")
+    with confined(project) as worker, on_host(project) as host:
+        worker.do(
+            """
+            reader = open('file')
+            fcntl.lockf(reader, fcntl.LOCK_SH)
+            child = subprocess.Popen('cat', stdin=subprocess.PIPE, pass_fds=[reader.fileno()])
+            reader.close()
+            writer = open('file', 'r+')
+            fcntl.lockf(writer, fcntl.LOCK_EX)
+            child.communicate()
+            os.mkdir('after the release')
+            """
+        )
+        assert host("fcntl.lockf(open('file', 'r+'), fcntl.LOCK_EX | fcntl.LOCK_NB)") == "EAGAIN"
 
 
 def large(project, name, start):
@@ -110,12 +179,14 @@ def large(project, name, start):
     return file
 
 
-def test_a_large_file_is_cached_if_it_is_text_or_was_read_in_bits(project, noted):
+def test_a_large_file_is_cached_if_it_is_text_or_a_database_or_was_read_in_bits(project, noted):
     _, requests = noted
     large(project, "text", b"a line\n" * 1000)
+    large(project, "database", b"SQLite format 3\0")
     large(project, "binary", b"\0")
     in_bits = "with open({!r}, 'rb', 0) as file: [file.read(16) for _ in range(300)]".format
     assert requests(in_bits("text"), Op.READ) < 10
+    assert requests(in_bits("database"), Op.READ) < 10
     assert requests(in_bits("binary"), Op.READ) == 300
     assert requests(in_bits("binary"), Op.READ) < 10
 

@@ -175,7 +175,8 @@ def test_a_read_keeps_its_receipt_when_the_supervisor_is_killed_before_signing(p
     project.write("file", "read\n")
     never_signs = """
 from chio_sandbox.brokers.files.pacing import Pacer
-Pacer.await_request = lambda self: False
+from chio_sandbox.kernel.chain import Recorder
+Pacer.await_request = Recorder.sign_all = lambda self: False
 from chio_sandbox.cli.run import main
 main()
 """

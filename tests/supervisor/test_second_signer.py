@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import resource
 import select
 import signal
 import subprocess
@@ -13,14 +14,15 @@ import pytest
 
 from chio_sandbox.supervisor.signing import BUSY_RECEIPTS, MAX_UNSIGNED
 from support.launching import descendants, running, wait_until
-from support.project import TIMEOUT, ok
+from support.project import BIN, TIMEOUT, ok
 
-# However slow or small the machine, the run counts as busy and has another core.
+# However slow, small or loaded the machine, the run counts as busy, and the second signer gets its turn.
 ALWAYS_BUSY = """
 import os
 from chio_sandbox.supervisor import signing
 signing._BUSY_SECONDS = 1e9
 os.sched_getaffinity = lambda pid: {0, 1}
+os.sched_setscheduler = lambda *_: None
 """
 WORKER = """
 import os, sys
@@ -61,14 +63,15 @@ class BusyRun:
 
 
 @contextlib.contextmanager
-def busy_run(project, patch=""):
+def busy_run(project, patch="", *flags):
     source = f"{ALWAYS_BUSY}{patch}\nfrom chio_sandbox.cli.run import main\nmain()"
-    command = (sys.executable, "-P", "-c", source, "--", sys.executable, "-c", WORKER)
+    command = (sys.executable, "-P", "-c", source, *flags, "--", sys.executable, "-c", WORKER)
     with running(project.start(*command, stdin=subprocess.PIPE)) as process:
         yield BusyRun(project, process)
 
 
-NEVER_PAUSES = "from chio_sandbox.brokers.files.pacing import Pacer; Pacer.await_request = lambda self: False\n"
+UNPACED = "from chio_sandbox.brokers.files.pacing import Pacer; Pacer.await_request = lambda self: False\n"
+NEVER_PAUSES = UNPACED + "from chio_sandbox.kernel.chain import Recorder; Recorder.sign_all = lambda self: None\n"
 
 
 def test_it_signs_across_a_checkpoint_and_goes_with_the_run(each_user):
@@ -100,7 +103,7 @@ def test_without_it_the_supervisor_signs_and_the_backlog_stays_bounded(project, 
     with busy_run(project, NEVER_PAUSES) as run:
         os.kill(run.signer, fate)
         run.make(3 * MAX_UNSIGNED)
-        assert run.made - run.signed() <= MAX_UNSIGNED
+        assert run.made - run.signed() <= (MAX_UNSIGNED if fate == signal.SIGSTOP else 0)
         run.finish()
 
 
@@ -109,15 +112,44 @@ def test_changes_that_waited_keep_their_receipts_when_the_supervisor_is_killed(p
         signer = os.pidfd_open(run.signer)
         assert wait_until(lambda: len(os.listdir(f"/proc/{run.signer}/fd")) == 1)
         run.make(50)
+        os.kill(run.signer, signal.SIGSTOP)  # so it can't see its socket close
+        follow = project.start(BIN / "chioctl", "receipts", "--run", "last", "--follow")
+        follow.stdout.readline()
+        signed = run.signed()
         run.process.kill()
+    with running(follow):
+        assert sum("mkdir" in line for line in follow.stdout) == run.made
     assert select.select([signer], [], [], TIMEOUT)[0]
     os.close(signer)
-    assert run.signed() < run.made
+    assert signed < run.made
     run.check_receipts()
     assert json.loads(project.ctl("verify", "--json").stdout)["receipts"] > run.made
     assert project.ctl("verify").returncode == 3
 
 
-def test_on_a_nearly_full_disk_changes_are_signed_first(project):
-    with busy_run(project, NEVER_PAUSES + "from chio_sandbox.store import logs; logs._AMPLE_BYTES = 1 << 70") as run:
+@pytest.mark.parametrize(
+    "shortage",
+    [
+        "from chio_sandbox.store import logs; logs._AMPLE_BYTES = 1 << 70",
+        "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 30,) * 2)",
+    ],
+    ids=["a nearly full disk", "a limit on sizes"],
+)
+def test_where_the_log_may_soon_fail_changes_are_signed_first(project, shortage):
+    with busy_run(project, NEVER_PAUSES + shortage) as run:
         assert run.signed() == run.made
+
+
+def test_a_log_that_fails_unforeseen_loses_no_receipt_and_its_copy_says_what_it_lacks(project):
+    with busy_run(project, NEVER_PAUSES, "--receipts", "../copy.jsonl") as run:
+        os.kill(run.signer, signal.SIGSTOP)
+        run.make(2 * MAX_UNSIGNED)
+        resource.prlimit(run.process.pid, resource.RLIMIT_FSIZE, (run.log.stat().st_size,) * 2)
+        _, said = run.process.communicate(timeout=TIMEOUT)
+    assert (run.process.returncode, "it lacks the last calls" in said) == (125, True), said
+    run.check_receipts()
+
+
+def test_an_idle_run_signs_all_that_waits(project):
+    with busy_run(project, UNPACED) as run:
+        assert wait_until(lambda: run.signed() == run.made)

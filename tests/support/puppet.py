@@ -77,9 +77,11 @@ def confined(project, *flags, descriptors=None):
     return _puppet(project, *limit, BIN / "chio-run", *flags, "--")
 
 
-def patched(project, patch):
+def patched(project, patch, *flags):
     """Confined, by a supervisor that has run `patch` first."""
-    return _puppet(project, sys.executable, "-P", "-c", f"{patch}\nfrom chio_sandbox.cli.run import main\nmain()", "--")
+    return _puppet(
+        project, sys.executable, "-P", "-c", f"{patch}\nfrom chio_sandbox.cli.run import main\nmain()", *flags, "--"
+    )
 
 
 def on_host(project):

@@ -44,9 +44,11 @@ class Caching:
         if not self._tree.linux.mixes_cached_and_uncached or flags & fuse.OPEN_FOR_EXEC or handle.node.is_read_in_bits:
             return False
         try:
-            return b"\0" in os.pread(handle.fd, _SAMPLE_BYTES, 0)  # text is read by the line, in small pieces
+            sample = os.pread(handle.fd, _SAMPLE_BYTES, 0)
         except OSError:
             return False  # the read will report it
+        # Text is read by the line, and a database by the page.
+        return b"\0" in sample and not sample.startswith(b"SQLite format")
 
     def _send_ahead(self, handle: Handle, status: os.stat_result) -> bool:
         """A small file that is opened will be read. Sending it now saves the round trip."""

@@ -37,6 +37,7 @@ class _Listing(Struct):
     node: Node
     admitted: bool  # if not, it shows only the frame and the way to granted paths, which the worker knows already
     kept_as: _Version | None = None
+    was_read: bool = False
 
 
 class Listings:
@@ -95,6 +96,8 @@ class Listings:
     def releasedir(self, request: Request, handle: int) -> bytes:
         if listing := self._open.pop(handle, None):
             listing.node.listings -= 1
+            if listing.kept_as:
+                listing.node.listed_times = None
             if listing.kept_as and handle in self._entries:
                 kept, now = self._kept_by_linux, monotonic()
                 while kept and kept[oldest := next(iter(kept))][0].fresh_until < now:
@@ -111,6 +114,9 @@ class Listings:
         # In a fork, a folder's ctime says nothing of the project's folder beneath it.
         if node.listings or tree.host.fork or not tree.linux.drops_listings_on_open or not is_settled(status):
             return 0
+        if tree.kernel.is_private(node.path):  # each read must stop when consent is withdrawn
+            return 0
+        node.listed_times = status.st_mtime_ns, status.st_ctime_ns
         inode, now = host.inode_of(status), monotonic()
         if version and (version.inode, version.changed) == (inode, status.st_ctime_ns) and now < version.fresh_until:
             listing.kept_as = version
@@ -121,10 +127,14 @@ class Listings:
 
     def _next_entries(self, handle: int, offset: int, room: int, extra: int) -> list[_Entry]:
         """As many as fit in `room`, if each takes `extra` bytes more."""
-        self._tree.require_live()
-        listing = self._listing(handle)
+        listing, kernel = self._listing(handle), self._tree.kernel
+        if not kernel.keeps_open(listing.node.path) if listing.admitted else kernel.why_ended():
+            raise host.error(errno.EACCES)
         entries = self._entries.get(handle)
         if offset == 0 or entries is None:
+            if listing.kept_as and listing.was_read:  # Linux may join the two listings; a new mtime has it drop them
+                self._tree.connection.expire_attributes(listing.node.id)
+            listing.was_read = True
             entries = [
                 (name, fuse.directory_entry(number, position, mode, name))
                 for position, (name, (number, mode)) in enumerate(self._read(listing).items(), 1)

@@ -87,7 +87,7 @@ class Locks:
             if flags & fuse.LOCK_IS_FLOCK:
                 fcntl.flock(handle.fd, _FLOCK_COMMANDS[kind] | fcntl.LOCK_NB)
             elif kind != fcntl.F_UNLCK or owner in self._holders.get(handle.inode, ()):
-                self._must_hear_closes |= handle.closes_unheard
+                self._part_from_unheard(handle, owner)
                 holder = self._holder(handle, owner, kind)
                 files.set_lock(holder.fd, RangeLock(kind, start, end))
                 holder.pid = pid or holder.pid
@@ -147,6 +147,14 @@ class Locks:
         for owner, locks in ranges.items():
             for lock in locks:
                 files.set_lock(self._holder(handle, owner, lock.kind).fd, lock)
+
+    def _part_from_unheard(self, handle: Handle, owner: int) -> None:
+        """The owner may have closed another handle already. That one's release must not drop the new lock."""
+        for other in self._tree.open_on[handle.inode]:
+            if other.closes_unheard:
+                self._must_hear_closes = True
+                if other is not handle:
+                    other.lock_owners.discard(owner)
 
     def _require_room(self, descriptors: int) -> None:
         if self._holder_count + Claims.DESCRIPTORS_EACH * len(self._claims) + descriptors > self._tree.shares.locks:

@@ -34,6 +34,7 @@ class Node(Struct, eq=False):
     is_linked: bool = False  # remembered after Linux forgets it, to admit changes made through a name that has gone
     just_closed: bool = False  # a folder that lost its search bit while Linux may have names in it cached
     listings: int = 0  # how many times the folder is open
+    listed_times: tuple[int, int] | None = None  # its mtime and ctime as of an open listing that Linux keeps
     is_read_in_bits: bool = False  # a large file that had better be cached
     is_orphan: bool = False  # its name has gone
 

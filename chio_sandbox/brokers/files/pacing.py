@@ -11,7 +11,7 @@ _WATCH_SECONDS = 150e-6
 _MISSES_ALLOWED = 4
 _RETRY_EVERY = 16
 _LOST_TURN_SECONDS = 0.001
-_REST_AFTER_LOST_TURN = 20  # times as long
+_REST_SECONDS = 0.06  # after a lost turn
 
 
 class Backlog(Protocol):
@@ -54,6 +54,6 @@ class Pacer:
                 sched_yield()  # Linux may have woken the worker on this very core
                 now = monotonic()
             if now - start > _LOST_TURN_SECONDS:
-                self._rests_until = now + (now - start) * _REST_AFTER_LOST_TURN
+                self._rests_until = now + _REST_SECONDS
         self._misses += 1
         return False

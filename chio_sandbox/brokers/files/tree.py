@@ -194,7 +194,9 @@ class Tree:
     def status_in(self, folder: Node, name: str, path: str) -> os.stat_result | None:
         """Of a name in a folder, which together are `path`. None if nothing is there."""
         try:
-            if folder.is_orphan or self._has_closed_folders:
+            # The host would let root in regardless, so only a mode that was seen lately can be taken on trust.
+            is_unknown = self._is_root and time.monotonic() - folder.looked_up_at > _CACHE_SECONDS
+            if folder.is_orphan or self._has_closed_folders or is_unknown:
                 with self.pin_folder(folder, os.X_OK) as pinned:
                     return os.stat(name, dir_fd=pinned.fd, follow_symlinks=False)
             pinned = self.host.pin(path, folder.resource)
@@ -243,6 +245,8 @@ class Tree:
         size, mtime, links = status.st_size, status.st_mtime_ns, status.st_nlink
         inode = status.st_dev, status.st_ino
         node.mode, node.inode, node.version = mode, inode, (size, mtime)
+        if (listed := node.listed_times) and listed[0] == mtime and listed[1] != status.st_ctime_ns:
+            mtime += 1 + status.st_ctime_ns % 997  # on a rewind, only a new mtime makes Linux drop the listing
         if node.has_old_pages and not skew:
             node.has_old_pages, skew = False, int(mtime == node.told_mtime)
         node.told_mtime = mtime = mtime ^ skew if skew else mtime  # one object for both, in the usual case
