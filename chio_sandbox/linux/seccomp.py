@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
-from chio_sandbox.linux import network, process, syscall_policy
+from chio_sandbox.linux import descriptors, network, process, syscall_policy
 from chio_sandbox.linux.libc import prctl
 
 _ALLOW = 0x7FFF0000
@@ -121,7 +121,7 @@ def _filter(programs: list[bytes], default: int) -> Iterator[_Filter]:
         # A foreign ABI numbers its calls differently, so no rule would apply to it.
         _checked(library().seccomp_attr_set(context, _ATTRIBUTE_BAD_ARCH, _KILL_PROCESS))
         yield _Filter(context)
-        with open(os.memfd_create("filter"), "rb") as exported:
+        with open(descriptors.memory_file("filter"), "rb") as exported:
             _checked(library().seccomp_export_bpf(context, exported.fileno()))
             exported.seek(0)
             programs.append(exported.read())

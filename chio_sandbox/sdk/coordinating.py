@@ -21,6 +21,7 @@ from chio_sandbox.kernel import issuing, rights
 from chio_sandbox.kernel.canonical import Json
 from chio_sandbox.kernel.errors import ChioError, DelegationError, InputError
 from chio_sandbox.kernel.issuing import Terms
+from chio_sandbox.linux import descriptors
 from chio_sandbox.sdk import children
 from chio_sandbox.sdk.settings import Settings, from_flags
 from chio_sandbox.sdk.text import shown
@@ -227,7 +228,7 @@ def _supervise(
 ) -> int:
     """The coordinator gets the far ends of the sub-worker's streams, and its exit status."""
     with ExitStack() as stack:
-        orders = stack.enter_context(open(os.memfd_create("plan"), "w+b"))
+        orders = stack.enter_context(open(descriptors.memory_file("plan"), "w+b"))
         notices, theirs = (stack.enter_context(end) for end in socket.socketpair(type=socket.SOCK_SEQPACKET))
         pickle.dump((plan, authority.store.folder, os.getpid(), theirs.fileno()), orders)
         orders.seek(0)
@@ -256,7 +257,7 @@ def _supervise(
         finally:
             for stream in streams:
                 stream.close()
-        stack.callback(os.close, exited := os.pidfd_open(child.pid))
+        stack.callback(os.close, exited := descriptors.of_process(child.pid))
         poller = select.poll()
         for fd in (exited, connection.fileno(), notices.fileno()):
             poller.register(fd, select.POLLIN)

@@ -10,7 +10,7 @@ import sys
 import time
 from contextlib import suppress
 
-from chio_sandbox.linux import landlock, network, process, seccomp
+from chio_sandbox.linux import descriptors, landlock, network, process, seccomp
 from chio_sandbox.supervisor import diagnosis, streams, worker_root
 from chio_sandbox.supervisor.channel import Channel, step
 from chio_sandbox.supervisor.environment import HOSTNAME
@@ -34,7 +34,8 @@ class Init:
 
     def run(self, lent: dict[str, int], has_cgroup: bool) -> None:
         process.die_with_parent()
-        self._channel.send("started", [own := os.pidfd_open(os.getpid())])  # this fails if the supervisor has gone
+        own = descriptors.of_process(os.getpid())
+        self._channel.send("started", [own])  # this fails if the supervisor has gone
         os.close(own)
         # From here on the file system becomes the worker's, and an import could load the worker's code.
         sys.meta_path.clear()

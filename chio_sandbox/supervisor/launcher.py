@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from chio_sandbox.kernel.errors import SandboxError
-from chio_sandbox.linux import process
+from chio_sandbox.linux import descriptors, process
 from chio_sandbox.supervisor import lending
 from chio_sandbox.supervisor.channel import MAP_IDS, Channel, Message, StepFailed, step
 from chio_sandbox.supervisor.plan import Plan
@@ -84,7 +84,7 @@ class Sandbox:
             if self.init < 0:
                 os.kill(self._anchor_pid, signal.SIGKILL)  # the pid is its own until `close` has waited for it
             else:
-                signal.pidfd_send_signal(self.init, signal.SIGKILL)
+                descriptors.send_signal(self.init, signal.SIGKILL)
 
     def close(self) -> None:
         """Returns when every process has gone. Close /dev/fuse first, or one that waits on it never will."""

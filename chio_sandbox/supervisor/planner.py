@@ -6,6 +6,7 @@ That is usually the anchor, which plans while the supervisor loads. It hands the
 import _pickle  # `pickle` would add 3 ms to every run, for a second implementation in Python
 import os
 
+from chio_sandbox.linux import descriptors
 from chio_sandbox.store.state import StateFolder
 from chio_sandbox.supervisor.plan import Plan
 from chio_sandbox.supervisor.spec import RunSpec
@@ -29,7 +30,7 @@ class Planner:
 
     def packed(self) -> int:
         """A file for `unpack`, since a plan can be larger than a message."""
-        with open(fd := os.memfd_create("plan"), "wb", closefd=False) as file:
+        with open(fd := descriptors.memory_file("plan"), "wb", closefd=False) as file:
             _pickle.dump(self.plan(), file)
         os.lseek(fd, 0, os.SEEK_SET)
         return fd

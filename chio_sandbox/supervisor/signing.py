@@ -16,7 +16,7 @@ import msgspec
 
 from chio_sandbox.kernel.backlog import Batch
 from chio_sandbox.kernel.chain import Recorder
-from chio_sandbox.linux import process
+from chio_sandbox.linux import descriptors, process
 from chio_sandbox.store.logs import LogWriter
 
 MAX_UNSIGNED = 128
@@ -116,7 +116,7 @@ class _SecondSigner:
         with suppress(OSError):
             os.kill(self._pid, signal.SIGKILL)
             poller = select.poll()
-            poller.register(gone := os.pidfd_open(self._pid), select.POLLIN)
+            poller.register(gone := descriptors.of_process(self._pid), select.POLLIN)
             poller.poll(_MS_TO_DIE)
             os.close(gone)
             os.waitpid(self._pid, os.WNOHANG)

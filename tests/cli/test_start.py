@@ -63,7 +63,8 @@ def test_a_plain_run_imports_only_what_is_listed(project):
     ok(project.native("git", "init", "-q"))
     signing = "from chio_sandbox.kernel.signing import Signer, signature_holds as holds; signer = Signer(bytes(32))\n"
     signing += "assert holds('token', b'', signer.public_key, signer.sign('token', b''))"
-    allowed, _ = imports_of(project, f"import {', '.join(LIBRARIES.split())}\n{signing}")
+    structure = "class Any(ctypes.Structure): _fields_ = []"  # Python 3.14 loads a module for the first
+    allowed, _ = imports_of(project, f"import {', '.join(LIBRARIES.split())}\n{structure}\n{signing}")
     supervisor, anchor = imports_of(project, "from chio_sandbox.cli.start import main; main()", "--", "true")
 
     ours = {name.removeprefix("chio_sandbox.") for name in supervisor | anchor if name.startswith("chio_sandbox.")}

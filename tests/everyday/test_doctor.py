@@ -30,7 +30,8 @@ for module in ("fcntl", "termios", "tty", "pwd", "grp", "resource", "ctypes"):
     sys.modules[module] = None
 if sys.platform == "win32":
     del signal.SIGPIPE, signal.SIGKILL, signal.SIGHUP, os.fork, os.geteuid, os.uname
-del os.O_PATH, os.pidfd_open, os.memfd_create
+for name in ("O_PATH", "pidfd_open", "memfd_create"):
+    vars(os).pop(name, None)
 from chio_sandbox.cli.{module} import main
 main()
 """

@@ -16,6 +16,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from chio_sandbox.linux import descriptors
 from support.launching import CHIO_RUN, descendants, on_altered_host, running
 from support.project import IS_THOROUGH, REPOSITORY, TIMEOUT, ok
 
@@ -140,7 +141,7 @@ def test_sigkill_takes_workers_that_wait_on_the_broker(each_user):
     """
     with running(each_user.start_python(source)) as run:
         assert run.stdout.readline() == "ready\n"
-        tree = [os.pidfd_open(pid) for pid in descendants(run.pid)]
+        tree = [descriptors.of_process(pid) for pid in descendants(run.pid)]
         assert len(tree) == 4
     for process in tree:
         assert select.select([process], [], [], TIMEOUT)[0]

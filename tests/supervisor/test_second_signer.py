@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 
+from chio_sandbox.linux import descriptors
 from chio_sandbox.supervisor.signing import BUSY_RECEIPTS, MAX_UNSIGNED
 from support.launching import descendants, running, wait_until
 from support.project import BIN, TIMEOUT, ok
@@ -81,7 +82,7 @@ accept = Recorder.accept
 Recorder.accept = lambda *given: (accept(*given), os.write(2, b"accepted\\n"))
 """
     with busy_run(each_user, counts_batches) as run:
-        signer = os.pidfd_open(run.signer)
+        signer = descriptors.of_process(run.signer)
         for _ in range(30):
             run.make(40)
         assert wait_until(lambda: run.signed() == run.made)
@@ -109,7 +110,7 @@ def test_without_it_the_supervisor_signs_and_the_backlog_stays_bounded(project, 
 
 def test_changes_that_waited_keep_their_receipts_when_the_supervisor_is_killed(project):
     with busy_run(project, NEVER_PAUSES) as run:
-        signer = os.pidfd_open(run.signer)
+        signer = descriptors.of_process(run.signer)
         assert wait_until(lambda: len(os.listdir(f"/proc/{run.signer}/fd")) == 1)
         run.make(50)
         os.kill(run.signer, signal.SIGSTOP)  # so it can't see its socket close

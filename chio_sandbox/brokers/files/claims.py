@@ -12,7 +12,7 @@ from msgspec import Struct, field
 from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.nodes import Handle
 from chio_sandbox.kernel.guards.integrity import is_wal_index
-from chio_sandbox.linux import files
+from chio_sandbox.linux import descriptors, files
 from chio_sandbox.linux.files import RangeLock
 
 
@@ -43,7 +43,7 @@ class Claims:
         return handle.inode not in self._claims and is_wal_index(handle.node.path)
 
     def start(self, handle: Handle) -> None:
-        self._claims[handle.inode] = _Claim(_lock_whole(handle), handle.writes, os.memfd_create("locks"))
+        self._claims[handle.inode] = _Claim(_lock_whole(handle), handle.writes, descriptors.memory_file("locks"))
 
     def join(self, handle: Handle) -> None:
         claim = self._claims.get(handle.inode)

@@ -97,7 +97,9 @@ class Contents:
         appends = flags & os.O_APPEND and not origin & fuse.WRITE_FROM_CACHE
         if handle.judged:
             self._judge_write(handle, None if appends else offset, bytes(request.data))
-        return fuse.size_reply(os.pwritev(handle.fd, [request.data], offset, os.RWF_APPEND if appends else 0))
+        if appends:
+            return fuse.size_reply(files.append(handle.fd, bytes(request.data)))
+        return fuse.size_reply(os.pwrite(handle.fd, request.data, offset))
 
     def fallocate(self, request: Request, node: Node, handle_id: int, offset: int, length: int, mode: int) -> bytes:
         handle = self._use(handle_id)

@@ -9,7 +9,7 @@ import select
 import signal
 import time
 
-from chio_sandbox.linux import orphans, process
+from chio_sandbox.linux import descriptors, orphans, process
 
 _TERM_AFTER, _KILL_AFTER, _GIVE_UP_AFTER = 0.3, 0.6, 10  # seconds
 _REAP_EVERY_MS = 5000
@@ -28,14 +28,14 @@ def main() -> None:
     signal.set_wakeup_fd(signalled)
     for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGINT):
         signal.signal(number, lambda *_: None)
-    endings, handle = select.poll(), os.pidfd_open(connector)
+    endings, handle = select.poll(), descriptors.of_process(connector)
     endings.register(0, select.POLLRDHUP)
     endings.register(handle, select.POLLIN)
     endings.register(wake_up, select.POLLIN)
     while not endings.poll(_REAP_EVERY_MS):
         orphans.reap()
     with contextlib.suppress(ProcessLookupError):
-        signal.pidfd_send_signal(handle, signal.SIGTERM)  # heeded only until it has servers to take leave of
+        descriptors.send_signal(handle, signal.SIGTERM)  # heeded only until it has servers to take leave of
     _end_all()
 
 

@@ -15,6 +15,7 @@ import chio_sandbox
 from chio_sandbox.brokers import sockets
 from chio_sandbox.brokers.tools.messages import MAX_LINE, Failure, Order, Report, Setup
 from chio_sandbox.brokers.tools.servers import ToolServer
+from chio_sandbox.linux import descriptors
 
 # Only installed packages can be imported, and no .pth file is read: one may lead into the workspace.
 _START = """
@@ -85,7 +86,7 @@ class Link:
     async def _run_once(self) -> str:
         """The last words of the connector."""
         ours, theirs = socket.socketpair()
-        with ours, theirs, open(os.memfd_create("connector-stderr"), "rb") as stderr:
+        with ours, theirs, open(descriptors.memory_file("connector-stderr"), "rb") as stderr:
             try:
                 keeper = self._spawn(theirs, stderr.fileno())
             except OSError as error:

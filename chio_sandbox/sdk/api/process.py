@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from typing import Any
 
 from chio_sandbox.kernel import errors, money
+from chio_sandbox.linux import descriptors
 from chio_sandbox.sdk.api.receipts import History, Receipt
 from chio_sandbox.sdk.api.usd import USD
 from chio_sandbox.store.state import StateFolder
@@ -47,9 +48,9 @@ class Process(subprocess.Popen[Any], _Record):
 
     def __init__(self, state: StateFolder, flags: Mapping[str, Any], streams: Mapping[str, Any]) -> None:
         self._state = state
-        self._report = open(os.memfd_create("report"), "rb", buffering=0)  # noqa: SIM115
+        self._report = open(descriptors.memory_file("report"), "rb", buffering=0)  # noqa: SIM115
         with ExitStack() as stack:
-            orders = stack.enter_context(open(os.memfd_create("flags"), "w+"))
+            orders = stack.enter_context(open(descriptors.memory_file("flags"), "w+"))
             json.dump(flags, orders)
             orders.seek(0)
             ends = os.pipe()

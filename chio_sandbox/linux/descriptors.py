@@ -1,0 +1,25 @@
+"""Descriptors for processes and for files in memory.
+
+Python has these calls only if it was built against a recent C library, and conda's builds are not.
+"""
+
+import os
+
+from chio_sandbox.linux.libc import syscall
+
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434
+_MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}
+_MFD_CLOEXEC = 1
+
+
+def of_process(pid: int) -> int:
+    """Readable once the process has ended. Unlike a pid, it never comes to mean another."""
+    return syscall(_PIDFD_OPEN, pid, 0)
+
+
+def send_signal(process: int, number: int) -> None:
+    syscall(_PIDFD_SEND_SIGNAL, process, number, None, 0)
+
+
+def memory_file(name: str) -> int:
+    return syscall(_MEMFD_CREATE[os.uname().machine], name.encode(), _MFD_CLOEXEC)
