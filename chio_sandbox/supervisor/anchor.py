@@ -37,6 +37,8 @@ def _start_init(plan: Plan, streams: StreamPlan, run: str, channel: Channel) -> 
     init = Init(plan, streams, run, channel)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     cgroup.remove_abandoned()
+    # Only now: a path such as /dev/stdin needs the caller's, and a library, such as an NSS module, may open its own.
+    _drop_descriptors(keep=channel.fileno())
     with step(diagnosis.MAKE_USER_NAMESPACE):
         if os.geteuid() == 0:
             with suppress(PermissionError):  # root of someone else's namespace can't, and has none that matter
@@ -54,3 +56,10 @@ def _start_init(plan: Plan, streams: StreamPlan, run: str, channel: Channel) -> 
     for mount in lent.values():
         os.close(mount)
     os.waitpid(pid, 0)
+
+
+def _drop_descriptors(keep: int) -> None:
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd in (0, 1, 2):
+        os.dup2(null, fd)
+    process.close_all_but(0, 1, 2, keep)

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from chio_sandbox.kernel.errors import SandboxError
-from chio_sandbox.linux import descriptors, process
+from chio_sandbox.linux import descriptors
 from chio_sandbox.supervisor import lending
 from chio_sandbox.supervisor.channel import MAP_IDS, Channel, Message, StepFailed, step
 from chio_sandbox.supervisor.plan import Plan
@@ -110,7 +110,8 @@ class Sandbox:
         self._anchor_pid = os.fork()
         if self._anchor_pid == 0:
             with theirs.ending_process():
-                _cut_ties(keep=theirs.fileno())
+                gc.disable()  # a collected file object would close a descriptor number that has since been reused
+                os.setsid()
                 # What builds the sandbox loads in this process alone, while the supervisor loads the kernel.
                 from chio_sandbox.supervisor import anchor
 
@@ -137,16 +138,6 @@ def explained(step: str, code: int, detail: str) -> SandboxError:
     from chio_sandbox.supervisor import diagnosis
 
     return diagnosis.explain(step, code, detail)
-
-
-def _cut_ties(keep: int) -> None:
-    """Leave the caller's session, and drop every descriptor but `keep`."""
-    gc.disable()  # a collected file object would close a descriptor number that has since been reused
-    os.setsid()
-    null = os.open(os.devnull, os.O_RDWR)
-    for fd in (0, 1, 2):
-        os.dup2(null, fd)
-    process.close_all_but(0, 1, 2, keep)
 
 
 def _host_ids(plan: Plan) -> tuple[int, int]:

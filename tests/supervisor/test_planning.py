@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 from support.project import ok
 
 MAIN = "from chio_sandbox.cli.start import main\n"
@@ -37,3 +39,25 @@ except StateError as error:
 """
     said = ok(project.native(sys.executable, "-c", source)).stdout
     assert "the key file is damaged" in said and said.endswith("children: []\n")
+
+
+@pytest.mark.parametrize("flag", ["-r", "--runtime"])
+@pytest.mark.parametrize(("name", "redirection"), [("/dev/stdin", "<"), ("/dev/fd/7", "7<")])
+def test_a_path_through_the_callers_descriptors_means_the_same_to_the_anchor(project, flag, name, redirection):
+    data = project.write("../data/file", "content")
+    script = f"chio-run {flag} {name} -- cat {data} {redirection} {data}"
+    assert ok(project.native("sh", "-c", script)).stdout == "content"
+
+
+def test_no_descriptor_that_a_library_leaves_open_in_the_anchor_reaches_the_worker(each_user):
+    """Looking up the caller's name runs the host's NSS modules, which may keep a connection."""
+    source = """
+import os, sys
+def leave_open(event, details):
+    if event == "ctypes.dlopen" or (event == "import" and details[0].endswith(".planning")):
+        os.set_inheritable(os.open("/", os.O_RDONLY), True)
+sys.addaudithook(leave_open)
+main()
+"""
+    listed = ok(each_user.native(sys.executable, "-c", MAIN + source, "--", "sh", "-c", "ls /proc/$$/fd; true"))
+    assert listed.stdout.split() == ["0", "1", "2"]
