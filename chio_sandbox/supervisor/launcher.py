@@ -59,9 +59,10 @@ class Sandbox:
             from chio_sandbox.linux.cgroup import MemoryCgroup
 
             self.cgroup = MemoryCgroup.create(plan.spec.limits.memory, self._anchor_pid)
-        if host_ids[0] != plan.who.uid:
-            lending.lend(plan.runtime, self._anchor_pid, self.channel)
-        self.channel.send("proceed", has_cgroup=self.cgroup is not None)
+        with suppress(ConnectionError):  # the anchor has died, which the next `expect` reports
+            if host_ids[0] != plan.who.uid:
+                lending.lend(plan.runtime, self._anchor_pid, self.channel)
+            self.channel.send("proceed", has_cgroup=self.cgroup is not None)
         self._is_init_due = True
 
     def fuse_device(self) -> int:

@@ -85,7 +85,8 @@ def _mount(folder: ForkFolder, workspace: str) -> int:
     try:
         _expect(ours, folder, workspace)
         _map_ids(pid)
-        ours.send("mapped")
+        with suppress(ConnectionError):  # it has died, which `_expect` reports
+            ours.send("mapped")
         merged = _expect(ours, folder, workspace).fds[0]
     finally:
         ours.close()

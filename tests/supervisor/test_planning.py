@@ -61,3 +61,21 @@ main()
 """
     listed = ok(each_user.native(sys.executable, "-c", MAIN + source, "--", "sh", "-c", "ls /proc/$$/fd; true"))
     assert listed.stdout.split() == ["0", "1", "2"]
+
+
+def test_an_anchor_that_is_killed_while_it_waits_for_its_ids_is_reported(each_user):
+    source = """
+import os, select, signal, sys
+from chio_sandbox.supervisor.launcher import Sandbox
+def kill_first(frame, event, _):
+    if event == "call" and frame.f_code is Sandbox.proceed.__code__:
+        select.select([frame.f_locals["self"].channel], [], [])
+        anchor = int(open(f"/proc/self/task/{os.getpid()}/children").read())
+        os.kill(anchor, signal.SIGKILL)
+        os.waitid(os.P_PID, anchor, os.WEXITED | os.WNOWAIT)
+sys.setprofile(kill_first)
+main()
+"""
+    result = each_user.native(sys.executable, "-c", MAIN + source, "--", "true")
+    said = "chio-run: the sandbox died while it was being set up; 'chioctl doctor' checks this host\n"
+    assert (result.returncode, result.stderr) == (125, said)
