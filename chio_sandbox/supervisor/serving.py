@@ -19,7 +19,7 @@ from chio_sandbox.linux import fuse
 from chio_sandbox.store.state import StateFolder
 from chio_sandbox.store.store import Store
 from chio_sandbox.store.worker_made import WorkerMade
-from chio_sandbox.supervisor import policy
+from chio_sandbox.supervisor import policy, umask
 from chio_sandbox.supervisor.authority import Authority
 from chio_sandbox.supervisor.control import Control
 from chio_sandbox.supervisor.gateways import Gateways
@@ -74,7 +74,7 @@ def serve(
     signing = Signing(authority.recorder, authority.log)
     until_gone.callback(signing.stop)
     broker = FileBroker(tree, signing)
-    until_gone.callback(os.umask, os.umask(0))  # Linux has applied the worker's own already
+    until_gone.enter_context(umask.lifted())
     control = Control(lambda connection: hooks.serve_worker(authority, connection), plan.spec.limits.subworkers)
     gateways = Gateways(plan.spec, authority.kernel, control, hooks.say)
     watch = Watch(sandbox, authority, plan.spec.limits, streams, outcome, signals, gateways)
