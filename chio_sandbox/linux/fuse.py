@@ -299,6 +299,8 @@ def absent_reply(seconds: int) -> bytes:
     return entry_reply(0, seconds, 0, bytes(_ATTRIBUTES.size))
 
 
+# Too short to be an entry, so it ends a listing. Linux takes its copy for whole only after an empty reply.
+END_OF_UNKEPT_LISTING = bytes(8)
 NO_ENTRY = absent_reply(0)  # in a READDIRPLUS reply, leaves the name to be looked up
 
 

@@ -93,20 +93,56 @@ def test_a_held_folder_shows_changes_that_leave_its_mtime(project, noted):
         (folder / old).rename(folder / new)
         os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
         assert worker.eventually(f"os.listdir(fd) == ['{new}']")
-    worker.do("os.close(fd)")
-    assert worker.eventually(f"os.stat('folder').st_mtime_ns == {before.st_mtime_ns}")
+    worker.do("os.stat(fd); os.close(fd); os.mkdir('after the release')")
+    assert worker("os.stat('folder').st_mtime_ns") == before.st_mtime_ns
 
 
-def test_a_rewind_does_not_join_two_listings(project, noted):
+def test_a_held_folder_that_has_changed_is_read_each_time(project, noted):
+    worker, requests = noted
+    folder = project.write("folder/0").parent
+    time.sleep(0.02)
+    worker.do("fd = os.open('folder', os.O_RDONLY); os.listdir(fd)")
+    (folder / "0").rename(folder / "1")
+    assert worker.eventually("os.listdir(fd) == ['1']")
+    before = folder.stat()
+    (folder / "1").rename(folder / "2")
+    os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert worker("os.listdir(fd)") == ["2"]
+    worker.do("os.close(fd); os.mkdir('after the release')")
+    listing = "assert os.listdir('folder') == ['2']"
+    assert [bool(requests(listing, Op.READDIR, Op.READDIRPLUS)) for _ in range(4)][-1] is False
+
+
+# With no fstat, which would tell Linux of the change.
+BARE_LISTING = """
+import ctypes
+
+def names_in(fd):
+    os.lseek(fd, 0, os.SEEK_SET)
+    names, buffer = [], ctypes.create_string_buffer(32 << 10)
+    while size := ctypes.CDLL(None).getdents64(fd, buffer, len(buffer)):
+        assert size > 0
+        records = buffer.raw[:size]
+        while records:
+            names.append(records[19 : records.index(0, 19)].decode())
+            records = records[struct.unpack_from('H', records, 16)[0] :]
+    return sorted(set(names) - {'.', '..'})
+"""
+
+
+@pytest.mark.parametrize("reopens", [False, True], ids=["rewound", "opened again"])
+def test_a_listing_is_not_joined_to_the_start_of_an_earlier_one(project, noted, reopens):
     worker, _ = noted
     for number in range(600):
         project.write(f"folder/{number:0200}")
     time.sleep(0.02)
     first = worker("fd = os.open('folder', os.O_RDONLY); entries = os.scandir(fd); next(entries).name")
+    worker.do(BARE_LISTING + "entries.close()")
+    if reopens:
+        worker.do("os.close(fd); os.mkdir('after the release'); fd = os.open('folder', os.O_RDONLY); os.stat(fd)")
     (project.workspace / "folder" / first).unlink()
-    worker.do("entries.close()")
     expected = sorted(os.listdir(project.workspace / "folder"))
-    assert [worker("sorted(os.listdir(fd))") == expected for _ in range(3)] == [True] * 3
+    assert [worker("names_in(fd)") == expected for _ in range(3)] == [True] * 3
 
 
 @pytest.mark.parametrize(

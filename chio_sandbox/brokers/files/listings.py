@@ -37,7 +37,7 @@ class _Listing(Struct):
     node: Node
     admitted: bool  # if not, it shows only the frame and the way to granted paths, which the worker knows already
     kept_as: _Version | None = None
-    was_read: bool = False
+    is_outdated: bool = False  # it was read when the folder was no longer `kept_as`
 
 
 class Listings:
@@ -69,7 +69,8 @@ class Listings:
         return fuse.open_reply(handle, flags)
 
     def readdir(self, request: Request, node: Node, handle: int, offset: int, room: int) -> bytes:
-        return b"".join([packed for _, packed in self._next_entries(handle, offset, room, extra=0)])
+        entries = self._next_entries(handle, offset, room, extra=0)
+        return b"".join([packed for _, packed in entries]) or self._end_of(handle)
 
     def readdirplus(self, request: Request, node: Node, handle: int, offset: int, room: int) -> bytes:
         entries = self._next_entries(handle, offset, room, extra=len(fuse.NO_ENTRY))
@@ -85,7 +86,7 @@ class Listings:
                     except OSError:
                         continue
                     found[name] = self._tree.entry_reply(node, name, status)[1]
-        return b"".join([found.get(name, fuse.NO_ENTRY) + packed for name, packed in entries])
+        return b"".join([found.get(name, fuse.NO_ENTRY) + packed for name, packed in entries]) or self._end_of(handle)
 
     def fsyncdir(self, request: Request, node: Node, handle: int) -> bytes:
         if self._listing(handle).admitted and not node.is_orphan:
@@ -98,7 +99,7 @@ class Listings:
             listing.node.listings -= 1
             if listing.kept_as:
                 listing.node.listed_times = None
-            if listing.kept_as and handle in self._entries:
+            if listing.kept_as and not listing.is_outdated and handle in self._entries:
                 kept, now = self._kept_by_linux, monotonic()
                 while kept and kept[oldest := next(iter(kept))][0].fresh_until < now:
                     del kept[oldest]
@@ -132,9 +133,6 @@ class Listings:
             raise host.error(errno.EACCES)
         entries = self._entries.get(handle)
         if offset == 0 or entries is None:
-            if listing.kept_as and listing.was_read:  # Linux may join the two listings; a new mtime has it drop them
-                self._tree.connection.expire_attributes(listing.node.id)
-            listing.was_read = True
             entries = [
                 (name, fuse.directory_entry(number, position, mode, name))
                 for position, (name, (number, mode)) in enumerate(self._read(listing).items(), 1)
@@ -144,6 +142,10 @@ class Listings:
         while end < len(entries) and (room := room - extra - len(entries[end][1])) >= 0:
             end += 1
         return entries[offset:end]
+
+    def _end_of(self, handle: int) -> bytes:
+        """Linux may keep only the version that was opened. It could join another to that, or never see it change."""
+        return fuse.END_OF_UNKEPT_LISTING if self._open[handle].is_outdated else b""
 
     def _worth_looking_up(self, folder: Node, entries: list[_Entry]) -> set[str]:
         """Only plain cases. Git, for one, lists a folder just after it has looked at every name in it."""
@@ -180,6 +182,9 @@ class Listings:
         if listing.admitted:
             with tree.pin(node) as pinned:
                 found = {name: (number, mode) for name, number, mode in host.list_folder(pinned)}
+                if kept := listing.kept_as:
+                    after = os.fstat(pinned.fd)
+                    listing.is_outdated |= (kept.inode, kept.changed) != (host.inode_of(after), after.st_ctime_ns)
             seen, device_bits = tree.kernel.seen_among(node.path, found), tree.inode_number(pinned.status.st_dev, 0)
             entries |= {name: (number ^ device_bits, mode) for name, (number, mode) in found.items() if name in seen}
         elif node.resource:

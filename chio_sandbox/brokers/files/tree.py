@@ -246,7 +246,7 @@ class Tree:
         inode = status.st_dev, status.st_ino
         node.mode, node.inode, node.version = mode, inode, (size, mtime)
         if (listed := node.listed_times) and listed[0] == mtime and listed[1] != status.st_ctime_ns:
-            mtime += 1 + status.st_ctime_ns % 997  # on a rewind, only a new mtime makes Linux drop the listing
+            skew = 1  # on a rewind, only a new mtime makes Linux drop the listing
         if node.has_old_pages and not skew:
             node.has_old_pages, skew = False, int(mtime == node.told_mtime)
         node.told_mtime = mtime = mtime ^ skew if skew else mtime  # one object for both, in the usual case
