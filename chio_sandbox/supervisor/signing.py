@@ -1,6 +1,6 @@
 """Getting the journal's entries signed. A busy run forks a *second signer*, which does that on another core.
 
-The second signer only computes. It holds no descriptor but its socket, and no call waits for it: whatever it
+The second signer only computes. It holds no descriptor but its socket, and no call waits for a batch: whatever it
 hasn't delivered in time is signed here. So if it is slow, stopped or killed, only speed is lost.
 """
 
@@ -25,7 +25,8 @@ _RECEIPTS_PER_LOOK = 16
 _SMALLEST_BATCH, _LARGEST_BATCH = 16, 48
 _MAX_MESSAGE_BYTES = 256 << 10  # more than the largest batch of the longest lines
 _PATIENCE_MS = 2
-_MS_TO_DIE = 30
+_MS_TO_START, _MS_TO_DIE = 500, 30
+_STARTED = b"started"
 
 
 class Signing:
@@ -70,6 +71,7 @@ class Signing:
         since, self._counted_from = self._counted_from, time.monotonic()
         if self._counted_from - since < _BUSY_SECONDS:
             self._second, self.patience_ms = _SecondSigner(self._recorder), _PATIENCE_MS
+            self._second.await_start()
 
     def _exchange(self, second: "_SecondSigner") -> None:
         # A full disk would keep a change's receipt in the journal until someone made room.
@@ -87,6 +89,7 @@ class Signing:
 class _SecondSigner:
     def __init__(self, recorder: Recorder) -> None:
         self._buffer = memoryview(bytearray(_MAX_MESSAGE_BYTES))
+        self._ms_to_die = _MS_TO_START  # while it may hold our descriptors
         self._socket, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
         with closing(theirs):
             self._pid = os.fork()
@@ -96,6 +99,13 @@ class _SecondSigner:
                 finally:
                     os._exit(0)
         self._socket.setblocking(False)
+
+    def await_start(self) -> None:
+        """Until it has closed its copies of our descriptors, a lock would outlast the worker's close."""
+        _await_readable(self._socket.fileno(), _MS_TO_START)
+        if self._socket.recv(len(_STARTED)) != _STARTED:
+            raise BrokenPipeError
+        self._ms_to_die = _MS_TO_DIE
 
     def send(self, batch: Batch) -> None:
         self._socket.send(msgspec.json.encode(batch), _socket.MSG_NOSIGNAL)
@@ -115,11 +125,15 @@ class _SecondSigner:
         self._socket.close()
         with suppress(OSError):
             os.kill(self._pid, signal.SIGKILL)
-            poller = select.poll()
-            poller.register(gone := descriptors.of_process(self._pid), select.POLLIN)
-            poller.poll(_MS_TO_DIE)
+            _await_readable(gone := descriptors.of_process(self._pid), self._ms_to_die)
             os.close(gone)
             os.waitpid(self._pid, os.WNOHANG)
+
+
+def _await_readable(fd: int, most_ms: int) -> None:
+    poller = select.poll()
+    poller.register(fd, select.POLLIN)
+    poller.poll(most_ms)
 
 
 def _sign_until_closed(recorder: Recorder, channel: _socket.socket) -> None:
@@ -128,6 +142,7 @@ def _sign_until_closed(recorder: Recorder, channel: _socket.socket) -> None:
     signal.set_wakeup_fd(-1)
     # A copy of /dev/fuse would keep a worker from dying, and one of the log would keep it locked.
     process.close_all_but(channel.fileno())
+    channel.send(_STARTED)
     with suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_IDLE, os.sched_param(0))  # a worker that wakes gets the core at once
     decoder = msgspec.json.Decoder(Batch)

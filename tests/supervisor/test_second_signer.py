@@ -16,6 +16,7 @@ from chio_sandbox.linux import descriptors
 from chio_sandbox.supervisor.signing import BUSY_RECEIPTS, MAX_UNSIGNED
 from support.launching import descendants, running, wait_until
 from support.project import BIN, TIMEOUT, ok
+from support.puppet import patched
 
 # However slow, small or loaded the machine, the run counts as busy, and the second signer gets its turn.
 ALWAYS_BUSY = """
@@ -97,6 +98,22 @@ def test_it_holds_nothing_but_its_socket(project):
         held = Path(f"/proc/{run.signer}/fd")
         assert wait_until(lambda: len(os.listdir(held)) == 1)
         assert [os.readlink(each)[:7] for each in held.iterdir()] == ["socket:"]
+
+
+@pytest.mark.parametrize("lock", ["flock", "lockf"])
+@pytest.mark.parametrize("seconds", [0.2, 10], ids=["slow to start", "stuck"])
+def test_it_keeps_no_lock_that_the_worker_has_given_up(project, lock, seconds):
+    late = f"""
+import time
+sign = signing._sign_until_closed
+signing._sign_until_closed = lambda *given: (time.sleep({seconds}), sign(*given))
+"""
+    take = f"file = open('file', 'w'); fcntl.{lock}(file, fcntl.LOCK_EX | fcntl.LOCK_NB)"
+    with patched(project, ALWAYS_BUSY + late) as worker:
+        worker.do(take)
+        worker.do(f"for number in range({BUSY_RECEIPTS}): os.mkdir(str(number))")
+        assert worker(f"file.close(); {take}") is None
+    ok(project.ctl("verify"))
 
 
 @pytest.mark.parametrize("fate", [signal.SIGSTOP, signal.SIGKILL], ids=["stopped", "killed"])
