@@ -231,7 +231,7 @@ class Watch:
 
     def _check_limits(self) -> None:
         self._check_memory()
-        self._check_log()
+        self._guarded(self._check_log)
         kernel = self._authority.kernel
         if kernel.why_ended() and (ended := kernel.judge.ended) and ended.term in ENDING_OF:
             self._end(ENDING_OF[ended.term], ended.reason)

@@ -171,3 +171,20 @@ def test_a_log_that_fails_unforeseen_loses_no_receipt_and_its_copy_says_what_it_
 def test_an_idle_run_signs_all_that_waits(project):
     with busy_run(project, UNPACED) as run:
         assert wait_until(lambda: run.signed() == run.made)
+
+
+def test_a_log_that_fails_just_under_its_limit_still_gets_its_copy(project):
+    project.write("chio.toml", '[limits]\nlog = "1024K"')
+    project.write("file")
+    source = """
+import resource
+from chio_sandbox.cli.start import main
+from chio_sandbox.supervisor import watch
+resource.setrlimit(resource.RLIMIT_FSIZE, (1_048_000,) * 2)
+watch._TICK_SECONDS = 0
+main()
+"""
+    reading = ("sh", "-c", "while true < file; do :; done")
+    result = project.native(sys.executable, "-c", source, "--receipts", "../copy.jsonl", "--", *reading)
+    assert (result.returncode, "it lacks the last calls" in result.stderr) == (125, True), result.stderr
+    assert (project.top / "copy.jsonl").stat().st_size > 1_000_000
