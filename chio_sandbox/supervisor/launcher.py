@@ -82,10 +82,10 @@ class Sandbox:
 
     def kill(self) -> None:
         with suppress(ProcessLookupError):
-            if self.init < 0:
-                os.kill(self._anchor_pid, signal.SIGKILL)  # the pid is its own until `close` has waited for it
-            else:
+            if self.init >= 0:
                 descriptors.send_signal(self.init, signal.SIGKILL)
+            elif self._anchor_pid:  # the pid is its own until `close` has waited for it
+                os.kill(self._anchor_pid, signal.SIGKILL)
 
     def close(self) -> None:
         """Returns when every process has gone. Close /dev/fuse first, or one that waits on it never will."""
@@ -93,8 +93,10 @@ class Sandbox:
             self._meet_init()
         self.kill()
         self.channel.close()
-        with suppress(ChildProcessError):
-            os.waitpid(self._anchor_pid, 0)
+        if self._anchor_pid:
+            with suppress(ChildProcessError):
+                os.waitpid(self._anchor_pid, 0)
+            self._anchor_pid = 0
         if self.init >= 0:
             os.close(self.init)
         if self.cgroup:
