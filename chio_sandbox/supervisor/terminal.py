@@ -6,7 +6,10 @@ import sys
 import termios
 import tty
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from subprocess import Popen
 
 # What undoes each mode that a full-screen program sets, and would have unset had it not been killed.
 _SWITCHES = {
@@ -36,7 +39,7 @@ class Terminal:
         self._raw_modes: list[Any] | None = None
         self._left_on: dict[int, str] = {}
         self._tail = b""
-        self._guardian: tuple[int, int] | None = None
+        self._guardian: tuple[Popen[bytes], int] | None = None
 
     def claim(self) -> list[Any]:
         """Pass every key on as it is typed. The worker's own terminal does the echoing and signalling."""
@@ -87,8 +90,7 @@ class Terminal:
             with suppress(OSError):
                 os.write(guardian[1], f"{_DONE}\n".encode())
             os.close(guardian[1])
-            with suppress(ChildProcessError):
-                os.waitpid(guardian[0], 0)
+            guardian[0].wait()
 
     def _undo(self) -> bytes:
         """In reverse, since a program enters the alternate screen first. Colours go with whatever else was left."""
@@ -101,16 +103,17 @@ class Terminal:
                 os.write(guardian[1], f"{(self._raw_modes, self.saved_modes, self._undo())!r}\n".encode())
 
 
-def _start_guardian() -> tuple[int, int] | None:
-    """A process that outlives a SIGKILL on ours: its pid, and the pipe whose end it waits for.
+def _start_guardian() -> "tuple[Popen[bytes], int] | None":
+    """A process that outlives a SIGKILL on ours, and the pipe whose end it waits for.
 
     In a session of its own, no signal for the job reaches it, and it may set modes from the background.
     """
+    from subprocess import DEVNULL, Popen  # os.posix_spawn can't start a session in conda's builds of Python
+
     reader, writer = os.pipe()
     try:
-        command = ["sh", "-c", _WAIT, os.path.realpath(sys.executable), _RESTORE]
-        streams = [(os.POSIX_SPAWN_DUP2, reader, 0), (os.POSIX_SPAWN_OPEN, 2, os.devnull, os.O_WRONLY, 0)]
-        return os.posix_spawn("/bin/sh", command, {}, file_actions=streams, setsid=True), writer
+        command = ["/bin/sh", "-c", _WAIT, os.path.realpath(sys.executable), _RESTORE]
+        return Popen(command, env={}, stdin=reader, stderr=DEVNULL, start_new_session=True), writer
     except OSError:
         os.close(writer)
         return None
