@@ -33,6 +33,7 @@ class Sandbox:
     def __init__(self, planner: Planner, streams: StreamPlan, run: str) -> None:
         self.cgroup: MemoryCgroup | None = None
         self.init = -1  # its pidfd, which is readable once every process in the sandbox has gone
+        self._anchor_pid = 0
         self._is_init_due = False
         self._planner, self._streams, self._run = planner, streams, run
         self._fork_anchor()
