@@ -45,6 +45,7 @@ def _ours(top: Path) -> Tool:
 def _bubblewrap(top: Path) -> Tool:
     program = _from_debian(top, "bubblewrap") / "usr/bin/bwrap"
     view = ["--ro-bind", "/", "/", "--dev", "/dev", "--proc", "/proc", "--tmpfs", "/tmp"]
+    view += ["--ro-bind", str(top.parent), str(top.parent)]  # the inputs may be under /tmp
     return Tool(
         untimed(program, "--version").split()[-1],
         lambda command, workspace: [program, "--unshare-all", *view, "--bind", workspace, workspace, *command],

@@ -51,7 +51,7 @@ def jinja(bench: Bench, inside: bool) -> Row:
     active = {"PATH": f"{folder / venv_name}/bin:{bench.variables['PATH']}", "VIRTUAL_ENV": str(folder / venv_name)}
     runs = _runs(
         bench,
-        ["python", "-m", "pytest"],
+        [f"{folder / venv_name}/bin/python", "-m", "pytest"],  # a tool that hides it must not find another on PATH
         folder / "project",
         variables=active,
         essence=lambda output: re.findall(r"=+ (\d+ .*) in [\d.]+s", output),
