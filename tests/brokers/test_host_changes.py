@@ -3,6 +3,8 @@
 import os
 import shutil
 
+import pytest
+
 from support.puppet import confined
 
 
@@ -158,3 +160,29 @@ def test_an_uncached_write_reaches_a_later_reader_and_its_mapping(project):
                 text,
                 text,
             )
+
+
+@pytest.mark.parametrize("first", ["folder", "link"])
+@pytest.mark.parametrize(
+    ("question", "answer"),
+    [
+        ("Path('name/inner/file').read_text()", "new"),
+        ("os.listdir('name/inner')", ["file"]),
+        ("Path('name/inner/made').write_text('new')", 3),
+        ("os.link('name/inner/file', 'linked')", None),
+    ],
+    ids=["read", "list", "make", "link"],
+)
+def test_a_name_that_the_host_gave_to_another_kind_of_file_never_looks_absent(project, first, question, answer):
+    project.write("folder/inner/file", "old" if first == "folder" else "new")
+    project.write("other/inner/file", "old" if first == "link" else "new")
+    (project.workspace / "link").symlink_to("other")
+    (project.workspace / first).rename(name := project.workspace / "name")
+    with confined(project) as worker:
+        worker.do("Path('name/inner/file').read_text(); held = os.open('name', os.O_PATH | os.O_NOFOLLOW)")
+        name.rename(project.workspace / "aside")
+        (project.workspace / ("link" if first == "folder" else "folder")).rename(name)
+        # The broker learns of it through a descriptor, where Linux has no path to look up again.
+        use = "os.open('.', os.O_RDONLY, dir_fd=held)" if first == "folder" else "os.readlink('', dir_fd=held)"
+        worker(use)
+        assert worker(question) == answer

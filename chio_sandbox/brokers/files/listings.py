@@ -57,6 +57,8 @@ class Listings:
         handle, flags = next(self._ids), 0
         if listing.admitted:
             tree.kernel.admit(file_call("list", Touch(Action.READ, node.path)))
+            if node.was_replaced:
+                raise node.absence()
             if not node.is_orphan:
                 with tree.pin(node) as pinned:
                     tree.require_access(pinned, os.R_OK)

@@ -42,14 +42,14 @@ class Names:
         node = tree.nodes.by_id[existing]
         old, new = tree.name_of(node), tree.name_of(folder, name)
         if node.is_orphan:
-            raise host.error(errno.ENOENT)
+            raise node.absence()
         placing = Touch(Action.PLACE, new, host.kind_of(node.mode), source=old, linked=True)
         tree.kernel.admit(file_call("link", Touch(Action.ALIAS, old), placing, target=paths.to_wire(new)))
         # Git links its read-only objects and insists on the same inode. A later change still copies.
         may_copy = tree.host.prepare_change(old) or node.mode & stat.S_IWUSR
         with tree.pin_for_change(node) if may_copy else tree.pin_as_judged(node) as pinned:
             if node.is_orphan:
-                raise host.error(errno.ENOENT)
+                raise node.absence()
 
             def make(fd: int) -> None:
                 files.link(pinned.fd, fd, name)

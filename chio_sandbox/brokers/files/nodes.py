@@ -37,9 +37,14 @@ class Node(Struct, eq=False):
     listed_times: tuple[int, int] | None = None  # its mtime and ctime as of an open listing that Linux keeps
     is_read_in_bits: bool = False  # a large file that had better be cached
     is_orphan: bool = False  # its name has gone
+    was_replaced: bool = False  # an orphan whose name the host gave to another file, which Linux may not know
 
     def child(self, name: str) -> "Node | None":
         return self.children.get(name) if self.children else None
+
+    def absence(self) -> OSError:
+        """The error for an orphan. ESTALE has Linux look the name up again; ENOENT would hide what has it now."""
+        return host.error(errno.ESTALE if self.was_replaced else errno.ENOENT)
 
     def descendants(self) -> "Iterator[Node]":
         """Parents come before their children."""
@@ -111,12 +116,12 @@ class Nodes:
         self._attach(node, parent, name)
         return node
 
-    def orphan(self, node: Node) -> None:
+    def orphan(self, node: Node, was_replaced: bool = False) -> None:
         if node.parent and node.parent.children:
             del node.parent.children[node.name]
         for gone in [node, *node.descendants()] if node.children else [node]:
             gone.parent = gone.children = None
-            gone.is_orphan = gone.entry is None
+            gone.is_orphan, gone.was_replaced = gone.entry is None, was_replaced
 
     def move(self, moves: list[tuple[Node, Node, str]]) -> None:
         """Give each node a new parent and name, all at once. What had such a name is orphaned."""

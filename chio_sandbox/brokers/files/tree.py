@@ -86,7 +86,7 @@ class Tree:
             raise host.error(errno.EACCES)
         if node.is_orphan:
             if (held := self.nodes.held(node)) is None:
-                raise host.error(errno.ENOENT)
+                raise node.absence()
             return Pinned(os.dup(held))
         if self._has_closed_folders and self._is_root:
             self._require_searchable(node.parent)
@@ -95,7 +95,7 @@ class Tree:
             return pinned
         os.close(pinned.fd)
         if node.entry is None:
-            self.nodes.orphan(node)
+            self.nodes.orphan(node, was_replaced=True)
         raise host.error(errno.ESTALE)
 
     def pin_held(self, node: Node) -> Pinned:
