@@ -70,6 +70,7 @@ def test_a_plain_run_imports_only_what_is_listed(project):
     ours = {name.removeprefix("chio_sandbox.") for name in supervisor | anchor if name.startswith("chio_sandbox.")}
     assert {name for name in supervisor | anchor if not name.startswith("chio_sandbox.")} - allowed == set()
     assert "inspect" not in supervisor  # which msgspec would bring
+    assert "ast" not in supervisor or sys.version_info >= (3, 14)  # where msgspec needs it for annotations
     assert {name[4:] for name in ours if name.startswith("sdk.")} == set(OF_THE_SDK.split())
     assert {name.split(".")[1] for name in ours if name.startswith("brokers.")} == {"files", "links"}
     assert {f"chio_sandbox.{name}" for name in ONLY_IN_THE_ANCHOR.split()} <= anchor - supervisor
