@@ -31,6 +31,7 @@ LOADED_LATE = (
     "runs.running",
     "diagnostics.summary.summary",
     "cli.commands.records",
+    "cli.commands.evidence",
     "store.keys",
     "supervisor.serving",
 )

@@ -6,7 +6,7 @@ from contextlib import suppress
 from chio_sandbox.confine import events
 from chio_sandbox.confine.launch import Launch
 from chio_sandbox.confine.namespaces.channel import Channel, step
-from chio_sandbox.linux import held_connections, network
+from chio_sandbox.linux import holding_routes, network
 
 
 def hand_over(launch: Launch, channel: Channel) -> socket.socket:
@@ -18,7 +18,7 @@ def hand_over(launch: Launch, channel: Channel) -> socket.socket:
             if name == "forward":
                 with suppress(OSError):  # this Linux may have no IPv6
                     made.append((name, network.listening(socket.AF_INET6, ("::1", port))))
-        made += [("held", watcher) for watcher in held_connections.hold_all(launch.foreign_addresses)]
+        made += [("held", watcher) for watcher in holding_routes.hold_all(launch.foreign_addresses)]
         names = socket.socket(socket.AF_INET, socket.SOCK_DGRAM)
         names.bind(("127.0.0.1", 53))
         ours, brokers = socket.socketpair(type=socket.SOCK_SEQPACKET | socket.SOCK_NONBLOCK)
