@@ -20,6 +20,8 @@ _TOPICS = {
         "ps": "List the live runs.",
         "receipts": "List receipts.",
         "why": "Explain a call's verdict, and what would allow it.",
+    },
+    ("Evidence", "evidence"): {
         "report": "Write an HTML page about a run.",
         "verify": "Check that logs are whole and untouched.",
         "export": "Write runs as a bundle that verifies offline, as CSV or as OTLP.",
