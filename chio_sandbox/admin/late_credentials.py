@@ -10,7 +10,7 @@ from chio_sandbox.errors import InputError
 from chio_sandbox.hostfs.symlinks import trace
 from chio_sandbox.hostfs.worker_writable import WorkerWritable
 from chio_sandbox.kernel import paths
-from chio_sandbox.policy import credentials, sources, workspace
+from chio_sandbox.policy import credentials, sources
 from chio_sandbox.policy.resources import Resources
 from chio_sandbox.store.interfaces import RunStatus
 from chio_sandbox.store.store import Store
@@ -48,14 +48,8 @@ def _settings(store: Store, run: RunStatus, home: str, writable: WorkerWritable)
     found = sources.load(
         options, typed, Resources(root, home, store.directory, store.host.past()), os.environ, store.directory
     )
-    if chosen and found.digests["config"] != record.digests.get("config") and writable.controls(trace(chosen)):
-        raise InputError(
-            f"{chosen} has changed since the run began, and a worker could have done that",
-            "read it, then start a run with that --credential",
-        )
-    if "trusted" in record.digests and "trusted" not in found.digests:  # it may have narrowed the credential
-        raise InputError(
-            f"{root}/{workspace.FILE_NAME} has changed or gone since the run began",
-            "put it back, or read it and run 'chioctl trust'",
-        )
+    # An untrusted file has no say in a credential. One that was trusted may have narrowed it.
+    before, now = ({k: v for k, v in each.items() if k != "untrusted"} for each in (record.digests, found.digests))
+    exposed = chosen if chosen and writable.controls(trace(chosen)) else None
+    sources.require_unchanged(before, now, root, run.id, exposed, "start a run with that --credential")
     return found.in_order

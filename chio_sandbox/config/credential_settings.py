@@ -41,8 +41,8 @@ def read_credential(name: str, value: object, origin: str, settings: Settings) -
         elif key == "ca_file":
             fields[key] = settings.host_path(string(entry, where), where).path
         elif key == "url":
-            if fault := url_fault(url := string(entry, where)):
-                raise InputError(f"{where}: it {fault.replace('http://127.0.0.1:8080/v1', 'https://HOST/simple/')}")
+            if fault := url_fault(url := string(entry, where), "https://HOST/simple/"):
+                raise InputError(f"{where}: it {fault}")
             fields[key] = url
         elif re.fullmatch(_WORDS[key][0], string(entry, where)):
             fields[key] = (entry,) if key == "key_env" else entry

@@ -7,7 +7,6 @@ from msgspec import Struct
 from chio_sandbox.confine.streams import StreamPlan
 
 HOME = "/home/chio-worker"
-HOSTNAME = "chio-sandbox"
 CONTROL_DIR = "/run/chio"
 CONVERSATIONS = ".conversations"  # in a kept home, with a directory for each
 SHARED_CONVERSATION = "shared"  # for runs that have none of their own, and for what 0.1.0 left

@@ -15,7 +15,7 @@ from chio_sandbox.brokers.models import routes
 from chio_sandbox.config import allowances
 from chio_sandbox.config.options import RunOptions
 from chio_sandbox.diagnostics import past_calls, whoami, wishes
-from chio_sandbox.diagnostics.summary.remedies import Remedies
+from chio_sandbox.diagnostics.summary.remedies import Flags, Remedies
 from chio_sandbox.errors import InputError
 from chio_sandbox.ids import shortened
 from chio_sandbox.kernel import credentials, network, paths, profiles
@@ -185,25 +185,20 @@ def _of_receipt(state: StateDir, asked: str, directory: str) -> Explanation:
         call = _file_call(plan, past.resource, past.access) if past.call.server == "fs" else past.call
         verdicts = {term: None if term in _OF_THE_MOMENT else refusal for term, refusal in judge.verdicts(call)}
         if past.refusal:
-            verdicts[past.refusal.term] = past.refusal._replace(touch=call.touches[0] if call.touches else None)
+            again, touch = verdicts.get(past.refusal.term), call.touches[0] if call.touches else None
+            verdicts[past.refusal.term] = past.refusal._replace(touch=touch, needs=again.needs if again else "")
         elif any(verdicts.values()):
             verdicts = dict.fromkeys(verdicts)  # it was allowed then, whatever has changed since
-        told = _explained(resolved, plan, judge, call, verdicts)
-    terms = (_with_further_grants(verdict, told, past, plan) for verdict in told.verdicts)
-    return told._replace(verdicts=tuple(terms), receipt=past.label, run=past.run)
-
-
-def _with_further_grants(verdict: Verdict, told: Explanation, past: past_calls.PastCall, plan: Plan) -> Verdict:
-    if verdict.term == "scope" and past.grant_id != past.token["id"]:
-        return verdict._replace(note=f"by the further grant {shortened(past.grant_id)}")
-    refused = RefusedPath(told.resource, "kernel", verdict.refusal or "", verdict.term, told.operation)
-    if past.is_open_to_more and "permit with" in (verdict.cure or "") and (flag := wishes.flag_for(plan.view, refused)):
-        return verdict._replace(cure=f"{verdict.cure}; or now, with: chioctl allow {past.run} {flag}")
-    return verdict
+        return _explained(resolved, plan, judge, call, verdicts, past)._replace(receipt=past.label, run=past.run)
 
 
 def _explained(
-    resolved: Resolved, plan: Plan, judge: Judge, call: Call, refusals: Mapping[str, Refusal | None]
+    resolved: Resolved,
+    plan: Plan,
+    judge: Judge,
+    call: Call,
+    refusals: Mapping[str, Refusal | None],
+    past: past_calls.PastCall | None = None,
 ) -> Explanation:
     resource = resource_of(call)
     operation = call.tool if call.server in ("fs", "net", "process") else "invoke"
@@ -216,6 +211,8 @@ def _explained(
         "guards": f"with the rules {rules}" if (rules := ", ".join(rule.name for rule in plan.spec.rules)) else None,
         "tier": ", ".join(tiers) + (", and the gate asks first" if judge.tier_gated(call, "ask") else ""),
     }
+    further_id = past.grant_id if past and past.grant_id != past.token["id"] else None
+    notes["scope"] = further_id and f"by the further grant {shortened(further_id)}"
     verdicts = []
     with closing(Remedies(resolved, plan)) as remedies:
         for term, refusal in refusals.items():
@@ -226,6 +223,12 @@ def _explained(
             # The cure for a path outside the grant covers the guards too.
             is_covered = term == "guards" and refusals.get("scope") and not plan.spec.token
             is_covered = is_covered or bool(term != "system" and refusals.get("system"))  # then no flag would help
-            refused = RefusedPath(resource, refusal.guard, refusal.reason, refusal.term or term, operation)
-            verdicts.append(Verdict(term, by + refusal.reason, None if is_covered else remedies.of(refused) or None))
+            refused = RefusedPath(
+                resource, refusal.guard, refusal.reason, refusal.term or term, operation, refusal.needs
+            )
+            cure = "" if is_covered else remedies.of(refused)
+            if past and past.is_open_to_more and isinstance(cure, Flags):
+                flag = wishes.flag_for(plan.view, refused)
+                cure += f"; or now, with: chioctl allow {past.run} {flag}" if flag else ""
+            verdicts.append(Verdict(term, by + refusal.reason, str(cure) or None))
     return Explanation(plan.spec.agent, operation, resource, tuple(verdicts))

@@ -1,14 +1,13 @@
 """What a person could add to a live run so that a call passes: for `chioctl why`, outside and inside the sandbox."""
 
 import os
-import re
 from collections.abc import Iterator
 
 from chio_sandbox.brokers.files.view import View
 from chio_sandbox.config import allowances
 from chio_sandbox.confine.launch import HOME
 from chio_sandbox.errors import InputError
-from chio_sandbox.kernel import network, paths
+from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.tokens import rights
 from chio_sandbox.supervisor.session import Authority
 from chio_sandbox.supervisor.tally import RefusedPath
@@ -28,8 +27,7 @@ def flag_for(view: View, refusal: RefusedPath, may_look: bool = True) -> str | N
         path = view.host_path_of(resource)
         path = paths.split(path)[0] if may_look and not os.path.lexists(path) else path
         return f"{'-w' if refusal.writes else '-r'} {quoted(path)}"
-    if address := re.search(r"leads to (\S+),", refusal.reason):
-        resource = f"/net/{network.show_target(address[1], int(resource.rpartition(':')[2]))}"
+    resource = refusal.needs or resource
     return allowances.flag_for(resource) if paths.is_under_any(resource, ("/net", "/credentials")) else None
 
 

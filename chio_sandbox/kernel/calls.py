@@ -104,6 +104,7 @@ class Refusal(NamedTuple):
     reason: str
     touch: Touch | None = None
     term: str = ""  # which of the terms of admission it failed
+    needs: str = ""  # the tier or the further resource that stood in its way, for a remedy to name
 
 
 class Refused(ChioError):

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 WEB_PORTS = (80, 443)  # what a target without a port stands for
 LOCALHOST = ("localhost", "127.0.0.1", "::1")  # three spellings of one host
+HOSTNAME = "chio-sandbox"  # the worker's own
 UNIX = "unix:"  # with a path after it, this is a host too, whose only port is 0
 
 # Where distributions keep their certificate authorities.

@@ -6,10 +6,11 @@ import pwd
 import sys
 from collections.abc import Callable, Mapping
 
-from chio_sandbox.confine.launch import CONTROL_DIR, HOME, HOSTNAME, Identity
+from chio_sandbox.confine.launch import CONTROL_DIR, HOME, Identity
 from chio_sandbox.hostfs.symlinks import trace
 from chio_sandbox.hostfs.worker_writable import WorkerWritable
 from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.network import HOSTNAME
 
 # They hold a directory for each program, so a look-up is worth noting only beneath them.
 HOME_DIRS = (".cache", ".config", ".local", ".local/share")

@@ -4,7 +4,6 @@ from msgspec import Struct
 
 from chio_sandbox.brokers.files.view import Resource, View
 from chio_sandbox.confine.launch import HOME, Identity
-from chio_sandbox.hostfs.worker_writable import WorkerWritable
 from chio_sandbox.kernel import paths
 from chio_sandbox.planning import broker_ports
 from chio_sandbox.planning.caches import cache_dirs
@@ -46,11 +45,6 @@ class Plan(Struct, frozen=True):
     def home_dirs(self) -> list[str]:
         """What a new HOME starts with, but for the names that a symlink to the host's needs."""
         return [path for name in HOME_DIRS if not paths.is_under_any(path := f"{HOME}/{name}", self.home_symlinks)]
-
-    @property
-    def worker_writable(self) -> WorkerWritable:
-        """Where this run's worker can write, and where earlier ones could."""
-        return self.spec.worker_writable.plus(*map(self.view.host_path_of, self.spec.granted("write")))
 
     @property
     def ports(self) -> list[tuple[str, int]]:

@@ -113,18 +113,15 @@ def _safe_to_run(
     def exposed_in(text: str) -> str | None:
         return next(filter(is_exposed, _paths_in(text, environ)), None)
 
-    entries = environ.get("PATH", servers.DEFAULT_PATH).split(":")
-    path = ":".join(each for each in entries if os.path.isabs(each) and not is_exposed(each)) or servers.DEFAULT_PATH
     try:
         # The command runs unconfined, so it gets the same checks as a tool server.
-        server = servers.located(servers.ToolServer("", command=command, path=path), environ, is_exposed)
+        server = servers.located(servers.ToolServer("", command=command), environ, is_exposed, subject)
     except InputError as error:
-        cause = subject + error.cause.removeprefix("the tool server ")
-        raise InputError(cause, "install it outside the workspace and every -w path") from None
+        raise InputError(error.cause, "install it outside the workspace and every -w path") from None
     if used := next(filter(None, map(exposed_in, server.command)), None):
         raise InputError(f"{subject} runs unconfined and uses {used!r}, where a worker can write", "move that outside")
     kept = {name: value for name, value in environ.items() if name not in ("PWD", "OLDPWD") and not exposed_in(value)}
-    return server.command, kept | {"PATH": path}
+    return server.command, kept | {"PATH": server.path}
 
 
 def _paths_in(text: str, environ: Mapping[str, str]) -> list[str]:

@@ -15,7 +15,7 @@ from chio_sandbox.hostfs.symlinks import trace
 from chio_sandbox.kernel import globs, paths
 from chio_sandbox.linux.files import pin_exact
 from chio_sandbox.planning.spec import RunSpec
-from chio_sandbox.policy.resources import Resources, writable_host_paths
+from chio_sandbox.policy.resources import Resources, writable_under
 
 _MAX_BYTES = 1 << 20
 
@@ -44,7 +44,7 @@ def _on_host(pattern: str, view: View) -> str:
 
 def _read(path: str, spec: RunSpec, resources: Resources) -> tuple[bytes, str | None]:
     route, view = trace(path), resources.view
-    writable = resources.worker_writable.plus(*writable_host_paths(view, spec.grant))
+    writable = writable_under(spec)
     if link := writable.symlink_on(route):
         return b"", f"a worker could have made the symlink {link}; put the file itself there"
     names = {name for step in (path, *route.steps) for name in (step, view.name_of(step)) if name}

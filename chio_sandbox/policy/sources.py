@@ -8,6 +8,7 @@ from msgspec import Struct
 from chio_sandbox.config import bundled, config_file
 from chio_sandbox.config.options import RunOptions
 from chio_sandbox.config.settings import Settings, error_context
+from chio_sandbox.errors import InputError
 from chio_sandbox.policy import trust, workspace
 from chio_sandbox.policy.resources import Resources
 from chio_sandbox.policy.trust import UntrustedFile
@@ -57,3 +58,20 @@ def load(
     if options.document is not None:
         document = config_file.from_document(options.document[0], "config", options.document[1], home)
     return SettingsSources(user, runner, local, chosen, document, typed, untrusted)
+
+
+def require_unchanged(
+    before: Mapping[str, str], now: Mapping[str, str], root: str, run: str, config: str | None, remedy: str
+) -> None:
+    """For the `digests` of a run's files, when those are read again. `remedy` is for `config`, which None leaves out.
+
+    Nobody types these files' names again, so nobody would think of reading what a worker has made of them.
+    """
+    own = before.get("trusted") or before.get("untrusted")
+    if own and "trusted" not in now and now.get("untrusted") != own:
+        raise InputError(
+            f"{root}/{workspace.FILE_NAME} has changed or gone since run {run} began",
+            "put it back, or read it and run 'chioctl trust'",
+        )
+    if config and now.get("config") != before.get("config"):
+        raise InputError(f"{config} has changed since run {run} began", f"read it, then {remedy}")

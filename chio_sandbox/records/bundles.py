@@ -16,7 +16,7 @@ from chio_sandbox.errors import AuthorityError, FormatError, InputError
 from chio_sandbox.kernel.receipts.canonical import Json, canonical, parse, sha256_hex
 from chio_sandbox.kernel.receipts.chain import MAX_LINE_BYTES
 from chio_sandbox.kernel.receipts.signing import is_public_key, signature_holds
-from chio_sandbox.kernel.receipts.verifier import without_end
+from chio_sandbox.kernel.receipts.verifier import Auditor, without_end
 from chio_sandbox.kernel.tokens import lineage
 from chio_sandbox.records.verify.parallel import audit_file
 from chio_sandbox.records.verify.verdict import LogVerdict
@@ -123,8 +123,8 @@ def _grants_problem(manifest: Manifest, lines: "_Lines", key: str) -> str | None
 def _verify_run(name: str, run: ListedRun, lines: "_Lines", key: str) -> LogVerdict:
     heading = lines.number
     lines.command_hashes.clear()
-    result = audit_file(cast(BinaryIO, lines), key)
-    problem = re.sub(r"\Aline (\d+)", lambda found: f"line {heading + int(found[1])}", result.problem or "")
+    result = audit_file(cast(BinaryIO, lines), key, Auditor(key, heading))
+    problem = result.problem or ""
     if result.problem is None or result.unfinished:
         if result.run not in (None, run.id):
             problem = f"line {heading + 1}: this is the log of run {result.run}"

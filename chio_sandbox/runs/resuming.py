@@ -21,6 +21,7 @@ from chio_sandbox.planning.spec import RunSpec
 from chio_sandbox.policy import workspace
 from chio_sandbox.policy.grants import further
 from chio_sandbox.policy.resolve import Resolved
+from chio_sandbox.policy.sources import require_unchanged
 from chio_sandbox.records import history
 from chio_sandbox.runs import conversations
 from chio_sandbox.store import forks, homes
@@ -152,21 +153,12 @@ class Resumption:
             raise InputError(f"the home {last.home} of run {last.run} has been removed", self._anew())
 
     def _check_settings(self, resolved: Resolved) -> None:
-        """Nobody types these files' names again, so nobody would think of reading what a worker has made of them."""
-        spec, before, now = resolved.spec, self._named.digests, resolved.digests
+        spec, named = resolved.spec, self._named
         if spec.workspace != self._status.computer:
             raise InputError(f"the workspace of run {self._named.run} now leads to {spec.workspace}", self._anew())
-        own = before.get("trusted") or before.get("untrusted")
-        if own and "trusted" not in now and now.get("untrusted") != own:
-            raise InputError(
-                f"{spec.workspace}/{workspace.FILE_NAME} has changed or gone since run {self._named.run}",
-                "put it back, or read it and run 'chioctl trust'",
-            )
-        if not self._given.config and now.get("config") != before.get("config"):
-            raise InputError(
-                f"{self.options.config} has changed since run {self._named.run}",
-                f"read it, then name it again with {self._given.label('config')}",
-            )
+        config = None if self._given.config else self.options.config
+        remedy = f"name it again with {self._given.label('config')}"
+        require_unchanged(named.digests, resolved.digests, spec.workspace, named.run, config, remedy)
 
     def _budget(self, spec: RunSpec) -> int | None:
         """A presented grant keeps its own account."""

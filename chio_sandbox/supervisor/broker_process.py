@@ -19,6 +19,7 @@ from chio_sandbox.linux import descriptors, own_python
 from chio_sandbox.planning.broker_ports import HttpBroker
 from chio_sandbox.planning.environment import for_a_supervisor, loading_paths
 from chio_sandbox.planning.plan import Plan
+from chio_sandbox.policy.resources import writable_under
 
 if TYPE_CHECKING:
     from subprocess import Popen
@@ -51,7 +52,7 @@ class BrokerProcess:
             self.news, heard = socket.socketpair(type=socket.SOCK_SEQPACKET)
             self._sockets.append(("news", heard.detach()))
         self._channel, theirs = socket.socketpair()
-        writable = plan.worker_writable
+        writable = writable_under(plan.spec)
         try:
             with theirs:
                 self._pid = _start_waiting(theirs, broker.module("server"), writable)
@@ -145,7 +146,7 @@ class BrokerProcess:
 
             monitor = Monitor(self._broker.package, kernel, await_freshness, say)
             names, fds = zip(*self._sockets, strict=True)
-            roots = added_by_host(os.environ, self._plan.worker_writable)
+            roots = added_by_host(os.environ, writable_under(self._plan.spec))
             setup = protocol.BrokerSetup(
                 [*names], self._settings, self._environ, salt, self._plan.state_directory, roots
             )

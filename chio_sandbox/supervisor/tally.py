@@ -15,6 +15,7 @@ class RefusedPath(Struct):
     reason: str
     term: str
     operation: str = "read"
+    needs: str = ""
     count: int = 0
 
     @property
@@ -102,6 +103,6 @@ class Tally(Struct):
         if key in self.refusals or len(self.refusals) < _MAX_DISTINCT:
             entry = self.refusals.setdefault(key, RefusedPath(path, refusal.guard, "", refusal.term, operation))
             entry.count += 1
-            entry.reason = refusal.reason
+            entry.reason, entry.needs = refusal.reason, refusal.needs
             if operation == "write":
                 entry.operation = operation

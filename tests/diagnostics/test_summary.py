@@ -112,3 +112,9 @@ def test_odd_names_are_escaped_wherever_they_are_shown(furnished):
     verified = furnished.ctl("verify", f"{ODD}/log").stdout
     assert f"{ODD_SHOWN}/log: line 1" in verified
     assert (result.stderr + listed + as_json + planned + verified).replace("\n", "").isprintable()
+
+
+def test_the_remedy_for_a_gate_names_the_tier_also_from_a_receipt(project):
+    remedy = "permit with --gate standard_change=ask"
+    assert remedy in project.sh("echo x > file", "--gate", "standard_change=deny").stderr
+    assert remedy in project.ctl("why", "last").stdout

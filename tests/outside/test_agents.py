@@ -223,6 +223,25 @@ def test_an_agent_calls_a_granted_tool_and_reads_the_users_instructions(project,
     assert "none refused" in run.stderr
 
 
+def run_until_shown(project, reply, *words):
+    """Runs chio-run at a terminal until the agent shows the reply, then kills it."""
+    keyboard, device = os.openpty()
+    termios.tcsetwinsize(keyboard, (40, 120))
+    streams, shown, deadline = dict.fromkeys(("stdin", "stdout", "stderr"), device), b"", time.monotonic() + TIMEOUT
+    with project.start("setsid", "--ctty", BIN / "chio-run", *words, env={"TERM": "xterm-256color"}, **streams) as run:
+        try:
+            while reply.encode() not in shown:
+                assert time.monotonic() < deadline and run.poll() is None, shown[-3000:]
+                if select.select([keyboard], [], [], 1)[0]:
+                    shown += (piece := os.read(keyboard, 1 << 16))
+                    if b"\x1b[6n" in piece:  # it asks where the cursor is
+                        os.write(keyboard, b"\x1b[1;1R")
+        finally:
+            run.kill()
+            os.close(keyboard)
+            os.close(device)
+
+
 @pytest.mark.parametrize(
     ("runner", "script", "words"),
     [
@@ -234,23 +253,8 @@ def test_an_agent_calls_a_granted_tool_and_reads_the_users_instructions(project,
 )
 def test_at_a_terminal_an_agent_starts_work_without_a_question(project, launch, runner, script, words):
     launch.provider.script = script
-    keyboard, device = os.openpty()
-    termios.tcsetwinsize(keyboard, (40, 120))
-    command = ("setsid", "--ctty", BIN / "chio-run", "--runner", runner, "--budget", "2", "--", *words, TASK)
-    streams, shown = dict.fromkeys(("stdin", "stdout", "stderr"), device), b""
-    deadline = time.monotonic() + TIMEOUT
-    with project.start(*command, env={"TERM": "xterm-256color", "PATH": path_for(runner)}, **streams) as run:
-        try:
-            while b"Corrected." not in shown:
-                assert time.monotonic() < deadline and run.poll() is None, shown[-3000:]
-                if select.select([keyboard], [], [], 1)[0]:
-                    shown += (piece := os.read(keyboard, 1 << 16))
-                    if b"\x1b[6n" in piece:  # it asks where the cursor is
-                        os.write(keyboard, b"\x1b[1;1R")
-        finally:
-            run.kill()
-            os.close(keyboard)
-            os.close(device)
+    project.env["PATH"] = path_for(runner)
+    run_until_shown(project, "Corrected.", "--runner", runner, "--budget", "2", "--", *words, TASK)
     assert project.read("greeting.txt") == "Hello\n"
     refused = [receipt["action"]["parameters"] for receipt in project.receipts("--outcome", "deny")]
     named = {call.get("host") or call.get("path") for call in refused if call.get("op") != "lookup"}  # as in a summary

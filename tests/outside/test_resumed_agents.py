@@ -1,16 +1,12 @@
 """--resume with the real agents that test_agents.py installs."""
 
-import os
 import re
-import select
-import termios
-import time
 
 import pytest
-from outside.test_agents import TASK, claude_script, codex_script, launch, path_for
+from outside.test_agents import TASK, claude_script, codex_script, launch, path_for, run_until_shown
 
 from support.model_bench import Say
-from support.project import BIN, TIMEOUT, ok
+from support.project import ok
 
 __all__ = ["launch"]
 
@@ -48,21 +44,7 @@ def test_an_agent_goes_on_with_that_runs_conversation_in_its_fork(project, launc
 def at_a_terminal(project, provider, reply, *words):
     """Runs chio-run until the agent shows the reply, then kills it. Returns the numbers in the requests it sent."""
     provider.script, known = lambda asked: Say(reply), len(provider.asked)
-    keyboard, device = os.openpty()
-    termios.tcsetwinsize(keyboard, (40, 120))
-    streams, shown, deadline = dict.fromkeys(("stdin", "stdout", "stderr"), device), b"", time.monotonic() + TIMEOUT
-    with project.start("setsid", "--ctty", BIN / "chio-run", *words, env={"TERM": "xterm-256color"}, **streams) as run:
-        try:
-            while reply.encode() not in shown:
-                assert time.monotonic() < deadline and run.poll() is None, shown[-3000:]
-                if select.select([keyboard], [], [], 1)[0]:
-                    shown += (piece := os.read(keyboard, 1 << 16))
-                    if b"\x1b[6n" in piece:  # it asks where the cursor is
-                        os.write(keyboard, b"\x1b[1;1R")
-        finally:
-            run.kill()
-            os.close(keyboard)
-            os.close(device)
+    run_until_shown(project, reply, *words)
     return {number for asked in provider.asked[known:] for number in re.findall(rb"number (\d{4})", asked.raw)}
 
 

@@ -263,6 +263,14 @@ def test_the_api_resumes_in_the_fork_that_its_caller_owns(project, computer):
         computer.fork().run(resume=first.run)
 
 
+def test_learnt_settings_resume_without_repeating_the_task(project, agent):
+    ok(project.run(*agent, "task"))
+    ok(project.ctl("learn", "-o", "../learnt.toml"))
+    ok(project.run("--config", "../learnt.toml"))
+
+    assert ok(project.run("--resume", "last", "--", "more")).stdout == "task\n--continue more\n"
+
+
 def test_a_home_from_an_earlier_release_keeps_its_conversations(project, agent, refusal):
     plain = project.write("../plain.toml", AGENT.partition("[run.resume]")[0])
     ok(project.run("--config", plain, *agent[2:], "edit"))

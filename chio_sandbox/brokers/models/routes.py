@@ -135,7 +135,7 @@ def key_of(route: Route, environ: Mapping[str, str]) -> str:
     return environ.get(route.key_env, "").strip() if route.key_env else ""
 
 
-def url_fault(url: str) -> str | None:
+def url_fault(url: str, example: str = "http://127.0.0.1:8080/v1") -> str | None:
     """The URL is never quoted, since it may hold a password."""
     from urllib.parse import urlsplit
 
@@ -145,7 +145,7 @@ def url_fault(url: str) -> str | None:
     except ValueError:
         sound = False
     if not sound or not url.isprintable() or " " in url:
-        return "is not an http or https address; write it like http://127.0.0.1:8080/v1"
+        return f"is not an http or https address; write it like {example}"
     if "@" in parts.netloc or "?" in url or "#" in url:
         return "has a user name, a query or a fragment; remove it, and name the key's variable with key_env"
     return None

@@ -9,10 +9,10 @@ from collections.abc import Callable
 
 from chio_sandbox.brokers.http import http_server
 from chio_sandbox.brokers.http.async_kernel import AsyncKernel
-from chio_sandbox.brokers.net.variables import OWN_NAME
 from chio_sandbox.errors import InputError
 from chio_sandbox.kernel import network
 from chio_sandbox.kernel.calls import Call, Refused, Undecided
+from chio_sandbox.kernel.network import HOSTNAME
 
 _FIRST_ADDRESS = 240 << 24 | 1 << 16 | 1  # 240.1.0.1, in a reserved range that no real host has
 _MAX_NAMES, _MAX_AT_THE_END = 65_000, 100
@@ -22,7 +22,7 @@ _NO_HOST = re.compile(r"\.(in-addr\.arpa|ip6\.arpa|[0-9]+)\Z")  # a reverse look
 _SERVICE = re.compile(r"\A(_[^.]+\.)+")
 _FOUND, _FAILED, _NO_SUCH_NAME = 0, 2, 3
 _AUTHORITATIVE_ANSWER = 0x8580
-_OWN = ("localhost", "localhost.localdomain", OWN_NAME)
+_OWN = ("localhost", "localhost.localdomain", HOSTNAME)
 
 
 class NameServer:

@@ -20,10 +20,11 @@ from chio_sandbox.brokers.http.http_server import Http
 from chio_sandbox.brokers.net import inside, news, plain_http, relay, tls
 from chio_sandbox.brokers.net.inside import Accept, SocketSupply
 from chio_sandbox.brokers.net.names import NameServer
-from chio_sandbox.brokers.net.variables import OWN_NAME, NetSettings
+from chio_sandbox.brokers.net.variables import NetSettings
 from chio_sandbox.errors import InputError
 from chio_sandbox.kernel import network
 from chio_sandbox.kernel.calls import Call, Refused, Undecided
+from chio_sandbox.kernel.network import HOSTNAME
 
 if TYPE_CHECKING:
     from chio_sandbox.brokers.credentials.server import CredentialBroker
@@ -174,7 +175,7 @@ class NetworkBroker:
     async def _incoming(self, connection: socket.socket) -> None:
         """From the host, to a published port."""
         port = self._settings.published[host_port := connection.getsockname()[1]]
-        call = Call("net", "accept", {"host": OWN_NAME, "port": port, "host_port": host_port})
+        call = Call("net", "accept", {"host": HOSTNAME, "port": port, "host_port": host_port})
         with _failing_by_reset():
             await self._dialler.admit(call, connection)
         with self._dialler.counted(connection.dup(), call) as visitor:

@@ -3,9 +3,7 @@
 from msgspec import Struct
 
 from chio_sandbox.brokers.credentials.credential import Authority, Unlocked
-from chio_sandbox.kernel.network import LOCALHOST
-
-OWN_NAME = "chio-sandbox"  # the worker's hostname
+from chio_sandbox.kernel.network import HOSTNAME, LOCALHOST
 
 
 class HostSocket(Struct, frozen=True):
@@ -28,7 +26,7 @@ def variables(settings: NetSettings, origin: str) -> dict[str, str]:
     if not settings.has_hosts:
         return {}
     # The worker's loopback is its own: its servers, the other brokers and the forwarded ports are there.
-    direct = ",".join((*LOCALHOST, "0.0.0.0", OWN_NAME))
+    direct = ",".join((*LOCALHOST, "0.0.0.0", HOSTNAME))
     named = {"http_proxy": origin, "https_proxy": origin, "no_proxy": direct}
     return {**named, **{name.upper(): value for name, value in named.items()}}
 

@@ -66,11 +66,15 @@ def unusable(server: ToolServer, environ: Mapping[str, str]) -> InputError | Non
     return None
 
 
-def located(server: ToolServer, environ: Mapping[str, str], is_writable: Callable[[str], bool]) -> ToolServer:
+def located(
+    server: ToolServer, environ: Mapping[str, str], is_writable: Callable[[str], bool], subject: str = ""
+) -> ToolServer:
     """The server with its program found, such that it runs nothing that a worker can write.
 
     `is_writable` says whether this run's worker, or an earlier one, could write at a host path.
+    `subject` is what messages call it.
     """
+    subject = subject or f"the tool server {server.name}"
 
     def is_exposed(path: str) -> bool:
         return any(map(is_writable, trace(path).steps))
@@ -86,20 +90,18 @@ def located(server: ToolServer, environ: Mapping[str, str], is_writable: Callabl
     program = _which(wanted, path) or _which(wanted, ":".join(entries))
     if program is None:
         raise InputError(
-            f"the tool server {server.name} runs {wanted!r}, which was not found or is not executable",
+            f"{subject} runs {wanted!r}, which was not found or is not executable",
             f"install it, or correct tools.{server.name}.command",
         )
     if not os.path.isdir(server.cwd):
-        raise InputError(
-            f"the tool server {server.name} starts in {server.cwd!r}, which is not a directory", "correct cwd"
-        )
+        raise InputError(f"{subject} starts in {server.cwd!r}, which is not a directory", "correct cwd")
     os.umask(umask := os.umask(server.umask))
     server = structs.replace(server, command=(program, *server.command[1:]), path=path, umask=umask)
     for used in used_paths(server, environ):
         if is_exposed(used):
             how = "unconfined" if server.grant is None else "under its own grant"
             raise InputError(
-                f"the tool server {server.name} runs {how} and uses {used!r}, where a worker can write",
+                f"{subject} runs {how} and uses {used!r}, where a worker can write",
                 "install it outside the workspace and every -w path",
             )
     return server

@@ -6,9 +6,9 @@ import re
 import sys
 from contextlib import suppress
 
-from chio_sandbox.confine.launch import HOSTNAME
 from chio_sandbox.confine.namespaces.messages import Failed
 from chio_sandbox.errors import SandboxError
+from chio_sandbox.kernel.network import HOSTNAME
 from chio_sandbox.linux import landlock, libc, seccomp
 
 MAKE_USER_NAMESPACE = "make a user namespace"

@@ -15,12 +15,13 @@ from typing import Literal
 from msgspec.structs import replace
 
 from chio_sandbox.confine import events, home, streams
-from chio_sandbox.confine.launch import HOME, HOSTNAME, Launch, MountScratch
+from chio_sandbox.confine.launch import HOME, Launch, MountScratch
 from chio_sandbox.confine.namespaces import diagnosis, loopback, program_wall, rootfs
 from chio_sandbox.confine.namespaces.channel import Channel, step
 from chio_sandbox.confine.namespaces.messages import Filtered, Runnable, Signal, Started
 from chio_sandbox.confine.namespaces.starts import StartWatchers
 from chio_sandbox.confine.namespaces.watchdog import Watchdog
+from chio_sandbox.kernel.network import HOSTNAME
 from chio_sandbox.linux import cgroup, descriptors, landlock, network, process, seccomp, syscall_policy
 from chio_sandbox.linux.memory import Pool
 

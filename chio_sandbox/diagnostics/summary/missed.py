@@ -59,7 +59,7 @@ def lines(plan: Plan, outcome: Outcome, advice: Advice) -> Iterator[str]:
     yield from _Missed(plan, outcome, advice, mentions).lines()
     if ports := mentions.refused_ports() - {port for _, port in plan.ports}:
         for port in sorted(ports & network.listening_ports())[:_MAX_NAMED]:
-            remedy = _NOT_ADVISED if port in _RUN_COMMANDS else f"{_permit(plan)} --net localhost:{port}"
+            remedy = _NOT_ADVISED if port in _RUN_COMMANDS else f"{permit_with(plan)} --net localhost:{port}"
             yield f"the host's port {port} is not on the sandbox's own localhost; {remedy}"
 
 
@@ -75,10 +75,10 @@ def socket_remedy(path: str, plan: Plan) -> str:
         return "no flag permits it"
     if any(re.search(_ACTS_AS_THE_USER, "/".join(each.split("/")[-2:])) for each in (path, route.real)):
         return _NOT_ADVISED
-    return f"{_permit(plan)} --net {quoted(f'unix:{route.real}')}"
+    return f"{permit_with(plan)} --net {quoted(f'unix:{route.real}')}"
 
 
-def _permit(plan: Plan) -> str:
+def permit_with(plan: Plan) -> str:
     return "permit with a new grant that has" if plan.spec.token else "permit with"
 
 

@@ -16,7 +16,7 @@ from chio_sandbox.diagnostics.summary.advice import Advice
 from chio_sandbox.guards import GUARD_NAMES, secrets
 from chio_sandbox.guards.git import git_history
 from chio_sandbox.hostfs.symlinks import trace
-from chio_sandbox.kernel import budget, checks, network, paths
+from chio_sandbox.kernel import budget, checks, paths
 from chio_sandbox.kernel.calls import Action, Files, Guard, Touch
 from chio_sandbox.kernel.scope import Scope
 from chio_sandbox.kernel.tokens import token_format
@@ -59,6 +59,10 @@ def lines(resolved: Resolved, plan: Plan, outcome: Outcome) -> Iterator[str]:
         yield f"see the rest with: chioctl receipts --run {outcome.run} --outcome deny"
 
 
+class Flags(str):
+    """A remedy that names the flags which would admit the call."""
+
+
 class Remedies:
     def __init__(self, resolved: Resolved, plan: Plan, advice: Advice | None = None) -> None:
         """`advice` is for paths that a worker chose, and not the user."""
@@ -99,7 +103,7 @@ class Remedies:
             return _NO_FLAG
         if secrets.NAME in objectors and (refusal.guard != secrets.NAME or refusal.reason == secrets.REASON):
             opening = self._opening(self._plan.view.host_path_of(refusal.path), refusal.writes)
-            return " ".join((opening, *(f"--no-guard {name}" for name in objectors if name != secrets.NAME)))
+            return Flags(" ".join((opening, *(f"--no-guard {name}" for name in objectors if name != secrets.NAME))))
         flags = []
         if is_ungranted and holder:
             if warning := self._warning_in_resource(path := self._stable_name(refusal.path, refusal.writes)):
@@ -108,11 +112,11 @@ class Remedies:
         flags += [f"--no-guard {name}" for name in objectors]
         # A name outside the grant is refused when it is looked up, before the worker can say what it wants with it.
         hint = " (:read,write to change it too)" if is_ungranted and not refusal.writes else ""
-        return f"permit with {' '.join(flags)}{hint}"
+        return Flags(f"permit with {' '.join(flags)}{hint}")
 
     def _by_term(self, refusal: RefusedPath) -> str | None:
         spec, resource = self._plan.spec, refusal.path or ""
-        permit = "permit with a new grant that has" if spec.token else "permit with"
+        permit = missed.permit_with(self._plan)
         ceiling = {"calls": "max_calls", "time": "expires"}.get(refusal.term, refusal.term)
         if spec.system and ceiling in spec.system.ceilings:
             permit = f"{spec.system.file} has a ceiling; below that, {permit}"
@@ -128,19 +132,19 @@ class Remedies:
             case "model":
                 return f"permit with a wider allow under [models.{resource.rpartition('/')[2]}] in your settings"
             case "budget":
-                return f"{permit} {'a' if refusal.reason == budget.NO_BUDGET else 'a higher'} --budget"
+                return Flags(f"{permit} {'a' if refusal.reason == budget.NO_BUDGET else 'a higher'} --budget")
             case "revocation":
                 return "permit with a new grant"
             case "subject":
                 return "permit with a grant issued to this agent"
             case "host scope":
                 return f"permit with: chioctl account {spec.agent} --add-host {quoted(spec.workspace)}"
-            case "profile" if refusal.operation == "exec" and "programs" in refusal.reason:
+            case "profile" if refusal.operation == "exec":
                 return ProgramFiles(self._plan).cure(resource)
             case "profile":
                 return "permit by adding it to that profile's tools"
             case "tier":
-                return f"permit with --gate {refusal.reason.split()[-1]}=ask, or =allow"
+                return f"permit with --gate {refusal.needs or 'TIER'}=ask, or =allow"
             case "approval":
                 return "answer with 'chioctl approve' while the call waits"
             case "consent":
@@ -157,14 +161,14 @@ class Remedies:
             case "token":
                 return "use a grant that this state directory issued, exactly as it was issued"
             case "scope" if refusal.operation in ("invoke", "connect"):
-                if address := re.search(r"leads to (\S+),", refusal.reason):
-                    resource = f"/net/{network.show_target(address[1], int(resource.rpartition(':')[2]))}"
+                resource = refusal.needs or resource
                 is_lookup = refusal.operation == "connect" and ":" not in resource
                 hint = "for port 80 or 443 (else add :PORT), " if is_lookup else ""
-                return "" if resource.endswith((":0", "/-")) else f"{hint}{permit} {flag_for(resource)}"
+                return "" if resource.endswith((":0", "/-")) else Flags(f"{hint}{permit} {flag_for(resource)}")
             case "scope" if spec.token and self._plan.view.holder_of(resource):
                 path = self._stable_name(resource, refusal.writes)
-                return self._warning_in_resource(path) or f"{permit} --allow {quoted(f'{path}:{refusal.operation}')}"
+                flag = f"--allow {quoted(f'{path}:{refusal.operation}')}"
+                return self._warning_in_resource(path) or Flags(f"{permit} {flag}")
         return None
 
     @property
@@ -176,15 +180,14 @@ class Remedies:
         with suppress(OSError):  # the worker may have removed the directory that we started in
             path = os.path.relpath(path) if paths.is_under(path, os.getcwd()) else path
         flag = f"{'-w' if writes else '-r'} {quoted(f'./{path}' if path[0] in '~-' else path)}"
-        return f"permit with a new grant that has {flag}" if self._plan.spec.token else f"permit with {flag}"
+        return f"{missed.permit_with(self._plan)} {flag}"
 
     @cached_property
     def _judges(self) -> tuple[list[Guard], Files]:
         view = self._plan.view
         self._host = Host(view)
-        guards = [
-            guard for guard in build_guards(self._plan) if guard.name != git_history.NAME
-        ]  # it writes to the state directory
+        # The guard of git's history writes to the state directory.
+        guards = [guard for guard in build_guards(self._plan) if guard.name != git_history.NAME]
         return guards, HostFacts(view, self._host, Provenance())
 
     def _objectors(self, refusal: RefusedPath) -> Iterator[str]:
@@ -224,7 +227,7 @@ class Remedies:
         if warning := self._warning(path):
             return warning
         flag = f"-w {quoted(path)}" if writes else f"-r {quoted(path)} (-w to change it too)"
-        return f"{first}permit with {flag}"
+        return Flags(f"{first}permit with {flag}")
 
     def _stable_name(self, name: str, writes: bool) -> str:
         return paths.split(name)[0] if self._may_vary(self._plan.view.host_path_of(name), writes) else name

@@ -58,7 +58,8 @@ def _position_of(receipt: Json) -> ChainPosition:
 
 
 class Auditor:
-    def __init__(self, public_key: str) -> None:
+    def __init__(self, public_key: str, lines_before: int = 0) -> None:
+        self._lines_before = lines_before  # in the file that holds the log
         self.chain = Chain()
         self.good_bytes = 0  # the offset after the last valid line, without its line ending
         self._has_exit = False
@@ -70,8 +71,8 @@ class Auditor:
 
         Lines keep their ends, since a last line without one may have been torn by a crash.
         """
-        number = offset = 0
-        for number, (line, position) in enumerate(lines, 1):
+        number, offset = self._lines_before, 0
+        for number, (line, position) in enumerate(lines, self._lines_before + 1):
             text = without_end(line)
             if self._is_complete:
                 if text:

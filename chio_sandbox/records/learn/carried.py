@@ -17,7 +17,7 @@ class Carried:
         self.files: list[str] = []
         self.lost: list[str] = []
         self.tables: dict[str, dict[str, Any]] = {
-            name: {} for name in ("models", "tools", "credentials", "labels", "seed", "files")
+            name: {} for name in ("models", "tools", "credentials", "labels", "seed", "files", "resume")
         }
         self.variables: dict[str, str] = {}
         self.wiring: dict[str, Any] = {}  # further keys of [run]
@@ -50,6 +50,8 @@ class Carried:
             self.tables[kind] |= document.get("run", {}).get(kind, {})
         run, variables = document.get("run", {}), settings.variables
         self.wiring |= {name: run[name] for name in ("tool_entry", "instructions") if name in run}
+        if settings.resume:  # the new file's run.command has the task in it too, which a resumed run must not repeat
+            self.tables["resume"] = run["resume"] | {"command": settings.resume.command}
         if self._is_signed_in and settings.wiring.sign_in:
             self.wiring["sign_in"] = run["sign_in"] | {"enabled": True}
             variables |= settings.wiring.sign_in.variables

@@ -223,7 +223,8 @@ class Document:
         ]
         sections += [_section("labels", (assignment(*entry) for entry in tables["labels"].items()))]
         sections += [
-            _section(f"run.{k}", (assignment(*entry) for entry in tables[k].items())) for k in ("seed", "files")
+            _section(f"run.{k}", (assignment(*entry) for entry in tables[k].items()))
+            for k in ("seed", "files", "resume")
         ]
         if any(sections):
             yield list(comment(f"Copied from the present content of {' and '.join(self._carried.files)}:"))
