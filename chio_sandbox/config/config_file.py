@@ -130,12 +130,12 @@ def _read_run(settings: Settings, run: dict[str, Any]) -> None:
 
 
 def _read_resume(value: object, command: tuple[str, ...], origin: str) -> Resume:
-    stated = dict(table(value, origin, ("directory", "arguments", "headless", "headless_if", "keep", "own")))
-    if not (command and "directory" in stated and "arguments" in stated):
+    stated = dict(table(value, origin, Resume.__struct_fields__))
+    if not (stated.get("command", command) and "directory" in stated and "arguments" in stated):
         raise InputError(f"{origin}: a key is missing", "it needs directory and arguments, and run.command beside it")
     directory = _in_home(string(stated.pop("directory"), where := f"{origin}.directory"), where)
     lists = {name: tuple(strings(words, f"{origin}.{name}")) for name, words in stated.items()}
-    return Resume(command, directory, **{"headless": lists["arguments"], **lists})
+    return Resume(directory=directory, **{"command": command, "headless": lists["arguments"], **lists})
 
 
 def _in_home(path: str, origin: str) -> str:

@@ -275,16 +275,17 @@ class Judge:
             return _refusal(
                 "scope", ANOTHER_PLACE if is_bound else (is_unreadable and call.defect) or OUTSIDE_THE_GRANT
             )
-        return _refusal("scope", self._unnamed_address(call.parameters)) if call.server == "net" else None
+        return self._unnamed_address(call.parameters) if call.server == "net" else None
 
-    def _unnamed_address(self, parameters: Json) -> str | None:
+    def _unnamed_address(self, parameters: Json) -> Refusal | None:
         """A non-public address needs its own grant, so that DNS rebinding can't reach this machine or its network."""
         address = parameters.get("address")
         if address is None or not network.needs_naming(parameters["host"], address):
             return None
         if self.scope.matches("net", "connect", parameters={**parameters, "host": address}):  # no wildcard covers it
             return None
-        return f"it leads to {address}, which is not a public address and must be granted too"
+        reason = f"it leads to {address}, which is not a public address and must be granted too"
+        return Refusal(KERNEL, reason, None, "scope", f"/net/{network.show_target(address, parameters['port'])}")
 
     def _model(self, call: Call) -> Refusal | None:
         allowed = self.policy.models.get(call.tool) if call.server == "models" else None
@@ -309,7 +310,7 @@ class Judge:
 
     def _tier(self, call: Call) -> Refusal | None:
         tier = self.tier_gated(call, "deny")
-        return _refusal("tier", tier and f"the gate denies the tier {tier}", call)
+        return _refusal("tier", tier and f"the gate denies the tier {tier}", call, tier or "")
 
     def _guards(self, call: Call) -> Refusal | None:
         if call.server.startswith("tools.") and (refusal := tool_rules.refusal(self.policy.rules, call)):
@@ -349,8 +350,8 @@ class Judge:
         return None
 
 
-def _refusal(term: str, reason: str | None, call: Call | None = None) -> Refusal | None:
-    return Refusal(KERNEL, reason, call.touches[0] if call and call.touches else None, term) if reason else None
+def _refusal(term: str, reason: str | None, call: Call | None = None, needs: str = "") -> Refusal | None:
+    return Refusal(KERNEL, reason, call.touches[0] if call and call.touches else None, term, needs) if reason else None
 
 
 def stated_id(wire: Json) -> str:
