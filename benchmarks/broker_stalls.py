@@ -17,13 +17,13 @@ from pathlib import Path
 
 sys.path.append(str(Path(__file__).resolve().parents[1] / "tests"))
 from chio_sandbox.brokers.http.context import BrokerContext
+from chio_sandbox.brokers.launcher import Program
 from chio_sandbox.brokers.models import server as models
 from chio_sandbox.brokers.net import server as net
 from chio_sandbox.brokers.net.variables import NetSettings
 from chio_sandbox.brokers.tools import server as tools
 from chio_sandbox.brokers.tools.servers import ToolServer
-from chio_sandbox.hostfs.worker_writable import WorkerWritable
-from chio_sandbox.supervisor.broker_process import start_helper
+from chio_sandbox.supervisor.launcher_process import LauncherProcess
 from support import scripted_tools  # type: ignore[import-not-found]
 from support.lone_broker import RecordingKernel, listener, serving  # type: ignore[import-not-found]
 from support.model_bench import KEY, routes_from, settings  # type: ignore[import-not-found]
@@ -148,12 +148,12 @@ def main() -> None:
         known = routes_from(settings(origin, "price = 0"), settings(origin, "", ("listed", "unused")))
         routes = {name: known[name] for name in ("gpt", "listed")}
         server = ToolServer("t", command=(sys.executable, "-S", scripted_tools.__file__, f"{directory}/heard", ""))
-        _, launcher = start_helper("chio_sandbox.brokers.tools.launcher", {"t": server}, {}, WorkerWritable(()))
+        launcher = LauncherProcess({"t": {b"t": Program(server.command, {})}}, {}).sockets["t"]
         sockets = {
             "models": [ports["models"]],
             "tools": [ports["tools"]],
             "proxy": [ports["net"]],
-            "helper": [launcher],
+            "tool_servers": [launcher],
         }
         async with asyncio.TaskGroup() as group:
             group.create_task(models.serve(BrokerContext(sockets, routes, {"TEST_KEY": KEY}, kernel)))

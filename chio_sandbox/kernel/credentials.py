@@ -13,6 +13,8 @@ TOOLS = ("read", "write", "push")
 FETCH, PUSH = "git-upload-pack", "git-receive-pack"
 GRAPHQL, WEBSOCKET = "GRAPHQL", "WEBSOCKET"  # they stand in a rule where a method would
 HTTPS_PORT, SSH_PORT = 443, 22
+# The server's shell reads the path, so it has only characters that mean nothing there, and is in its normal form.
+SSH_REPOSITORY = r"[/~]?\w[\w.+@=-]{0,200}(?:/\.?\w[\w.+@=-]{0,200}){0,20}/?"
 _BRANCHES = "refs/heads/"
 
 Need = tuple[str, str]  # a method and a path

@@ -1,20 +1,15 @@
 """The table of HTTP brokers. Each has a process of its own, and ports on the worker's private loopback."""
 
 import importlib
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 from msgspec import Struct
-from msgspec.structs import replace
 
 from chio_sandbox.brokers.net.variables import NetSettings
-from chio_sandbox.brokers.tools.servers import ToolServer
 from chio_sandbox.kernel import network
 from chio_sandbox.kernel.tokens import rights
-from chio_sandbox.planning.environment import LEADING_TO_CODE, for_a_supervisor
 from chio_sandbox.planning.spec import RunSpec
-from chio_sandbox.store.state_dir import StateDir
 
 MAX_FORWARDS = 100
 
@@ -38,8 +33,8 @@ class HttpBroker(Struct, frozen=True):
     is_expected: Callable[[RunSpec], bool] = lambda spec: True  # if not, it has no port, and loads at its first use
     more_ports: Callable[[RunSpec], list[tuple[str, int]]] = lambda spec: []
     more_sockets: tuple[str, ...] = ()  # the names of its other sockets in the sandbox
-    # Each runs unconfined beside the broker, which gets a socket to it. By that socket's name: its module and settings.
-    helpers: Callable[[RunSpec], dict[str, tuple[str, object]]] = lambda spec: {}
+    # The functions of `launcher_tables.py` that it needs. For each, it gets a socket to the launcher, by that name.
+    tables: Callable[[RunSpec], list[str]] = lambda spec: []
     host_listeners: Callable[[RunSpec], Iterable[tuple[str, int]]] = lambda spec: []  # opens them, each with its name
 
     def module(self, name: str) -> str:
@@ -70,12 +65,6 @@ def _net(spec: RunSpec) -> NetSettings:
     return NetSettings(_has_network(spec), credentials, spec.authority, spec.sockets, spec.published)
 
 
-def _net_helpers(spec: RunSpec) -> dict[str, tuple[str, object]]:
-    helpers: dict[str, tuple[str, object]] = {"connector": ("net.connector", spec.sockets)} if spec.sockets else {}
-    for_ssh = {name: replace(each, key="") for name, each in spec.credentials.items() if each.ssh_command}
-    return helpers | ({"helper": ("credentials.ssh_launcher", for_ssh)} if for_ssh else {})
-
-
 def _published(spec: RunSpec) -> Iterator[tuple[str, int]]:
     if spec.published:
         from chio_sandbox.brokers.net import publishing
@@ -87,29 +76,9 @@ def _forwards(spec: RunSpec) -> list[tuple[str, int]]:
     return [("forward", port) for port in forwarded(reachable(spec))]
 
 
-def _for_the_launcher(spec: RunSpec) -> dict[str, ToolServer]:
-    """A confined server's supervisor needs all our variables, which the tool broker must not have."""
-    import pickle
-
-    environ = {**for_a_supervisor(os.environ), "CHIO_HOME": StateDir.from_environment(os.environ).path}
-    for name in LEADING_TO_CODE:  # it has those from the launcher, without the paths that a worker can write
-        environ.pop(name, None)
-    return {
-        name: server if server.grant is None else replace(server, job=pickle.dumps((spec.server_runs[name], environ)))
-        for name, server in spec.servers.items()
-    }
-
-
 BROKERS = (
     HttpBroker("models", 61001, "models", "routes", lambda spec: spec.routes),
-    HttpBroker(
-        "tools",
-        61002,
-        "tools",
-        "servers",
-        lambda spec: spec.servers,
-        helpers=lambda spec: {"helper": ("tools.launcher", _for_the_launcher(spec))},
-    ),
+    HttpBroker("tools", 61002, "tools", "servers", lambda spec: spec.servers, tables=lambda spec: ["tool_servers"]),
     HttpBroker(
         "proxy",
         61003,
@@ -120,7 +89,7 @@ BROKERS = (
         more_ports=_forwards,
         more_sockets=("forward", "held", "names", "supply", "socket", "news"),
         host_listeners=_published,
-        helpers=_net_helpers,
+        tables=lambda spec: ["sockets"] * bool(spec.sockets) + ["ssh"] * spec.has_ssh,
     ),
 )
 PORTS = {broker.name: broker.port for broker in BROKERS}

@@ -5,29 +5,30 @@ import os
 import select
 import signal
 import socket
-import subprocess
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from chio_sandbox.brokers.launcher import Program, Table
 from chio_sandbox.config import options
 from chio_sandbox.config.options import RunOptions
 from chio_sandbox.config.settings import from_options
 from chio_sandbox.confine.launch import HOME
 from chio_sandbox.diagnostics import whoami, wishes
-from chio_sandbox.errors import ChioError, DelegationError, InputError
+from chio_sandbox.errors import ChioError, DelegationError, InputError, SandboxError
 from chio_sandbox.kernel.receipts.canonical import Json
 from chio_sandbox.kernel.tokens.issuing import Terms
-from chio_sandbox.linux import descriptors
+from chio_sandbox.linux import descriptors, own_python
 from chio_sandbox.planning.plan import Plan
 from chio_sandbox.policy import subworkers
 from chio_sandbox.policy.grants import children, stored_grants
-from chio_sandbox.runs.spawning import RunEnded, RunNotice, SubworkerJob, SupervisorChannel
+from chio_sandbox.runs.spawning import RunEnded, RunNotice, SubworkerJob, SupervisorChannel, encode
+from chio_sandbox.supervisor.launcher_process import LauncherProcess
 from chio_sandbox.supervisor.outcome import SANDBOX_FAILED
 from chio_sandbox.supervisor.session import Authority
 from chio_sandbox.text import shown
@@ -67,7 +68,17 @@ class _SubworkerCount:
     in_all = 0
 
 
-def serve(authority: Authority, connection: socket.socket, umask: int, say: Callable[[str], None]) -> None:
+def programs(plan: Plan, environ: dict[str, str]) -> Table:
+    """The plan is fixed here, before the worker starts, so a request can't add a path or a tool server to it."""
+    command = own_python.command("chio_sandbox.runs.spawned")
+    at_once = _MAX_SUBWORKERS_IN_ALL  # they are counted before they are asked for
+    row = Program(command, environ, None, encode(plan), takes_descriptors=True, at_once=at_once, seconds_to_end=0)
+    return {b"subworker": row}
+
+
+def serve(
+    authority: Authority, connection: socket.socket, launchers: Sequence[LauncherProcess], say: Callable[[str], None]
+) -> None:
     try:
         request = _receive(connection)
         if isinstance(request, _WhoAmIRequest):
@@ -81,7 +92,7 @@ def serve(authority: Authority, connection: socket.socket, umask: int, say: Call
         elif (given := options.parse(request.words, inside=True)).help:
             _send(connection, {"text": _help()})
         else:
-            _run(authority, connection, request, given, umask, say)
+            _run(authority, connection, request, given, launchers, say)
     except ChioError as error:
         _send(connection, {"error": shown(str(error))})
 
@@ -125,7 +136,7 @@ def _run(
     connection: socket.socket,
     request: _RunRequest,
     given: RunOptions,
-    umask: int,
+    launchers: Sequence[LauncherProcess],
     say: Callable[[str], None],
 ) -> None:
     spec = authority.plan.spec
@@ -168,8 +179,8 @@ def _run(
                 authority.plan, authority.run, authority.stored_bytes, authority.clock.now()
             )
             grant = stored_grants.verified(authority.store, token)[-1]
-            plan = subworkers.narrowed_plan(parent, typed, request.environment, token, grant)
-            status = _supervise(plan, authority, connection, umask, say)
+            chosen = subworkers.narrowing(parent, typed, request.environment, token, grant)
+            status = _supervise(chosen, authority, connection, launchers[0], say)
         finally:
             authority.store.registry.revoke(token["id"], spec.agent, int(time.time()))  # which frees its share
             authority.charge_for_child(token)
@@ -197,26 +208,29 @@ def _counted(at_once: int) -> Iterator[DelegationError | None]:
 
 
 def _supervise(
-    plan: Plan, authority: Authority, connection: socket.socket, umask: int, say: Callable[[str], None]
+    chosen: subworkers.Narrowing,
+    authority: Authority,
+    connection: socket.socket,
+    launcher: LauncherProcess,
+    say: Callable[[str], None],
 ) -> int:
     """The coordinator gets the far ends of the sub-worker's streams, and its exit status."""
     with ExitStack() as stack:
         channel = stack.enter_context(closing(SupervisorChannel()))
-        pipe = subprocess.PIPE
-        with channel.spawning(SubworkerJob(plan, os.getpid()), authority.store.directory) as arguments:
-            child = subprocess.Popen(
-                **arguments, stdin=pipe, stdout=pipe, stderr=pipe, start_new_session=True, umask=umask
-            )
+        try:
+            with channel.passing(SubworkerJob(chosen, launcher.process.pid)) as fds:
+                *streams, exited = launcher.start("subworker", fds)
+        except OSError as error:
+            raise SandboxError(f"can't start a sub-worker ({error.strerror})", "try again with fewer") from None
+        stack.callback(os.close, exited)
         stack.enter_context(channel.wakeups)
         stack.callback(_take_spending, channel, authority)
-        stack.callback(_end, child, authority, plan)
-        streams = [stream for stream in (child.stdin, child.stdout, child.stderr) if stream]
+        stack.callback(_end, exited, authority, chosen.token)
         try:
-            _send(connection, {}, tuple(stream.fileno() for stream in streams))
+            _send(connection, {}, tuple(streams))
         finally:
-            for stream in streams:
-                stream.close()
-        stack.callback(os.close, exited := descriptors.of_process(child.pid))
+            for fd in streams:
+                os.close(fd)
         poller = select.poll()
         for fd in (exited, connection.fileno(), channel.wakeups.fileno()):
             poller.register(fd, select.POLLIN)
@@ -231,10 +245,11 @@ def _supervise(
                         say(report.text)
             elif numbers := connection.recv(64):
                 for number in filter(_PASSED_ON.__contains__, numbers):
-                    child.send_signal(number)
+                    _signal(exited, number)
             else:
                 break
-    return child.returncode if child.returncode >= 0 else SANDBOX_FAILED
+        ended = channel.first(RunEnded)
+    return ended.status if ended else SANDBOX_FAILED
 
 
 def _take_spending(channel: SupervisorChannel, authority: Authority) -> None:
@@ -243,13 +258,18 @@ def _take_spending(channel: SupervisorChannel, authority: Authority) -> None:
             authority.tally.spending.note_subworker(ended.spending)
 
 
-def _end(child: "subprocess.Popen[bytes]", authority: Authority, plan: Plan) -> None:
+def _end(pidfd: int, authority: Authority, token: Json) -> None:
     """A sub-worker does not outlive whoever asked for it. Revoked, it still seals its log."""
-    assert plan.spec.token
-    if child.poll() is None:
+    exited = select.poll()
+    exited.register(pidfd, select.POLLIN)
+    if not exited.poll(0):
         with suppress(ChioError):
-            authority.store.registry.revoke(plan.spec.token["id"], authority.plan.spec.agent, int(time.time()))
-        with suppress(subprocess.TimeoutExpired):
-            child.wait(_SECONDS_TO_SEAL)
-        child.kill()
-        child.wait()
+            authority.store.registry.revoke(token["id"], authority.plan.spec.agent, int(time.time()))
+        exited.poll(_SECONDS_TO_SEAL * 1000)
+        _signal(pidfd, signal.SIGKILL)
+        exited.poll()
+
+
+def _signal(pidfd: int, number: int) -> None:
+    with suppress(ProcessLookupError):
+        descriptors.send_signal(pidfd, number)

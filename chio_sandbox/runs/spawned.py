@@ -10,6 +10,8 @@ from chio_sandbox.confine.streams import plan_streams
 from chio_sandbox.diagnostics.summary import summary
 from chio_sandbox.errors import ChioError
 from chio_sandbox.linux import descriptors, process
+from chio_sandbox.planning.plan import Plan
+from chio_sandbox.policy.subworkers import narrowed_plan
 from chio_sandbox.runs import spawning
 from chio_sandbox.runs.running import PreparedRun, supervised
 from chio_sandbox.runs.spawning import RunEnded, RunFailed, RunJob, RunLaunched, RunNotice, RunReport, SubworkerJob
@@ -22,7 +24,7 @@ _Send = Callable[[RunReport], None]
 
 def main() -> None:
     gc.disable()
-    job_file, reports, wakeups = map(int, sys.argv[1:])
+    job_file, reports, wakeups = map(int, sys.argv[-3:])
     os.set_blocking(wakeups, False)
     job = spawning.decode(descriptors.take(job_file), spawning.Job)
 
@@ -59,15 +61,17 @@ def _run_subworker(job: SubworkerJob, send: _Send) -> int:
     if os.getppid() != job.parent_pid:
         return SANDBOX_FAILED
     state = StateDir.from_environment(os.environ)
-    outcome = supervised(job.plan, state, plan_streams(), lambda text: send(RunNotice(text)), lambda begun: None)
-    send(_ended(outcome, ending := summary.ending(job.plan.spec, outcome)))
+    plan = narrowed_plan(spawning.decode(descriptors.take(int(sys.argv[1])), Plan), job.chosen)
+    outcome = supervised(plan, state, plan_streams(), lambda text: send(RunNotice(text)), lambda begun: None)
+    send(_ended(outcome, ending := summary.ending(plan.spec, outcome)))
     if ending:
         _tell_coordinator(ending)
     return outcome.status
 
 
 def _ended(outcome: Outcome, ending: str | None) -> RunEnded:
-    return RunEnded(outcome.run, outcome.grant_id, outcome.ended_by, ending, outcome.spent, outcome.tally.spending)
+    spending = outcome.tally.spending
+    return RunEnded(outcome.run, outcome.grant_id, outcome.ended_by, ending, outcome.spent, spending, outcome.status)
 
 
 def _tell_coordinator(message: str) -> None:

@@ -17,6 +17,7 @@ from chio_sandbox.config.options import RunOptions
 from chio_sandbox.linux import descriptors, own_python
 from chio_sandbox.planning.environment import for_a_supervisor
 from chio_sandbox.planning.plan import Plan
+from chio_sandbox.policy.subworkers import Narrowing
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.supervisor.tally import Spending
 
@@ -26,7 +27,7 @@ class RunJob(Struct, tag=True):
 
 
 class SubworkerJob(Struct, tag=True):
-    plan: Plan
+    chosen: Narrowing
     parent_pid: int
 
 
@@ -46,6 +47,7 @@ class RunEnded(Struct, tag=True):
     explanation: str | None
     spent: int
     spending: Spending
+    status: int
 
 
 class RunFailed(Struct, tag=True):
@@ -59,13 +61,13 @@ RunReport = RunNotice | RunLaunched | RunEnded | RunFailed
 _Report = TypeVar("_Report", bound=RunReport)
 
 
-def encode(message: Job | RunReport) -> bytes:
+def encode(message: Job | RunReport | Plan) -> bytes:
     """msgspec's own JSON refuses the surrogates that stand for a file name's undecodable bytes."""
     return json.dumps(msgspec.to_builtins(message)).encode() + b"\n"
 
 
 def decode(line: bytes, kind: Any) -> Any:
-    return msgspec.convert(json.loads(line), kind)
+    return msgspec.convert(json.loads(line), kind, str_keys=True)
 
 
 class SupervisorChannel:
@@ -75,21 +77,26 @@ class SupervisorChannel:
         self._reports = open(descriptors.memory_file("reports"), "rb", buffering=0)  # noqa: SIM115
 
     @contextmanager
-    def spawning(self, job: Job, state: StateDir) -> Iterator[dict[str, Any]]:
-        """Yields the arguments for a `subprocess.Popen`. Afterwards the caller must close `wakeups`."""
+    def passing(self, job: Job) -> Iterator[list[int]]:
+        """Yields the descriptors to pass as the last arguments. Afterwards the caller must close `wakeups`."""
         reader, writer = os.pipe()
         self.wakeups = open(reader, "rb", buffering=0)  # noqa: SIM115
         try:
             with open(writer, "wb"), descriptors.holding("job", encode(job)) as file:
-                fds = [file, self._reports.fileno(), writer]
-                yield {
-                    "args": [*own_python.command("chio_sandbox.runs.spawned"), *map(str, fds)],
-                    "env": {**for_a_supervisor(os.environ), "CHIO_HOME": state.path},
-                    "pass_fds": fds,
-                }
+                yield [file, self._reports.fileno(), writer]
         except BaseException:
             self.wakeups.close()
             raise
+
+    @contextmanager
+    def spawning(self, job: Job, state: StateDir) -> Iterator[dict[str, Any]]:
+        """Yields the arguments for a `subprocess.Popen`."""
+        with self.passing(job) as fds:
+            yield {
+                "args": [*own_python.command("chio_sandbox.runs.spawned"), *map(str, fds)],
+                "env": {**for_a_supervisor(os.environ), "CHIO_HOME": state.path},
+                "pass_fds": fds,
+            }
 
     def read(self, start: int = 0) -> tuple[list[RunReport], int]:
         """The whole reports from that offset on, and the offset after them."""

@@ -1,4 +1,4 @@
-"""The main of a confined tool server's supervisor. Its standard streams are the server's, from the tool launcher."""
+"""The main of a confined tool server's supervisor. Its standard streams are the server's, from the launcher."""
 
 import os
 import pickle
@@ -29,8 +29,7 @@ _SECONDS_TO_LEAVE = 1
 
 
 def main() -> None:
-    spec, environ = pickle.loads(descriptors.take(int(sys.argv[1])))
-    os.environ.update(environ)
+    spec = pickle.loads(descriptors.take(int(sys.argv[1])))
     state, status = StateDir.from_environment(os.environ), SANDBOX_FAILED
 
     def end_with_the_broker(begun: Outcome) -> None:

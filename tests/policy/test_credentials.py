@@ -7,7 +7,7 @@ import pytest
 
 from chio_sandbox.config.options import RunOptions
 from chio_sandbox.errors import InputError
-from chio_sandbox.planning import broker_ports
+from chio_sandbox.planning import broker_ports, launcher_tables
 from chio_sandbox.policy import relied_on
 from chio_sandbox.policy.credentials import placeholder_for
 from chio_sandbox.policy.resolve import resolve
@@ -82,7 +82,8 @@ def test_a_later_file_keeps_what_an_earlier_one_denies(project):
 def test_the_broker_gets_none_of_the_variables_that_ssh_does(project):
     spec = resolved(project, 'ssh = ["git@forge.invalid"]\nssh_command = ["true"]').spec
     (net,) = broker_ports.used_by(spec)
-    assert TOKEN.encode() in pickle.dumps(net.helpers(spec)) and TOKEN.encode() not in pickle.dumps(net.settings(spec))
+    assert TOKEN.encode() in pickle.dumps(launcher_tables.ssh(spec, {}))
+    assert TOKEN.encode() not in pickle.dumps(net.settings(spec))
 
 
 def test_the_key_cannot_be_handed_in_beside_its_credential(project):

@@ -5,12 +5,13 @@ import os
 import pty
 import select
 import sqlite3
-import subprocess
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
 
-from chio_sandbox.linux import own_python
+from chio_sandbox.runs import notifying
+from chio_sandbox.supervisor.launcher_process import LauncherProcess
 from support.launching import wait_until
 from support.project import BIN, TIMEOUT, ok
 from support.puppet import confined
@@ -151,13 +152,18 @@ def test_an_answered_question_goes_and_a_refused_move_is_not_asked_about_for_eve
         assert worker("os.rename('blind/file', 'b/seen')") == "EACCES"
 
 
-def test_the_notifier_starts_no_program_that_has_become_writable(project):
+def test_the_notifier_starts_no_program_that_has_become_writable(project, monkeypatch):
     ran = project.top / "ran"
     program = project.write("../tools/tmux", f"#!/bin/sh\necho >> {ran}", mode=0o755)
-    notifier = [*own_python.command("chio_sandbox.runs.notifying"), project.state, program]
-    subprocess.run(notifier, input=b"?", check=True, timeout=TIMEOUT)
+    monkeypatch.setenv("TMUX", "set")
+    monkeypatch.setattr(notifying, "trusted_program", lambda plan, name: str(program))
+    launchers = []
+    notifier = notifying.Notifier(SimpleNamespace(state_directory=str(project.state)), launchers, print)
+    launchers.append(LauncherProcess({"supervisor": notifier.programs({})}, {}))
+    notifier._show()
     ok(project.run("-w", program.parent, "--", "true"))
-    subprocess.run(notifier, input=b"?", check=True, timeout=TIMEOUT)
+    notifier._show()
+    launchers[0].close()
     assert ran.read_text() == "\n"
 
 

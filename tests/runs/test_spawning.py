@@ -29,8 +29,8 @@ def test_a_plan_arrives_unchanged(project):
     data, config = project.write(f"../{NOT_UTF8}/file").parent, project.write("../settings.toml", SETTINGS)
     words = ("-r", data, "--config", config, "--model", "local", "--tool", "tracker", "--budget", "1")
     plan = make_plan(resolved(project, *words).spec, StateDir.from_environment(project.env), project.env)
-    job = spawning.SubworkerJob(plan, 1)
-    assert spawning.decode(spawning.encode(job), spawning.Job) == job
+    sent = plan
+    assert spawning.decode(spawning.encode(sent), type(sent)) == sent
 
 
 def test_options_arrive_unchanged():

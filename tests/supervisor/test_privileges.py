@@ -9,13 +9,15 @@ import subprocess
 import sys
 import textwrap
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from decimal import Decimal
 from pathlib import Path
 
 import pytest
 
+from chio_sandbox.brokers.launcher import Program, ask
 from chio_sandbox.linux import descriptors
+from chio_sandbox.supervisor.launcher_process import LauncherProcess
 from support import loopback
 from support.launching import descendants, ending, running, status_of, wait_until
 from support.model_bench import CLIENT, KEY, Raw, provider_of, settings
@@ -106,6 +108,45 @@ def test_a_certificates_symlink_is_followed_except_into_the_state(each_user, att
 def test_the_supervisor_writes_only_its_state_and_the_workspace_and_has_no_network(each_user, attempts, where):
     kept = ["read the key", "list the state", "write the state", "read outside", "write the workspace"]
     assert kept_by(each_user, where, attempts, "-r", each_user.top / "outside") == kept
+
+
+def test_a_coordinators_supervisor_is_confined_and_still_starts_sub_workers(each_user, attempts):
+    script = "chio-run -- sh -c 'echo > made; exit 7'; test $? = 7 && test -e made"
+    kept = ["read the key", "list the state", "write the state", "read outside", "write the workspace"]
+    grant = ("--allow", "/workspace:read,write,delegate")
+    assert kept_by(each_user, "supervisor", attempts, *grant, script=script) == kept
+
+
+def test_a_launcher_that_starts_no_program_keeps_only_connecting(each_user, attempts):
+    path = each_user.top / "socket"
+    attempts["run a program"] = "subprocess.run(['/bin/true'])"
+    script = f"{sys.executable} -c \"import socket; socket.socket(socket.AF_UNIX).connect('{path}')\""
+    kept = kept_by(each_user, "launcher", attempts, "--net", f"unix:{path}", script=script)
+    assert kept == ["list the state", "dial a Unix socket"]
+
+
+@pytest.mark.parametrize("asked", [b"say two", b"say 1\n", b"say 1; id", b"other"])
+def test_the_launcher_serves_a_client_only_while_it_asks_for_what_its_own_table_lists(asked):
+    tables = {"one": {rb"say (\d)": Program(["/bin/echo"], {})}, "two": {b"other": Program(["/bin/true"], {})}}
+    with closing(LauncherProcess(tables, {})) as started:
+        stdin, stdout, stderr, pidfd = ask(started.sockets["one"], b"say 1")
+        with open(stdin, "w"), open(stdout) as output, open(stderr), open(pidfd):
+            assert output.read() == "1\n"
+        for request in (asked, b"say 1"):
+            with pytest.raises(BrokenPipeError):
+                ask(started.sockets["one"], request)
+
+
+def test_a_sub_workers_supervisor_gets_no_variable_that_leads_to_a_workers_code(project):
+    leading = dict.fromkeys(("LD_LIBRARY_PATH", "GCONV_PATH", "OPENSSL_MODULES"), f"{project.workspace}/lib")
+    leading |= {name: str(project.write(name, "")) for name in ("OPENSSL_CONF", "SSL_CERT_FILE")}
+    project.env |= leading | {"KEPT": "yes"}
+    command = ("--allow", "/workspace:read,write,delegate", "--", "chio-run", "--", "sh", "-c", "echo; read line")
+    with running(project.start("chio-run", *command, stdin=subprocess.PIPE)) as run:
+        assert run.stdout.readline() == "\n", run.stderr.read()
+        inner = next(pid for pid in descendants(run.pid) if "runs.spawned" in Path(f"/proc/{pid}/cmdline").read_text())
+        names = {entry.partition("=")[0] for entry in Path(f"/proc/{inner}/environ").read_text().split("\0")}
+    assert names & {"KEPT", *leading} == {"KEPT"}
 
 
 def test_the_supervisor_of_a_fork_cannot_write_the_project(each_user, attempts):

@@ -1,7 +1,7 @@
 """chio-run, with a test's code inside one of its own processes: insider.py WHERE SOURCE ARGUMENT...
 
-WHERE is "supervisor", "anchor", "init", or a broker's package. SOURCE runs there and may call `probe`, which makes
-its attempts twice: just before the process confines itself, and where it then does its work.
+WHERE is "supervisor", "anchor", "init", "launcher", or a broker's package. SOURCE runs there and may call `probe`,
+which makes its attempts twice: just before the process confines itself, and where it then does its work.
 """
 
 import json
@@ -18,6 +18,7 @@ PLACES = {
     "supervisor's thread": ("supervisor.serving:confine_supervisor", "supervisor.log_sync:Syncing._sync_until_stopped"),
     "anchor": ("confine.namespaces.anchor:os.chroot", "confine.namespaces.echoing:serve"),
     "init": ("confine.namespaces.init:_confine_init", "confine.namespaces.init:Init._reap_until_exit"),
+    "launcher": ("brokers.launcher:_confine", "brokers.launcher:_serve"),
     **{name: ("brokers.http.main:_confine", f"brokers.{name}.server:serve") for name in ("models", "tools", "net")},
 }
 
@@ -65,8 +66,9 @@ def main():
     if PLACES[where][0].startswith("brokers."):
         with open(__file__) as file:
             itself = f"{file.read()}\nrun_here({where!r}, {source!r})"
-        inject = f"if 'chio_sandbox.brokers.{where}.server' in sys.argv: exec({itself!a}, {{'__name__': ''}})\n"
-        inject = inject.replace("{", "{{").replace("}", "}}")
+        module = "chio_sandbox." + PLACES[where][1].partition(":")[0]
+        run = f"exec({itself!a}, {{'__name__': ''}})\n".replace("{", "{{").replace("}", "}}")
+        inject = f"if {module!r} in (*sys.argv, '{{module}}'): {run}"
         own_python._START = own_python._START.replace("from {module}", inject + "from {module}")
     else:
         run_here(where, source)

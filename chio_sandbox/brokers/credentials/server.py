@@ -34,7 +34,7 @@ class CredentialBroker:
         self, table: dict[str, Unlocked], authority: Authority, context: BrokerContext[Any], resolve: dialling.Resolver
     ) -> None:
         self.credentials, self._authority = table, authority
-        self.kernel, self._launcher = context.kernel, next(iter(context.sockets.get("helper", ())), None)
+        self.kernel, self._launcher = context.kernel, next(iter(context.sockets.get("ssh", ())), None)
         self._reach = partial(dialling.reach, environ=context.environ, resolve=resolve)
         # Once it has freed so large a block, glibc keeps a stream's buffers, and doesn't fault them in for each piece.
         bytes(16 * BULK)

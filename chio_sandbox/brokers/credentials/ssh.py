@@ -1,6 +1,8 @@
 """One fetch or push over ssh, from `planning/git_ssh.py` in the worker to an ssh outside, under the same rules."""
 
 import contextlib
+import os
+import re
 import socket
 from collections.abc import AsyncIterator, Mapping
 
@@ -8,13 +10,13 @@ import msgspec
 
 from chio_sandbox.brokers.credentials import admitting, git_push
 from chio_sandbox.brokers.credentials.credential import Unlocked
-from chio_sandbox.brokers.credentials.ssh_launcher import is_repository
 from chio_sandbox.brokers.http import http_server
 from chio_sandbox.brokers.http.async_kernel import AsyncKernel
 from chio_sandbox.brokers.http.forwarding import Body, Unreadable
 from chio_sandbox.brokers.http.wire import Wire
+from chio_sandbox.brokers.launcher import ask
 from chio_sandbox.kernel.calls import Refused
-from chio_sandbox.kernel.credentials import FETCH, PUSH
+from chio_sandbox.kernel.credentials import FETCH, PUSH, SSH_REPOSITORY
 from chio_sandbox.kernel.receipts.canonical import Json
 
 TUNNEL_HOST = "git-ssh.invalid"  # what the worker's transport asks the proxy for
@@ -34,7 +36,7 @@ async def serve(client: Wire, table: Mapping[str, Unlocked], kernel: AsyncKernel
         return None
     await client.send(b"+")
     asked: Json = {"host": host, "port": port, "ssh": True, "method": "POST", "git": service}
-    if is_sound := is_repository(repository):
+    if is_sound := re.fullmatch(SSH_REPOSITORY, repository, re.ASCII):
         asked["path"] = f"/{repository.strip('/')}/{service}"
     settings = (admitting.best_match(known, asked, kernel) if is_sound else known[0]).settings
 
@@ -45,9 +47,14 @@ async def serve(client: Wire, table: Mapping[str, Unlocked], kernel: AsyncKernel
         await admit(None if is_sound else "the repository's path has unusual characters; write it like owner/app.git")
     except Refused as refused:
         return await client.send(_error(str(refused)))
-    request = (settings.name, settings.rules.target_for(host, port, is_ssh=True), service, repository, is_version_2)
-    launcher.send(msgspec.json.encode(request))
-    data, errors = (socket.socket(fileno=fd) for fd in socket.recv_fds(launcher, 1, 2)[1])
+    target = settings.rules.target_for(host, port, is_ssh=True)
+    version = "version=2" if is_version_2 and service == FETCH else ""
+    try:
+        *streams, pidfd = ask(launcher, os.fsencode(f"{settings.name} {target} {version} {service} '{repository}'"))
+    except OSError as error:
+        return await client.send(_error(f"ssh can't be started ({error.strerror})"))
+    os.close(pidfd)
+    data, output, errors = (socket.socket(fileno=fd) for fd in streams)
     body = Body(None)
     body.pieces = _pieces(client)
 
@@ -65,11 +72,11 @@ async def serve(client: Wire, table: Mapping[str, Unlocked], kernel: AsyncKernel
                 await http_server.send(data, piece)
         return data.shutdown(socket.SHUT_WR)
 
-    with data, errors:
-        data.setblocking(False)
-        errors.setblocking(False)
+    with data, output, errors:
+        for stream in (data, output, errors):
+            stream.setblocking(False)
         try:
-            await http_server.all_of(upload(), _download(data, errors, client))
+            await http_server.all_of(upload(), _download(output, errors, client))
         except Refused as refused:
             line = git_push.refusal(body, asked, f"chio-run: {refused}") if asked["refs"] else _error(str(refused))
             await client.send(line)

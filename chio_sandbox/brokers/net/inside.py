@@ -15,6 +15,7 @@ from chio_sandbox.linux.held_connections import HeldConnection
 
 _MAX_REMEMBERED, _MAX_AT_THE_END = 4096, 100
 _SECONDS_TO_ANSWER = 30
+_TRIES_WHILE_BUSY, _SECONDS_BETWEEN_TRIES = 250, 0.02
 
 Accept = Callable[[], Awaitable[None]]  # tells a client that it is connected
 HeldHandler = Callable[[str, int, socket.socket, Accept], Awaitable[None]]
@@ -33,9 +34,13 @@ class SocketSupply:
 
     async def _get(self, number: int) -> socket.socket:
         async with self._turn:
-            self._supplier.send(bytes([number]))
-            await http_server.readable(self._supplier)
-            code, fds, _, _ = socket.recv_fds(self._supplier, 1, 1)
+            for _try in range(_TRIES_WHILE_BUSY):
+                self._supplier.send(bytes([number]))
+                await http_server.readable(self._supplier)
+                code, fds, _, _ = socket.recv_fds(self._supplier, 1, 1)
+                if int.from_bytes(code) != errno.EAGAIN:
+                    break
+                await asyncio.sleep(_SECONDS_BETWEEN_TRIES)
         if not fds:
             raise OSError(int.from_bytes(code) or errno.ECONNREFUSED, "no socket")
         made = socket.socket(fileno=fds[0])

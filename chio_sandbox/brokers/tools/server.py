@@ -31,7 +31,7 @@ _JSON = ("Content-Type", "application/json")
 
 async def serve(context: BrokerContext[Mapping[str, ToolServer]]) -> None:
     surrogates.install()
-    (listener,), (launcher,), kernel = context.sockets["tools"], context.sockets["helper"], context.kernel
+    (listener,), (launcher,), kernel = context.sockets["tools"], context.sockets["tool_servers"], context.kernel
     upstreams = {
         name: Upstream(each, context.environ, launcher, kernel.notify) for name, each in context.settings.items()
     }

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import errno
 import io
 import os
 import socket
@@ -16,6 +15,7 @@ from mcp.shared.message import SessionMessage
 from mcp_types import jsonrpc_message_adapter
 
 from chio_sandbox.brokers.http import http_client, http_server
+from chio_sandbox.brokers.launcher import ask
 from chio_sandbox.brokers.tools.servers import ToolServer
 
 MAX_RESULT = 32 << 20
@@ -99,7 +99,9 @@ async def _stdio(server: ToolServer, launcher: socket.socket, clues: Clues) -> A
     async with contextlib.AsyncExitStack() as stack:
         for stream in (received, incoming, outgoing, unsent):
             stack.enter_context(stream)
-        ends = zip(_launch(server, launcher), ("wb", "rb", "rb"), strict=True)
+        *streams, pidfd = ask(launcher, server.name.encode())
+        os.close(pidfd)
+        ends = zip(streams, ("wb", "rb", "rb"), strict=True)
         stdin, stdout, stderr = (stack.enter_context(io.FileIO(fd, mode)) for fd, mode in ends)
         loop.add_reader(stderr, keep_stderr)
         stack.callback(loop.remove_reader, stderr)
@@ -112,14 +114,6 @@ async def _stdio(server: ToolServer, launcher: socket.socket, clues: Clues) -> A
         writer = asyncio.StreamWriter(writing, flow, None, loop)
         stack.push_async_callback(http_server.cancel, [asyncio.create_task(relay())])
         yield incoming, outgoing
-
-
-def _launch(server: ToolServer, launcher: socket.socket) -> list[int]:
-    launcher.send(server.name.encode())
-    answer, fds, _, _ = socket.recv_fds(launcher, 1, 3)
-    if code := answer[0] if answer else errno.EPIPE:
-        raise OSError(code, os.strerror(code))
-    return fds
 
 
 @contextlib.asynccontextmanager

@@ -282,7 +282,7 @@ def test_a_worker_can_never_write_what_a_brokers_helper_will_load(project):
     with running(project.start_python("print('ready'); input()", "--config", settings, "--tool", "idle")) as run:
         assert run.stdout.readline() == "ready\n", run.stderr.read()
         children = [Path(f"/proc/{pid}") for pid in descendants(run.pid)]
-        (launcher,) = (child for child in children if b"tools.launcher" in (child / "cmdline").read_bytes())
+        (launcher,) = (child for child in children if b"brokers.launcher" in (child / "cmdline").read_bytes())
         variables = (launcher / "environ").read_text()
         run.communicate("\n", timeout=TIMEOUT)
     assert (f"LD_LIBRARY_PATH={outside}\0" in variables, "OPENSSL_CONF" in variables) == (True, False)

@@ -6,20 +6,26 @@ import json
 import select
 import socket
 import sys
+from types import SimpleNamespace
 
 import pytest
 
 from chio_sandbox.brokers.http.context import BrokerContext
 from chio_sandbox.brokers.tools import methods, server
 from chio_sandbox.brokers.tools.servers import ToolServer
-from chio_sandbox.hostfs.worker_writable import WorkerWritable
 from chio_sandbox.linux import descriptors
-from chio_sandbox.supervisor.broker_process import start_helper
+from chio_sandbox.planning import launcher_tables
+from chio_sandbox.supervisor.launcher_process import LauncherProcess
 from support import loopback, scripted_tools
 from support.lone_broker import SECONDS, RecordingKernel, listener, serving, until
 from support.remote_tools import Remote
 
 TOKEN = 'to/ken+"5f1c9e'
+
+
+def start_launcher(servers, environ):
+    started = LauncherProcess({"tools": launcher_tables.tool_servers(SimpleNamespace(servers=servers), environ)}, {})
+    return started.process, started.sockets["tools"]
 
 
 class Broker:
@@ -34,11 +40,11 @@ class Broker:
     def serving(self, *servers):
         environ = {"TRACKER_TOKEN": TOKEN, "OTHER_KEY": "not for it", "HOME": "/home/someone", "TERM": "xterm"}
         by_name = {each.name: each for each in servers}
-        launcher, to_launcher = start_helper(
-            "chio_sandbox.brokers.tools.launcher", by_name, environ, WorkerWritable(())
-        )
+        launcher, to_launcher = start_launcher(by_name, environ)
         self.kernel.notify = self.said.append
-        context = BrokerContext({"tools": [self.listener], "helper": [to_launcher]}, by_name, environ, self.kernel)
+        context = BrokerContext(
+            {"tools": [self.listener], "tool_servers": [to_launcher]}, by_name, environ, self.kernel
+        )
         with launcher, to_launcher, serving(server.serve(context)):
             yield
 
@@ -78,7 +84,7 @@ def shared(tmp_path_factory):
         remote.session, remote.elsewhere = 1, made.elsewhere
         deaf.bind((loopback.REMOTE, 0))
         with made.serving(
-            made.scripted("tracker", umask=0o027),
+            made.scripted("tracker"),
             made.scripted("frail"),
             made.scripted("sloppy", "sloppy"),
             *(made.scripted(manner, manner) for manner in scripted_tools.EMPTY_CURSOR),
@@ -181,7 +187,7 @@ def test_a_server_gets_only_its_own_variables(broker):
 
     own = {"TRACKER_TOKEN": "[redacted]", "MODE": "quiet"}
     assert found["variables"] == {"PATH": "/usr/local/bin:/usr/bin:/bin", "HOME": "/home/someone", **own}
-    assert (found["cwd"], found["umask"]) == ("/", 0o027)
+    assert found["cwd"] == "/"
 
 
 def test_an_echoed_credential_is_taken_out_of_results_progress_and_errors(broker):
@@ -316,7 +322,7 @@ def test_the_calls_under_way_are_bounded_in_number_and_in_memory(broker, monkeyp
 
 def test_a_server_that_is_started_again_has_its_earlier_process_ended():
     servers = {"idle": ToolServer("idle", command=("sh", "-c", "echo $$; exec sleep 600"))}
-    launcher, to_launcher = start_helper("chio_sandbox.brokers.tools.launcher", servers, {}, WorkerWritable(()))
+    launcher, to_launcher = start_launcher(servers, {})
 
     def start():
         to_launcher.send(b"idle")
