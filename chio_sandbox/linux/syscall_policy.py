@@ -107,6 +107,12 @@ HTTP_BROKER: Calls = [
     When("ioctl", 1, 0x541B),  # FIONREAD, which the resolver uses
 ]
 
+CONNECTING_LAUNCHER: Calls = [
+    *_ANY_PYTHON,
+    *"connect getsockname getsockopt openat2 wait4".split(),
+    When("socket", 0, socket.AF_UNIX),
+]
+
 ANCHOR: Calls = [
     *_ANY_PYTHON,
     *"mkdirat mknodat open openat openat2 pidfd_open renameat renameat2 symlinkat unlinkat utimensat wait4".split(),

@@ -4,7 +4,7 @@ import grp
 import os
 import pwd
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 from chio_sandbox.confine.launch import CONTROL_DIR, HOME, Identity
 from chio_sandbox.hostfs.symlinks import trace
@@ -30,7 +30,12 @@ NAMING_A_BUNDLE = """
     SSL_CERT_FILE REQUESTS_CA_BUNDLE CURL_CA_BUNDLE PIP_CERT GIT_SSL_CAINFO CARGO_HTTP_CAINFO NODE_EXTRA_CA_CERTS
     NIX_SSL_CERT_FILE AWS_CA_BUNDLE DENO_CERT
 """.split()  # noqa: SIM905
-LEADING_TO_CODE = ("LD_LIBRARY_PATH", "OPENSSL_CONF")  # that file can name libraries
+# By these, the loader, the C library and OpenSSL find libraries, or files that can name some.
+_LEADING_TO_CODE = """
+    LD_LIBRARY_PATH LD_PRELOAD LD_AUDIT GCONV_PATH LOCPATH OPENSSL_CONF OPENSSL_CONF_INCLUDE OPENSSL_MODULES
+    OPENSSL_ENGINES GIO_MODULE_DIR GIO_EXTRA_MODULES
+""".split()  # noqa: SIM905
+_FOR_PYTHON = ("LANG", "LC_ALL", "LC_CTYPE", "RES_OPTIONS", "LOCALDOMAIN", "LD_LIBRARY_PATH", "OPENSSL_CONF")
 _NOBODY = 65534
 
 
@@ -71,17 +76,37 @@ def for_a_supervisor(environ: Mapping[str, str]) -> dict[str, str]:
 
 
 def loading_paths(environ: Mapping[str, str], writable: WorkerWritable) -> dict[str, list[str]]:
-    """By variable, where a broker may load code from. It starts unconfined, maybe after the worker has written."""
-    environ = for_a_supervisor(environ)
-    return {
-        name: [path for path in environ[name].split(":") if is_our_python(path) or not writable.controls(trace(path))]
-        for name in LEADING_TO_CODE
-        if name in environ
-    }
+    """By variable, where a process may load code from that starts unconfined, maybe after the worker has written."""
+
+    def is_safe(path: str) -> bool:
+        return os.path.isabs(path) and (is_our_python(path) or not writable.controls(trace(path)))
+
+    listed = {name: environ[name] for name in _LEADING_TO_CODE if name in environ}
+    listed |= {name: listed[name].replace(" ", ":") for name in listed.keys() & {"LD_PRELOAD"}}
+    return {name: list(filter(is_safe, value.replace(";", ":").split(":"))) for name, value in listed.items()}
+
+
+def for_the_host(environ: Mapping[str, str], writable: WorkerWritable, roots: Iterable[str] = ()) -> dict[str, str]:
+    """The variables for any process that we start outside the sandbox: none leads it to a worker's code or roots.
+
+    `roots` are the files and directories that SSL_CERT_FILE and SSL_CERT_DIR lead to.
+    """
+    lists = loading_paths(environ, writable)
+    exposed = {place for path in roots if writable.controls(trace(path)) for place in (path, os.path.dirname(path))}
+    for name in environ.keys() & {"SSL_CERT_FILE", "SSL_CERT_DIR"}:
+        named = map(os.path.abspath, filter(None, environ[name].split(":")))
+        lists[name] = [path for path in named if path not in exposed]
+    others = {name: value for name, value in environ.items() if name not in lists}
+    return others | {name: ":".join(entries) for name, entries in lists.items() if entries}
+
+
+def for_python(environ: Mapping[str, str]) -> dict[str, str]:
+    """The few of them that a Python of ours needs, if it is no supervisor."""
+    return {name: environ[name] for name in (*_FOR_PYTHON, "SSL_CERT_FILE", "SSL_CERT_DIR") if name in environ}
 
 
 def is_our_python(path: str) -> bool:
-    """The quarantine holds what a worker writes there."""
+    """The quarantine holds what a worker writes there, and without it a guard refuses that."""
     return paths.is_under_any(path, (sys.prefix, sys.base_prefix))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from msgspec import Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from chio_sandbox.config.settings import Settings
 from chio_sandbox.confine.launch import Limits
@@ -26,43 +26,68 @@ def agent_name(coordinator: str, asked: Settings) -> str:
     return f"{coordinator}+{asked.values['agent']}" if "agent" in asked.values else coordinator
 
 
-def narrowed_plan(
+class Narrowing(Struct, frozen=True):
+    """All that a coordinator's supervisor chooses. It has no host path, and no program to start outside."""
+
+    command: tuple[str, ...]
+    start_in: str
+    grant: dict[str, frozenset[str]]
+    token: dict[str, Any]
+    agent: str
+    parent_run: str
+    expires: float
+    max_calls: int | None
+    budget_cents: int | None
+    limits: Limits
+    profile_names: tuple[str, ...]
+    variables: tuple[tuple[str, str], ...]
+    path: str
+
+
+def narrowing(
     coordinator: CoordinatorState, asked: Settings, environ: Mapping[str, str], token: Json, grant: Verified
-) -> Plan:
+) -> Narrowing:
     """`asked` and `environ` come from the coordinator's worker. `grant` is the delegated `token`, verified."""
     plan, spec = coordinator.plan, coordinator.plan.spec
-    granted = rights.of_scope(grant.scope)
-    narrowed = replace(
-        spec,
+    return Narrowing(
         command=asked.command,
         start_in=asked.base,
-        grant=granted,
+        grant=dict(rights.of_scope(grant.scope)),
         token=token,
         agent=agent_name(spec.agent, asked),
-        home=None,
-        resumes=None,
-        ask=False,
-        published={},
-        sockets=tuple(each for each in spec.sockets if f"/net/{each.host}" in granted),
         parent_run=coordinator.run,
         expires=max(token["expires_at"] - coordinator.now, 0),
         max_calls=issuing.max_calls_of(grant),
         budget_cents=issuing.budget_cents_of(grant),
         limits=_limits(spec.limits, asked, coordinator.log_bytes),
         profile_names=(*spec.profile_names, *asked.profile_names),
-        routes={name: route for name, route in spec.routes.items() if name in rights.names_under(granted, "/models")},
-        servers={name: each for name, each in spec.servers.items() if name in rights.names_under(granted, "/tools")},
-        credentials={
-            name: each for name, each in spec.credentials.items() if name in rights.names_under(granted, "/credentials")
-        },
-        authority=spec.authority if rights.names_under(granted, "/credentials") else None,
         variables=tuple(
             (name, environ[name] if value is None else value)
             for name, value in asked.variables.items()
             if value is not None or name in environ
         ),
+        path=environ.get("PATH", plan.variables["PATH"]),
     )
-    variables = {**plan.variables, "PWD": asked.base, "PATH": environ.get("PATH", plan.variables["PATH"])}
+
+
+def narrowed_plan(plan: Plan, chosen: Narrowing) -> Plan:
+    """The sub-worker's own supervisor calls this, on the plan that the launcher has kept since the launch."""
+    spec, granted, fields = plan.spec, chosen.grant, asdict(chosen)
+    variables = {**plan.variables, "PWD": chosen.start_in, "PATH": fields.pop("path")}
+    credentials = rights.names_under(granted, "/credentials")
+    narrowed = replace(
+        spec,
+        **fields,
+        home=None,
+        resumes=None,
+        ask=False,
+        published={},
+        sockets=tuple(each for each in spec.sockets if f"/net/{each.host}" in granted),
+        routes={name: route for name, route in spec.routes.items() if name in rights.names_under(granted, "/models")},
+        servers={name: each for name, each in spec.servers.items() if name in rights.names_under(granted, "/tools")},
+        credentials={name: each for name, each in spec.credentials.items() if name in credentials},
+        authority=spec.authority if credentials else None,
+    )
     return replace(plan, spec=narrowed, kept_home=None, variables=variables)
 
 

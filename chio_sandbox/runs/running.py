@@ -12,6 +12,7 @@ from chio_sandbox.config.options import RunOptions
 from chio_sandbox.confine.streams import StreamPlan, plan_streams
 from chio_sandbox.diagnostics.summary import summary
 from chio_sandbox.errors import ChioError, InputError
+from chio_sandbox.kernel.tokens.rights import DELEGATE
 from chio_sandbox.planning.plan import Plan
 from chio_sandbox.planning.planner import make_plan
 from chio_sandbox.planning.spec import NEW_FORK, RunSpec
@@ -26,7 +27,9 @@ from chio_sandbox.supervisor.run import supervise
 
 if TYPE_CHECKING:
     from chio_sandbox.brokers.files.undo import UndoRecorder
+    from chio_sandbox.brokers.launcher import Table
     from chio_sandbox.store.interfaces import Question
+    from chio_sandbox.supervisor.launcher_process import LauncherProcess
     from chio_sandbox.supervisor.session import Authority
     from chio_sandbox.supervisor.widening import Questions, Widening
 
@@ -164,13 +167,20 @@ def supervised(
     on_launch: Callable[[Outcome], None],
     output_dirs: tuple[str, ...] = (),
 ) -> Outcome:
-    umask = os.umask(0o077)
-    os.umask(umask)
+    launchers: list[LauncherProcess] = []  # at most one
+
+    def programs(plan: Plan, environ: dict[str, str]) -> "Table":
+        table = notifier.programs(environ) if notifier else {}
+        if plan.spec.granted(DELEGATE):
+            from chio_sandbox.runs import coordinating
+
+            table |= coordinating.programs(plan, environ)
+        return table
 
     def serve_worker(authority: "Authority", connection: socket.socket) -> None:
         from chio_sandbox.runs.coordinating import serve
 
-        serve(authority, connection, umask, say)
+        serve(authority, connection, launchers, say)
 
     def keeping(spec: RunSpec, run: str, store: Store) -> AbstractContextManager["UndoRecorder | None"]:
         from chio_sandbox.changes.undo import keeping
@@ -198,7 +208,7 @@ def supervised(
     if plan.spec.ask and streams.is_interactive:  # the screen is the command's
         from chio_sandbox.runs.notifying import Notifier
 
-        notifier = Notifier(plan, say)
+        notifier = Notifier(plan, launchers, say)
     hooks = Hooks(
         say,
         on_launch,
@@ -207,6 +217,8 @@ def supervised(
         serve_worker,
         keeping,
         asking,
+        programs,
+        launchers.append,
         output_dirs,
     )
     return supervise(plan, state, streams, hooks)

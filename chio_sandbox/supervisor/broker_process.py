@@ -1,4 +1,4 @@
-"""The supervisor's handle on one HTTP broker's process, and on its helpers.
+"""The supervisor's handle on one HTTP broker's process.
 
 Every run has a network broker, and most never use it. So what only a busy broker needs is imported late.
 """
@@ -10,41 +10,34 @@ import socket
 import threading
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from chio_sandbox.errors import ChioError, SandboxError
-from chio_sandbox.hostfs.worker_writable import WorkerWritable
+from chio_sandbox.errors import ChioError
 from chio_sandbox.kernel.admission import Kernel
 from chio_sandbox.linux import descriptors, own_python
 from chio_sandbox.planning.broker_ports import HttpBroker
-from chio_sandbox.planning.environment import for_a_supervisor, loading_paths
+from chio_sandbox.planning.environment import for_python
 from chio_sandbox.planning.plan import Plan
 from chio_sandbox.policy.resources import writable_under
-
-if TYPE_CHECKING:
-    from subprocess import Popen
 
 # A child of the confined supervisor could make no socket. So a shell starts early, and becomes the broker on a word.
 _WAITING_SHELL = ("/bin/sh", "-c", 'cd / && unset PWD OLDPWD && read -r word && exec "$@"', "chio-broker")
 _SECONDS_TO_STOP, _SECONDS_TO_LOAD = 1, 20
-_SECONDS_TO_SEAL = 10  # for the logs of confined tool servers
 _SECONDS_TO_RECORD = 5  # the last request may be waiting for the database
-_FOR_PYTHON = ("LANG", "LC_ALL", "LC_CTYPE", "RES_OPTIONS", "LOCALDOMAIN")
-_FOR_CERTIFICATES = ("SSL_CERT_FILE", "SSL_CERT_DIR")
 _FOR_A_PROXY = ("https_proxy", "HTTPS_PROXY", "no_proxy", "NO_PROXY")
 
 
 class BrokerProcess:
     """Create this on the main thread (PR_SET_PDEATHSIG follows the thread), before the supervisor is confined."""
 
-    def __init__(self, broker: HttpBroker, plan: Plan) -> None:
+    def __init__(self, broker: HttpBroker, plan: Plan, environ: Mapping[str, str], launcher: Mapping[str, int]) -> None:
+        """`launcher` has its sockets to the launcher, which it takes over."""
         self.failure: str | None = None
         self._broker, self._plan = broker, plan
         self._settings = broker.settings(plan.spec)
-        self._environ = _chosen(os.environ, [*broker.load_variables().host_variables(self._settings), *_FOR_A_PROXY])
-        self._sockets = list(broker.host_listeners(plan.spec))
+        self._environ = _chosen(environ, [*broker.load_variables().host_variables(self._settings), *_FOR_A_PROXY])
+        self._sockets = [*launcher.items(), *broker.host_listeners(plan.spec)]
         self._thread: threading.Thread | None = None
-        self._helpers: list[Popen[bytes]] = []
         self._is_cut = self._is_awake = False
         self._is_late = not broker.is_expected(plan.spec)  # and has yet to load
         self.news: socket.socket | None = None
@@ -52,22 +45,11 @@ class BrokerProcess:
             self.news, heard = socket.socketpair(type=socket.SOCK_SEQPACKET)
             self._sockets.append(("news", heard.detach()))
         self._channel, theirs = socket.socketpair()
-        writable = writable_under(plan.spec)
-        try:
-            with theirs:
-                self._pid = _start_waiting(theirs, broker.module("server"), writable)
-            self._process = open(descriptors.of_process(self._pid), "rb", 0)  # noqa: SIM115
-            if not self._is_late:
-                self._wake()
-            for name, (module, settings) in broker.helpers(plan.spec).items():
-                helper, end = start_helper(f"chio_sandbox.brokers.{module}", settings, self._environ, writable)
-                self._helpers.append(helper)
-                self._sockets.append((name, end.detach()))
-        except OSError as error:
-            raise SandboxError(
-                f"can't start the {broker.package} broker ({error.strerror})",
-                "check the limits on processes and memory",
-            ) from None
+        with theirs:
+            self._pid = _start_waiting(theirs, broker.module("server"), for_python(environ))
+        self._process = open(descriptors.of_process(self._pid), "rb", 0)  # noqa: SIM115
+        if not self._is_late:
+            self._wake()
 
     def serve(
         self,
@@ -109,11 +91,6 @@ class BrokerProcess:
         self._process.close()
         if self.news:
             self.news.close()
-        while self._helpers:
-            from subprocess import TimeoutExpired
-
-            with suppress(TimeoutExpired):
-                self._helpers.pop().wait(_SECONDS_TO_SEAL if self._plan.spec.server_runs else _SECONDS_TO_STOP)
 
     def _wake(self) -> None:
         self._is_awake = True
@@ -174,49 +151,16 @@ class BrokerProcess:
             os.close(self._sockets.pop()[1])
 
 
-def start_helper(
-    module: str, settings: object, environ: Mapping[str, str], writable: WorkerWritable
-) -> tuple["Popen[bytes]", socket.socket]:
-    """The helper, and the broker's socket to it. Its settings come from us, so the broker can't choose them."""
-    import pickle
-    import subprocess
-
-    brokers, helpers = socket.socketpair(type=socket.SOCK_SEQPACKET)
-    with helpers, descriptors.holding("settings", pickle.dumps((settings, environ))) as given:
-        helper = subprocess.Popen(
-            [*own_python.command(module), str(given)],
-            stdin=helpers.fileno(),
-            stdout=subprocess.DEVNULL,
-            stderr=subprocess.DEVNULL,
-            pass_fds=[given],
-            cwd="/",
-            env=_variables(writable),
-            start_new_session=True,  # away from the terminal and its signals
-        )
-    return helper, brokers
-
-
-def _start_waiting(stdin: socket.socket, module: str, writable: WorkerWritable) -> int:
+def _start_waiting(stdin: socket.socket, module: str, variables: Mapping[str, str]) -> int:
     """What it becomes is a fresh Python, which has nothing of our memory and none of our other descriptors."""
     actions: list[tuple[Any, ...]] = [(os.POSIX_SPAWN_DUP2, stdin.fileno(), 0)]
     actions += [(os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in (1, 2)]  # libraries log what servers send
     actions += [(os.POSIX_SPAWN_CLOSE, fd) for fd in map(int, os.listdir("/proc/self/fd")) if fd > 2]
     command = [*_WAITING_SHELL, *own_python.command("chio_sandbox.brokers.http.main"), module, str(os.getpid())]
-    variables = _variables(writable)
     # In a group of its own, it is away from the terminal's signals.
     return os.posix_spawn(  # noqa: TID251 (it needs no setsid, and subprocess is slow to load)
         command[0], command, variables, file_actions=actions, setpgroup=0, setsigmask=(), setsigdef=[signal.SIGTERM]
     )
-
-
-def _variables(writable: WorkerWritable) -> dict[str, str]:
-    """For a broker or a helper. Each starts unconfined, and may load code after the worker has begun to write."""
-    loading = {name: ":".join(entries) for name, entries in loading_paths(os.environ, writable).items() if entries}
-    certificates = {
-        name: ":".join(map(os.path.abspath, filter(None, value.split(":"))))
-        for name, value in _chosen(os.environ, _FOR_CERTIFICATES).items()
-    }
-    return _chosen(for_a_supervisor(os.environ), _FOR_PYTHON) | loading | certificates
 
 
 def _chosen(environ: Mapping[str, str], names: Sequence[str]) -> dict[str, str]:

@@ -6,15 +6,12 @@ from collections.abc import Iterable, Iterator
 from chio_sandbox.brokers.files.layers import Layers
 from chio_sandbox.errors import SandboxError
 from chio_sandbox.kernel import paths
-from chio_sandbox.kernel.tokens.rights import DELEGATE
 from chio_sandbox.linux import cgroup, files, landlock, process, seccomp, syscall_policy
 from chio_sandbox.planning.plan import Plan
 
 
 def confine_supervisor(plan: Plan, fork: Layers | None, has_cgroup: bool, output_dirs: Iterable[str]) -> None:
     """Call it before any thread starts: Landlock and seccomp bind one thread and those that it starts later."""
-    if plan.spec.granted(DELEGATE):
-        return  # its sub-workers' supervisors would inherit the limits, and they must mount, dial and start servers
     cgroups = cgroup.own_hierarchy().directories[-1:] if has_cgroup else []
     writable = [plan.state_directory, os.devnull, *_changed_resources(plan, fork), *cgroups, *output_dirs]
     try:
@@ -29,7 +26,7 @@ def confine_supervisor(plan: Plan, fork: Layers | None, has_cgroup: bool, output
 
 def can_write(plan: Plan, directory: str) -> bool:
     """Whether the supervisor that `plan` launched has kept the right to write there."""
-    return bool(plan.spec.granted(DELEGATE)) or paths.is_under_any(directory, set(_changed_resources(plan, None)))
+    return paths.is_under_any(directory, set(_changed_resources(plan, None)))
 
 
 def _changed_resources(plan: Plan, fork: Layers | None) -> Iterator[str]:

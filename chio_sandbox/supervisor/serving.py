@@ -59,7 +59,7 @@ def serve(
     held = quarantine_policy.choose(plan)
     fill_caches(plan, until_sealed)
     sandbox.start()
-    gateways = Gateways(hooks.say)
+    gateways = Gateways(hooks)
     until_sealed.callback(gateways.close)  # for a run that is never launched
     gateways.start(plan)
     store.kernel_signer()  # slow to load, so it is done while init mounts
@@ -96,8 +96,9 @@ def serve(
     control = ControlServer(lambda connection: hooks.serve_worker(authority, connection), plan.spec.limits.subworkers)
     watch = Watch(sandbox, authority, plan.spec.limits, streams, outcome, signals, gateways, control)
     until_sealed.callback(watch.drain)
-    until_sealed.callback(control.close)
     until_sealed.callback(gateways.close)
+    until_sealed.callback(control.close)
+    until_sealed.callback(gateways.close_brokers)
     if plan.caches.builds:
         from chio_sandbox.planning.caches import build_caches
 

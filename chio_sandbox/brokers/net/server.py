@@ -45,7 +45,7 @@ class NetworkBroker:
         self._sockets, self._kernel, self._settings = context.sockets, context.kernel, context.settings
         self._dialler = Dialler(context.kernel, resolve, context.environ)
         self._supplies = {
-            name: SocketSupply(each) for name in ("supply", "connector") for each in self._sockets.get(name, ())
+            name: SocketSupply(each) for name in ("supply", "sockets") for each in self._sockets.get(name, ())
         }
         self._credentials: CredentialBroker | None = None
         self._context, self._resolve = context, resolve
@@ -164,7 +164,7 @@ class NetworkBroker:
         with _failing_by_reset():
             await self._dialler.admit(call := connect_call(host, 0), client)
             try:
-                connection = await self._supplies["connector"].get(number)
+                connection = await self._supplies["sockets"].get(number)
             except OSError as error:
                 if error.errno not in (errno.ESTALE, errno.ELOOP):
                     raise

@@ -33,8 +33,6 @@ class ToolServer(Struct, frozen=True):
     start_timeout: float = 60
     path: str = DEFAULT_PATH  # the command's PATH
     grant: dict[str, tuple[str, ...]] | None = None  # if it has one, it runs confined
-    job: bytes = b""  # for that run's supervisor; only the launcher's copy has it
-    umask: int = 0o077  # the caller's; a supervisor's own is 0 while it serves
 
 
 def variables(servers: Mapping[str, ToolServer], origin: str) -> dict[str, str]:
@@ -47,7 +45,7 @@ def variables(servers: Mapping[str, ToolServer], origin: str) -> dict[str, str]:
 
 
 def host_variables(servers: Mapping[str, ToolServer]) -> list[str]:
-    return ["HOME", *(name for server in servers.values() for name in (*server.env, server.token_env or ""))]
+    return [name for server in servers.values() for name in (*server.env, server.token_env or "")]
 
 
 def environment(server: ToolServer, environ: Mapping[str, str]) -> dict[str, str]:
@@ -95,8 +93,7 @@ def located(
         )
     if not os.path.isdir(server.cwd):
         raise InputError(f"{subject} starts in {server.cwd!r}, which is not a directory", "correct cwd")
-    os.umask(umask := os.umask(server.umask))
-    server = structs.replace(server, command=(program, *server.command[1:]), path=path, umask=umask)
+    server = structs.replace(server, command=(program, *server.command[1:]), path=path)
     for used in used_paths(server, environ):
         if is_exposed(used):
             how = "unconfined" if server.grant is None else "under its own grant"
