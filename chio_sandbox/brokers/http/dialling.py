@@ -6,6 +6,7 @@ import errno
 import os
 import re
 import socket
+import ssl
 import threading
 from collections.abc import Awaitable, Callable, Mapping
 from typing import NoReturn
@@ -100,7 +101,9 @@ class Dialler:
             self._open.discard(closed)
             self._kernel.closed(call, closed.sent, closed.received)
 
-        self._open.add(made := CountedSocket(connection, record))
+        made = connection if isinstance(connection, CountedSocket) else CountedSocket(connection)
+        made.on_close, made.sent, made.received = record, 0, 0
+        self._open.add(made)
         return made
 
     def close(self) -> None:
@@ -156,9 +159,10 @@ class Dialler:
             await self.admit(call, client)
             try:
                 with contextlib.ExitStack() as on_failure:
-                    connection = on_failure.enter_context(await _connect_to(proxy.host, proxy.port, self._resolve))
+                    connection = on_failure.enter_context(await _connect_to_proxy(proxy, self._resolve))
                     status = 200 if is_plain else await _ask_for_tunnel(connection, proxy, target, port)
                     if status // 100 == 2:
+                        on_failure.pop_all()
                         made = self.counted(connection, call)
                         made.ends_at = proxy if is_plain else None
                         return made
@@ -178,14 +182,26 @@ async def reach(host: str, port: int, environ: Mapping[str, str], resolve: Resol
     try:
         if not (proxy := host_proxy.proxy_for(host, port, False, environ)):
             return await _connect_to(host, port, resolve)
-        with contextlib.ExitStack() as on_failure, contextlib.suppress(OSError):
-            connection = on_failure.enter_context(await _connect_to(proxy.host, proxy.port, resolve))
+        with contextlib.ExitStack() as on_failure:
+            connection = on_failure.enter_context(await _connect_to_proxy(proxy, resolve))
             if await _ask_for_tunnel(connection, proxy, host, port) // 100 == 2:
                 on_failure.pop_all()
                 return connection
         raise ProxyFailure(502, "HTTPS_PROXY gave no tunnel")
-    except (InputError, OSError) as error:
-        raise ProxyFailure(502, _in_words(error) if isinstance(error, OSError) else str(error)) from None
+    except InputError as error:
+        raise ProxyFailure(502, str(error)) from None
+    except OSError as error:
+        raise ProxyFailure(502, "HTTPS_PROXY gave no tunnel: " * bool(proxy) + _in_words(error)) from None
+
+
+async def _connect_to_proxy(proxy: HostProxy, resolve: Resolver) -> socket.socket:
+    with contextlib.ExitStack() as on_failure:
+        connection = on_failure.enter_context(CountedSocket(await _connect_to(proxy.host, proxy.port, resolve)))
+        if proxy.is_tls:
+            async with asyncio.timeout(_SECONDS_FOR_THE_LAST):
+                await connection.start_tls(proxy.host)
+        on_failure.pop_all()
+        return connection
 
 
 async def _connect_to(host: str, port: int, resolve: Resolver) -> socket.socket:
@@ -217,6 +233,8 @@ async def _ask_for_tunnel(connection: socket.socket, proxy: HostProxy, host: str
 
 
 def _in_words(error: OSError) -> str:
+    if isinstance(error, ssl.SSLError):
+        return "its TLS or its certificate is not valid"
     return os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or "no answer"
 
 

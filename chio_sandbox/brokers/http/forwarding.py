@@ -1,24 +1,22 @@
-"""Passing a request on and its response back, as streams. The proxy, credentials and model routes all use this."""
+"""Passing a request on and its response back, as streams. The proxy, credentials, models and tools all use this."""
 
 import asyncio
 import contextlib
-import os
 import select
 import socket
 import ssl
 import time
 import zlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Collection
-from functools import cache
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Mapping
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 import h11
 
-from chio_sandbox.brokers.http import host_roots, http_server, websocket
+from chio_sandbox.brokers.http import dialling, host_roots, http_server, websocket
 from chio_sandbox.brokers.http.http_server import Http
 from chio_sandbox.brokers.http.redaction import Mask
 from chio_sandbox.brokers.http.wire import BULK
-from chio_sandbox.kernel.network import SYSTEM_BUNDLES
 
 Headers = list[tuple[bytes, bytes]]
 Head = h11.Response | h11.InformationalResponse
@@ -167,7 +165,7 @@ async def secured(server: Http, host: str, trusted: str = "") -> Http:
         on_failure.callback(server.connection.close)
         try:
             async with asyncio.timeout(HANDSHAKE_SECONDS):
-                await server.wire.start_tls(client_context(trusted), host)
+                await server.wire.start_tls(host_roots.client_context(trusted), host)
         except ssl.SSLCertVerificationError:
             raise
         except OSError as error:
@@ -176,18 +174,20 @@ async def secured(server: Http, host: str, trusted: str = "") -> Http:
     return server
 
 
-@cache
-def client_context(trusted: str = "") -> ssl.SSLContext:
-    context = host_roots.add_to(ssl.create_default_context())
-    # A Python that was built elsewhere looks for the system's certificates in the wrong place.
-    if not (ssl.get_default_verify_paths().cafile or os.environ.get("SSL_CERT_DIR")):
-        for bundle in filter(os.path.isfile, SYSTEM_BUNDLES):
-            context.load_verify_locations(bundle)
-    if trusted:
-        context.load_verify_locations(cadata=trusted)
-        # The user named this certificate, so it needn't be a root, or pass the strict checks of one.
-        context.verify_flags = ssl.VERIFY_X509_PARTIAL_CHAIN
-    return context
+async def connect(url: str, environ: Mapping[str, str], patience: float | None = None) -> Http:
+    """To a server that the user's settings name, for a request that is admitted. Raises ProxyFailure."""
+    parts = urlsplit(url)
+    is_tls = parts.scheme == "https"
+    try:
+        host, port = (parts.hostname or "").rstrip(".").encode("idna").decode(), parts.port or (443 if is_tls else 80)
+        # Only a tunnel goes through the host's proxy, which could otherwise read the key.
+        server = Http(await dialling.reach(host, port, environ if is_tls else {}, dialling.resolve_on_host), h11.CLIENT)
+        server.wire.patience = patience
+        return await secured(server, host) if is_tls else server
+    except (ssl.SSLError, Unanswered):
+        raise dialling.ProxyFailure(502, "its TLS or its certificate is not valid") from None
+    except UnicodeError:
+        raise dialling.ProxyFailure(502, "its name is not valid") from None
 
 
 async def relay(
@@ -227,7 +227,7 @@ async def _masked(body: Body, mask: Mask) -> AsyncIterator[bytes]:
         piece, held = mask.part(held + piece)
         yield piece
     if held:
-        yield held
+        yield mask.whole(held)
 
 
 def asking_for_websocket(headers: Headers) -> Headers:

@@ -11,11 +11,14 @@ from urllib.parse import unquote_to_bytes, urlsplit
 from chio_sandbox.errors import InputError
 from chio_sandbox.kernel import network
 
+_PORTS = {"http": 80, "https": 443}
+
 
 class HostProxy(NamedTuple):
     host: str
     port: int
     headers: tuple[tuple[bytes, bytes], ...]
+    is_tls: bool
 
     def __repr__(self) -> str:
         return network.show_target(self.host, self.port)
@@ -24,23 +27,21 @@ class HostProxy(NamedTuple):
 def proxy_for(host: str, port: int, is_plain: bool, environ: Mapping[str, str]) -> HostProxy | None:
     """`is_plain` is for an http:// request. Raises InputError if the setting can't be used."""
     name = "HTTP_PROXY" if is_plain else "HTTPS_PROXY"
-    if not (url := url_for(name, host, port, environ)):
-        return None
-    with contextlib.suppress(ValueError, InputError):  # their text may quote the password
-        parts = urlsplit(url)
-        if parts.scheme == "http" and parts.hostname and not parts.path.strip("/") + parts.query + parts.fragment:
-            login = base64.b64encode(unquote_to_bytes(f"{parts.username}:{parts.password or ''}"))
-            headers = ((b"Proxy-Authorization", b"Basic " + login),) if parts.username else ()
-            return HostProxy(network.normal_host(parts.hostname), parts.port or 80, headers)
-    raise InputError(f"the host's {name} can't be used", "write it as http://[USER:PASSWORD@]HOST:PORT")
-
-
-def url_for(name: str, host: str, port: int, environ: Mapping[str, str]) -> str | None:
-    """The proxy that the variable `name` gives for this host."""
     url = _setting(name, environ)
     if not url or _is_in(host, port, "localhost, 127.0.0.0/8, ::1") or is_exempt(host, port, environ):
         return None
-    return url if "://" in url else f"http://{url}"
+    with contextlib.suppress(ValueError, InputError):  # their text may quote the password
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        if parts.scheme in _PORTS and parts.hostname and not parts.path.strip("/") + parts.query + parts.fragment:
+            login = base64.b64encode(unquote_to_bytes(f"{parts.username}:{parts.password or ''}"))
+            headers = ((b"Proxy-Authorization", b"Basic " + login),) if parts.username else ()
+            return HostProxy(
+                network.normal_host(parts.hostname),
+                parts.port or _PORTS[parts.scheme],
+                headers,
+                parts.scheme == "https",
+            )
+    raise InputError(f"the host's {name} can't be used", "write it as http[s]://[USER:PASSWORD@]HOST:PORT")
 
 
 def is_exempt(host: str, port: int, environ: Mapping[str, str]) -> bool:

@@ -1,7 +1,6 @@
 """The one place where a route's key is used: it goes to that route's own address, and never comes back."""
 
 import re
-import ssl
 from collections.abc import Awaitable, Callable, Mapping
 from typing import TypeVar
 from urllib.parse import quote, urlsplit
@@ -9,13 +8,12 @@ from urllib.parse import quote, urlsplit
 import h11
 
 from chio_sandbox import __version__
-from chio_sandbox.brokers.http import dialling, forwarding
-from chio_sandbox.brokers.http.dialling import ProxyFailure
+from chio_sandbox.brokers.http import forwarding
 from chio_sandbox.brokers.http.forwarding import Body, Head
 from chio_sandbox.brokers.http.http_server import Http
 from chio_sandbox.brokers.http.redaction import SHORTEST_SECRET, Redactor, SplitSecret
 from chio_sandbox.brokers.models.endpoints import Endpoint
-from chio_sandbox.brokers.models.routes import Route, host_of, key_of
+from chio_sandbox.brokers.models.routes import Route, key_of
 
 Headers = list[tuple[str, str]]
 _Result = TypeVar("_Result")
@@ -41,8 +39,8 @@ _TO_WORKER = re.compile(
 
 class Provider:
     def __init__(self, route: Route, environ: Mapping[str, str]) -> None:
-        self.route, self._environ = route, environ
-        self._url, self.upstream = urlsplit(route.base_url), forwarding.Upstream(self._connect)
+        self.route, self._url = route, urlsplit(route.base_url)
+        self.upstream = forwarding.Upstream(lambda: forwarding.connect(route.base_url, environ, route.timeout))
         key = key_of(route, environ)
         self._headers = {"content-type": "application/json", "accept-encoding": "identity"}
         if key:
@@ -71,20 +69,6 @@ class Provider:
             passed += [("host", self._url.netloc.encode("idna").decode()), *self._headers.items()]
             request = h11.Request(method=endpoint.method, target=target, headers=passed)
             return await forwarding.exchange(server, request, Body(None, body), take)
-
-    async def _connect(self) -> Http:
-        is_tls = self._url.scheme == "https"
-        try:
-            host, port = host_of(self.route).encode("idna").decode(), self._url.port or (443 if is_tls else 80)
-            # Only a tunnel goes through the host's proxy, which could otherwise read the key.
-            connection = await dialling.reach(host, port, self._environ if is_tls else {}, dialling.resolve_on_host)
-            server = Http(connection, h11.CLIENT)
-            server.wire.patience = self.route.timeout
-            return await forwarding.secured(server, host) if is_tls else server
-        except (ssl.SSLError, forwarding.Unanswered):
-            raise ProxyFailure(502, "its TLS or its certificate is not valid") from None
-        except UnicodeError:
-            raise ProxyFailure(502, "its name is not valid") from None
 
     def split_key(self) -> SplitSecret:
         return SplitSecret(self._secret)

@@ -14,8 +14,9 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.message import SessionMessage
 from mcp_types import jsonrpc_message_adapter
 
-from chio_sandbox.brokers.http import http_client, http_server
+from chio_sandbox.brokers.http import http_server
 from chio_sandbox.brokers.launcher import ask
+from chio_sandbox.brokers.tools.sdk_transport import Transport
 from chio_sandbox.brokers.tools.servers import ToolServer
 
 MAX_RESULT = 32 << 20
@@ -125,8 +126,8 @@ async def _http(server: ToolServer, variables: Mapping[str, str], clues: Clues) 
     assert server.url
     client = httpx2.AsyncClient(
         headers={"Authorization": f"Bearer {variables[server.token_env].strip()}"} if server.token_env else {},
-        timeout=httpx2.Timeout(None, connect=http_client.CONNECT_SECONDS),
-        transport=http_client.transport_for(server.url, variables),
+        timeout=None,
+        transport=Transport(variables),
         trust_env=False,
         event_hooks={"response": [note_status]},
     )

@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import mcp_types as types
+from httpx2 import ConnectError, ReadError
 from mcp import ClientSession
 from mcp.client import MCPMessage, SendNext
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
@@ -209,7 +210,9 @@ class Upstream:
         if isinstance(error, ConnectionClosedError):
             if server.command:
                 return "exited before it answered"
-            return f"can't be reached, or cut the connection ({type(error.__cause__ or error).__name__})"
+            cause = error.__cause__ or error
+            said = cause if isinstance(cause, ConnectError | ReadError) else type(cause).__name__  # our own words
+            return f"can't be reached, or cut the connection ({said})"
         if isinstance(error, OSError):
             return f"can't be run ({error.strerror}); correct tools.{server.name}"
         if clues.http_status in (401, 403):

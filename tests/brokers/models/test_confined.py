@@ -4,6 +4,7 @@ import contextlib
 import hmac
 import json
 import re
+import select
 import socket
 import ssl
 import threading
@@ -136,16 +137,18 @@ def test_the_key_goes_only_to_a_server_with_a_trusted_certificate(project):
     assert (trusted.stdout[:3], len(provider.asked)) == ("200", 1)
 
 
-def test_https_proxy_gets_a_tunnel_and_never_the_key(project):
+@pytest.mark.parametrize("scheme", ["", pytest.param("https://", marks=pytest.mark.thorough)])
+def test_https_proxy_gets_a_tunnel_and_never_the_key(project, scheme):
     """The provider's name is one that nothing resolves, so only our proxy can lead to it."""
     heads, carried = [], []
 
-    def pipe(source, sink):
-        with contextlib.suppress(OSError):
-            while data := source.recv(1 << 16):
-                carried.append(data)
-                sink.sendall(data)
-            sink.shutdown(socket.SHUT_WR)
+    def pipe(one, other):
+        """In one thread, since a TLS socket can't be shared."""
+        while ready := select.select([one, other], [], [], TIMEOUT)[0]:
+            if not (data := ready[0].recv(1 << 16)):
+                return
+            carried.append(data)
+            (other if ready[0] is one else one).sendall(data)
 
     def tunnel(client):
         heads.append(loopback.read_head(client))
@@ -153,19 +156,18 @@ def test_https_proxy_gets_a_tunnel_and_never_the_key(project):
             return client.sendall(b"HTTP/1.1 403 No\r\nContent-Length: 0\r\n\r\n")
         with socket.create_connection(provider.server_address, TIMEOUT) as server:
             client.sendall(b"HTTP/1.1 200 OK\r\n\r\n")
-            threading.Thread(target=pipe, args=(client, server), daemon=True).start()
             return pipe(server, client)
 
     def call(host):
         project.write("../home/.config/chio/config.toml", settings(f"https://{host}"))
-        env = {"TEST_KEY": KEY, "SSL_CERT_FILE": str(pem), "HTTPS_PROXY": f"{loopback.REMOTE}:{proxy.port}"}
+        env = {"TEST_KEY": KEY, "SSL_CERT_FILE": str(pem), "HTTPS_PROXY": f"{scheme}localhost:{proxy.port}"}
         return ok(project.python(f"{CLIENT}\n    print(*post())", "--model", "gpt", "--budget", "1", env=env)).stdout
 
-    pem = loopback.certificate(project.write("../tls.pem", ""), "provider.invalid")
+    pem = loopback.certificate(project.write("../tls.pem", ""), "provider.invalid,DNS:localhost")
     context, provider = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ScriptedProvider()
     context.load_cert_chain(pem)
     provider.socket = context.wrap_socket(provider.socket, server_side=True)
-    with provider, loopback.tcp(tunnel) as proxy:
+    with provider, loopback.tcp(tunnel, address="127.0.0.1", certificate=scheme and pem) as proxy:
         assert call("provider.invalid").startswith("200")
         assert "certificate is not valid" in call("impostor.invalid")
         assert "HTTPS_PROXY gave no tunnel" in call("refused.invalid")

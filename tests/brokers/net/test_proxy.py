@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from chio_sandbox.brokers.http import dialling, host_proxy
+from chio_sandbox.brokers.http import dialling, host_proxy, host_roots
 from chio_sandbox.brokers.http.context import BrokerContext
 from chio_sandbox.brokers.net import server, tls
 from chio_sandbox.brokers.net.variables import NetSettings
@@ -429,6 +429,24 @@ def test_plain_http_goes_to_the_hosts_proxy_whose_password_never_comes_back(prox
     assert [answer.split()[1] for answer in answers] == ["503", "400", "502"]
     assert "wants a login" in answers[2]
     assert "Basic" not in "".join(answers)
+
+
+def test_an_https_proxy_carries_a_tunnel_once_its_certificate_is_trusted(proxy, tmp_path, monkeypatch):
+    def talk(connection):
+        heard.append(read_head(connection).decode())
+        connection.sendall(b"HTTP/1.1 200 OK\r\n\r\nbanner")
+        loopback.echo(connection)
+
+    heard, pem, data = [], loopback.certificate(tmp_path / "proxy.pem", "localhost"), bytes(range(256)) * 40_000
+    with loopback.tcp(talk, address="127.0.0.1", certificate=pem) as running:
+        proxy.environ["HTTPS_PROXY"] = f"https://me:p%40ss@localhost:{running.port}"
+        assert "certificate is not valid" in proxy.ask("CONNECT good.test:22 HTTP/1.0\r\n\r\n") and not heard
+        monkeypatch.setattr(host_roots, "client_context", lambda: ssl.create_default_context(cafile=pem))
+        with proxy.tunnel("good.test:22") as tunnel:
+            threading.Thread(target=tunnel.sendall, args=[data], daemon=True).start()
+            with tunnel.makefile("rb") as echoed:
+                assert echoed.read(6 + len(data)) == b"banner" + data
+    assert LOGIN in heard[0]
 
 
 @pytest.mark.parametrize("url", ["socks5://me:secret@a.invalid", "http://me:se/cret@a.invalid", "http://me:secret@[a"])

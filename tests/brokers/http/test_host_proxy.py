@@ -1,16 +1,22 @@
 """Which proxy a request goes through. Nothing here is dialled."""
 
-import httpx2
+from urllib.parse import urlsplit
+
 import pytest
 
-from chio_sandbox.brokers.http.http_client import proxy_for, transport_for
+from chio_sandbox.brokers.http import host_proxy
 
 
-def test_the_hosts_proxy_is_used_only_for_a_tunnel():
+def proxy_for(url, environ):
+    proxy = host_proxy.proxy_for(urlsplit(url).hostname, 443, False, environ)
+    return proxy and f"{'https' if proxy.is_tls else 'http'}://{proxy}"
+
+
+def test_the_hosts_proxy_is_used_except_for_local_and_exempt_hosts():
     environ = {"HTTPS_PROXY": "proxy.invalid:3128", "NO_PROXY": "other.invalid, .inside.invalid"}
     assert proxy_for("https://a.invalid/v1", environ) == proxy_for("https://notinside.invalid", environ)
     assert proxy_for("https://a.invalid/v1", environ) == "http://proxy.invalid:3128"
-    for url in ("http://a.invalid", "https://a.inside.invalid", "https://127.0.0.1:1", "https://localhost"):
+    for url in ("https://a.inside.invalid", "https://127.0.0.1:1", "https://localhost"):
         assert proxy_for(url, environ) is None
     assert proxy_for("https://a.invalid", environ | {"NO_PROXY": "*"}) is None
     assert proxy_for("https://192.0.2.7", environ | {"NO_PROXY": "192.0.2.0/24"}) is None
@@ -23,7 +29,5 @@ def test_no_proxy_takes_the_usual_spellings(exempt):
     assert proxy_for("https://a.inside.invalid", {"https_proxy": "proxy.invalid", "no_proxy": exempt}) is None
 
 
-@pytest.mark.parametrize("proxy", ["ftp://me:hunter2@proxy.invalid", "http://me:hunter2@proxy.invalid:port"])
-def test_an_unusable_proxy_is_an_error_that_does_not_quote_it(proxy):
-    with pytest.raises(httpx2.ProxyError, match=r"^HTTPS_PROXY is not an http or https address$"):
-        transport_for("https://a.invalid", {"HTTPS_PROXY": proxy})
+def test_an_https_proxy_has_its_usual_port():
+    assert proxy_for("https://a.invalid", {"HTTPS_PROXY": "https://proxy.invalid"}) == "https://proxy.invalid:443"
