@@ -5,13 +5,13 @@ counts as absent: the user's own tools can't read it either, and no worker can o
 """
 
 import os
-import shlex
 import stat
 
 from chio_sandbox.errors import InputError
 from chio_sandbox.hostfs import host_files, symlinks
 from chio_sandbox.hostfs.host_files import MAX_GUARDED_BYTES
 from chio_sandbox.kernel import paths
+from chio_sandbox.text import quoted
 
 
 class Unreadable(InputError):
@@ -60,4 +60,4 @@ def _require(path: str, access: int) -> None:
 
 
 def _quoted(path: str) -> str:
-    return shlex.quote(path) if path.isprintable() else ascii(path)
+    return quoted(path) if path.isprintable() else ascii(path)

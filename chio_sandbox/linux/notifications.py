@@ -4,14 +4,15 @@ import fcntl
 import select
 import struct
 from contextlib import suppress
-from typing import NamedTuple
+
+from msgspec import Struct
 
 RECEIVE, SEND, _IS_VALID, SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082102, 0x40082104
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")
 _CONTINUE = _SYNC_WAKE_UP = 1
 
 
-class Notification(NamedTuple):
+class Notification(Struct, frozen=True):
     id: int
     pid: int  # the calling thread, as the receiver's pid namespace numbers it
     call: int

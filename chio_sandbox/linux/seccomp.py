@@ -5,7 +5,7 @@ import errno
 import os
 import resource
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
@@ -87,15 +87,21 @@ def install(may_preallocate: bool = True) -> int | None:
 
 def allow_only(calls: syscall_policy.Calls) -> None:
     """Allow only `calls`, in every thread and all that they start. Any other call gets ENOSYS."""
-    _apply(calls, _ALLOW, default=_ERRNO | errno.ENOSYS)
+    _apply(allowing_only(*calls))
+
+
+@cache
+def allowing_only(*calls: str | syscall_policy.When) -> _Program:
+    """Call it in an idle moment, and `allow_only` will be quick."""
+    return _listing(calls, _ALLOW, default=_ERRNO | errno.ENOSYS)
 
 
 def forbid(calls: syscall_policy.Calls) -> None:
     """Make `calls` fail with ENOSYS, on which the C library falls back from clone3 to clone."""
-    _apply(calls, _ERRNO | errno.ENOSYS, default=_ALLOW)
+    _apply(_listing(calls, _ERRNO | errno.ENOSYS, default=_ALLOW))
 
 
-def _apply(calls: syscall_policy.Calls, action: int, default: int) -> None:
+def _listing(calls: Iterable[str | syscall_policy.When], action: int, default: int) -> _Program:
     programs: list[bytes] = []
     with _filter(programs, default) as rules:
         for each in calls:
@@ -103,7 +109,10 @@ def _apply(calls: syscall_policy.Calls, action: int, default: int) -> None:
                 rules.add(action, each)
             elif number(each.call) >= 0:  # aarch64 has no `open`
                 rules.add(action, each.call, _Comparison(each.argument, _MASKED_EQUAL, each.mask, each.value))
-    program = _Program(len(programs[0]) // _INSTRUCTION_BYTES, programs[0])
+    return _Program(len(programs[0]) // _INSTRUCTION_BYTES, programs[0])
+
+
+def _apply(program: _Program) -> None:
     syscall(number("seccomp"), _SET_MODE_FILTER, _ALL_THREADS | _FAIL_WITH_ESRCH, ctypes.addressof(program))
 
 

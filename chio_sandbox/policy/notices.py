@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 
-from chio_sandbox import ids
 from chio_sandbox.brokers.files.view import View
 from chio_sandbox.config import config_file
 from chio_sandbox.config.allowances import is_brokered
@@ -50,6 +49,8 @@ def about_profile(state: StateDir, name: str) -> str | None:
         return None
     if defining:
         return f"the profile {name} allows nothing until you read {defining[0].source} and run 'chioctl trust'"
+    from chio_sandbox import ids
+
     suggestion = ids.suggestion(name, [known for source in sources for known in source.profiles])
     return (
         f"no settings file in reach defines the profile {name}, and without one it allows nothing; "

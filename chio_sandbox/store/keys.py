@@ -1,6 +1,7 @@
 """Key files. A damaged one is reported and left as it is, never replaced."""
 
 import os
+from codecs import BOM_UTF8
 from contextlib import suppress
 
 from msgspec import DecodeError, json
@@ -22,7 +23,7 @@ def load(path: str) -> Signer:
     remedy = "restore it from a backup, or set CHIO_HOME to a new directory"
     try:
         with open(path, "rb") as file:
-            stored = json.decode(file.read(4096).decode("utf-8-sig"))
+            stored = json.decode(file.read(4096).removeprefix(BOM_UTF8))
         if stored["version"] > KEY_VERSION:
             raise StateError(f"{path}: this key file has version {stored['version']!r}", "upgrade chio-sandbox")
         signer = Signer(bytes.fromhex(stored["seed"]))

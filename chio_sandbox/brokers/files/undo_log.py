@@ -8,6 +8,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 import msgspec
@@ -92,7 +93,11 @@ class Restored(_Event, frozen=True):
 
 Event = Kept | Created | Removed | Stayed | Moved | Written | Left | Restored
 
-_DECODER = msgspec.json.Decoder(Event)
+
+@cache
+def _decoder() -> "msgspec.json.Decoder[Event]":
+    """A run that changes nothing has no use for it."""
+    return msgspec.json.Decoder(Event)
 
 
 class TrackedPath:
@@ -126,7 +131,7 @@ class UndoHistory:
     def replay(self, lines: bytes) -> None:
         for line in filter(None, lines.split(b"\n")):
             with suppress(msgspec.DecodeError, UnicodeDecodeError):  # a full disk may have cut it short
-                self.add(_DECODER.decode(line))
+                self.add(_decoder().decode(line))
 
     def add(self, event: Event) -> None:
         self.unconfirmed = None

@@ -48,6 +48,7 @@ def run(launch: Launch, channel: Channel, supervisor: int) -> None:
     to_anchor.close()
     for mount in idmapped.values():
         os.close(mount)
+    seccomp.allowing_only(*syscall_policy.ANCHOR)  # now, while init waits for the supervisor
     if view := from_init.receive():
         # Landlock would block reading the worker's /proc/PID/maps, so chroot to where only our own fds are reachable.
         os.chroot("/proc/self/fd")

@@ -102,14 +102,16 @@ class NamespacesConfinement:
         self._kills = cgroup.OomKills(self._cgroup.hierarchy if self._cgroup else cgroup.own_hierarchy())
 
     def await_ready(self) -> None:
+        # Later the supervisor is confined, and could not cache the bytecode that some installers leave unmade.
+        from chio_sandbox.confine.namespaces.file_server import FuseServer
+
+        self._make_server = FuseServer
         self._meet_init()
         self._device = self._expect(Mounted)
         self._held.callback(os.close, self._device)
 
     def serve_files(self, service: "FileService", after_receipt: Callable[[], None]) -> "FileServer":
-        from chio_sandbox.confine.namespaces.file_server import FuseServer
-
-        server = FuseServer(service, self._device, self._anchor, after_receipt)
+        server = self._make_server(service, self._device, self._anchor, after_receipt)
         self._held.callback(server.close)
         return server
 

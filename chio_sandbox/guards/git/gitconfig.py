@@ -1,7 +1,9 @@
 """Git's configuration syntax, and which settings are known to name no program."""
 
 import re
-from typing import Literal, NamedTuple
+from typing import Literal
+
+from msgspec import Struct
 
 from chio_sandbox.guards.git import git_aliases
 
@@ -56,7 +58,7 @@ _HELPER = re.compile(r"-|[A-Za-z0-9+.-]*::|(?!(https?|ssh|git|git\+ssh|file)://)
 _FALSE = ("false", "no", "off", "0")
 
 
-class Piece(NamedTuple):
+class Piece(Struct, frozen=True):
     kind: Literal["header", "setting", "blank", "odd"]
     text: str
     section: str | None = None

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from chio_sandbox.guards.quarantine.zone import Zone, ZoneRule
 from chio_sandbox.kernel.calls import Kind
 
-_HEAD = re.compile(rb"ref:\s*refs/|refs/|[0-9a-fA-F]{40}")
 _ENTRY = re.compile(
     r"""(?P<note> (ORIG|FETCH|REBASE)_HEAD | logs/HEAD | logs/refs/.+ )
       | (?P<head> HEAD )
@@ -56,10 +55,6 @@ _PARTS = frozenset(
     """objects refs logs info hooks branches remotes worktrees lfs rr-cache reftable rebase-merge rebase-apply
     sequencer""".split()  # noqa: SIM905
 )
-
-
-def is_head(start: bytes) -> bool:
-    return _HEAD.match(start) is not None
 
 
 def is_inner_git_dir(entry: str) -> bool:

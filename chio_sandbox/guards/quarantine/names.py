@@ -78,6 +78,7 @@ _OBEYED_ENDINGS = (*(f"/{name.lower()}" for name in OBEYED), ".code-workspace", 
 _OF_TOOLS = re.compile(
     r"/(\.[^/]*cache[^/]*|pytest-cache-files-[^/]+|\.hypothesis|htmlcov|dist|_?build(dir)?|target)\Z"
 )
+_HEAD = re.compile(rb"ref:\s*refs/|refs/|[0-9a-fA-F]{40}")
 _DEVCONTAINER = re.compile(r"/\.devcontainer/[^/]+/devcontainer\.json\Z", re.IGNORECASE)
 
 
@@ -99,3 +100,8 @@ def may_ignore_itself(directory: str) -> bool:
 
 def is_holder(path: str, name: str) -> bool:
     return name in HOLDERS or path.endswith(f"/.devcontainer/{name}")
+
+
+def is_head(start: bytes) -> bool:
+    """Whether a file named HEAD that starts like this makes its directory a repository."""
+    return _HEAD.match(start) is not None

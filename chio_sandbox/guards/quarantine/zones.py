@@ -6,7 +6,7 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from chio_sandbox.guards.quarantine import git_layout, names
+from chio_sandbox.guards.quarantine import names
 from chio_sandbox.guards.quarantine.zone import PASSING, Zone, ZoneRule
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Kind
@@ -117,10 +117,12 @@ class Zones:
             return Zone(ZoneRule.HELD, path)
         if kind != "folder" and (full in self._above_named or (kind == "link" and full.endswith(self._above_endings))):
             return Zone(ZoneRule.HELD, path)
-        if above.git is not None:
+        if above.git is not None or name == ".git" or (kind == "folder" and self._is_repository(path)):
+            from chio_sandbox.guards.quarantine import git_layout  # slow to load, and only git's users need it
+
+            if above.git is None:
+                return git_layout.zone_of_top(path, kind)
             return git_layout.zone_in(above.git, path, kind, self._marks.exists)
-        if name == ".git" or (kind == "folder" and self._is_repository(path)):
-            return git_layout.zone_of_top(path, kind)
         if name == names.BYTECODE and kind == "folder":
             return Zone(ZoneRule.CACHE, path, removable=True, quiet=True)
         if self._is_environment(path, kind, spelt, name):
@@ -154,7 +156,7 @@ class Zones:
         if not directory and self.top.lower().endswith("/.git"):
             return True
         start = self._marks.start_on_host(f"{directory}/HEAD")
-        return start is None or git_layout.is_head(start)
+        return start is None or names.is_head(start)
 
 
 class _NoMarks:

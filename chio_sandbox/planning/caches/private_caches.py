@@ -4,7 +4,6 @@ Each lies at its host path, or cargo would rebuild every dependency on each chan
 """
 
 import os
-from base64 import urlsafe_b64encode
 from collections.abc import Callable, Collection, Iterator, Mapping
 from fnmatch import fnmatchcase
 from functools import cached_property
@@ -14,7 +13,7 @@ from chio_sandbox.confine.launch import HOME
 from chio_sandbox.hostfs.host_files import entries_in, expand, names_in, start_of
 from chio_sandbox.hostfs.symlinks import trace
 from chio_sandbox.kernel import paths
-from chio_sandbox.planning.caches import cache_dirs, pnpm, uv_packages
+from chio_sandbox.planning.caches import pnpm
 from chio_sandbox.planning.caches.cache_plan import CachePlan, DownloadCache, NpmCache
 from chio_sandbox.planning.spec import RunSpec
 from chio_sandbox.planning.toolchains import managers
@@ -97,6 +96,8 @@ class CacheFinder:
         found.variables |= {cache.variable: root, **dict(cache.offline if layers and self._is_offline else ())}
 
     def _choose_packages(self, cache: Cache, root: str, layer: str, projects: list[str]) -> None:
+        from chio_sandbox.planning.caches import cache_dirs, uv_packages
+
         if cache.hint == "uv.lock":
             self._found.unmasked[layer] = uv_packages.archives(root, projects)
         else:
@@ -232,6 +233,8 @@ class CacheFinder:
 
 def _path_hash(path: str) -> str:
     """What Poetry, Hatch and Pipenv put in the name of a project's environment."""
+    from base64 import urlsafe_b64encode
+
     return urlsafe_b64encode(sha256(os.fsencode(path)).digest()[:6]).decode()
 
 

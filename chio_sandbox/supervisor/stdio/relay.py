@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING
 
 from chio_sandbox.confine.streams import StreamPlan
 from chio_sandbox.linux import files, pipes
-from chio_sandbox.supervisor.stdio.terminal import Terminal
 
 if TYPE_CHECKING:
     from chio_sandbox.supervisor.stdio.escapes import EscapeFilter
+    from chio_sandbox.supervisor.stdio.terminal import Terminal
 
 _CHUNK = 1 << 16
 _PAGE = 4096
@@ -39,7 +39,11 @@ class Relay:
         self._plan = plan
         self._master = ends.get("terminal")
         self._screen = next((fd for fd in (1, 2, 0) if plan.kinds[fd] == "terminal"), 1)
-        self._terminal = Terminal() if plan.is_interactive else None
+        self._terminal: Terminal | None = None
+        if plan.is_interactive:
+            from chio_sandbox.supervisor.stdio import terminal
+
+            self._terminal = terminal.Terminal()
         self._filters: list[EscapeFilter] = []
         self._showing = threading.Lock()  # two streams may lead to one terminal, and must not mix their sequences
         self._stop, self._stopper = os.pipe()

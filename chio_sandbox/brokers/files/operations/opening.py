@@ -3,7 +3,6 @@
 import errno
 import os
 import stat
-from bisect import bisect_left
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -106,6 +105,8 @@ def opens_to_change(flags: int) -> bool:
 
 def redacted(withheld: Sequence[tuple[int, int]], data: bytes, offset: int) -> bytes:
     """What was read at `offset`, with zeros in the withheld ranges."""
+    from bisect import bisect_left
+
     shown = bytearray(data)
     for at in range(max(bisect_left(withheld, (offset,)) - 1, 0), bisect_left(withheld, (offset + len(data),))):
         start, end = max(withheld[at][0] - offset, 0), min(withheld[at][1] - offset, len(data))

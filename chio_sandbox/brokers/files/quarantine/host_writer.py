@@ -4,7 +4,8 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from chio_sandbox.brokers.files import facts, host
 from chio_sandbox.brokers.files.disk_reserve import DISK_RESERVE
@@ -18,7 +19,7 @@ from chio_sandbox.hostfs.host_files import MAX_GUARDED_BYTES
 REPOSITORY = b"repository"  # stands for the content when a git directory is recorded as worker-made
 
 
-class Draft(NamedTuple):
+class Draft(Struct, frozen=True):
     fd: int
     commit: Callable[[], None]
 

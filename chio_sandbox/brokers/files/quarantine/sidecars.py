@@ -10,7 +10,7 @@ from chio_sandbox.brokers.files import facts, host
 from chio_sandbox.brokers.files.quarantine import upper
 from chio_sandbox.brokers.files.quarantine.layer import ABSENT, SIDECAR, Layer, dir_of, is_mark, name_of
 from chio_sandbox.guards.git import git_index
-from chio_sandbox.guards.quarantine import git_config, git_layout
+from chio_sandbox.guards.quarantine import git_config, names
 from chio_sandbox.hostfs.host_files import MAX_GUARDED_BYTES
 
 Values = tuple[bytes, ...]
@@ -72,7 +72,7 @@ def mode_on_host(layer: Layer, path: str, otherwise: int = 0o644) -> int:
 def common_of(layer: Layer, git: str) -> str:
     """The git directory that holds a work tree's objects, refs and settings."""
     above, _, name = dir_of(git).rpartition("/")
-    return above if name == "worktrees" and git_layout.is_head(layer.start_on_host(f"{above}/HEAD") or b"") else git
+    return above if name == "worktrees" and names.is_head(layer.start_on_host(f"{above}/HEAD") or b"") else git
 
 
 def digest_of(layer: Layer, git: str) -> str:
