@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from hashlib import sha256
 from typing import Any
 
-from chio_sandbox.config import allowances, named_tables, tool_settings
+from chio_sandbox.config import allowances
 from chio_sandbox.config.settings import Settings, error_context
 from chio_sandbox.config.toml_values import MAX_ENTRIES, boolean, string, strings, table
 from chio_sandbox.confine.launch import HomeFile, Resume
@@ -63,6 +63,8 @@ def parse(content: bytes, path: str, home: str) -> Settings:
 
 
 def from_document(document: dict[str, Any], path: str, base: str, home: str) -> Settings:
+    from chio_sandbox.config import named_tables
+
     settings = Settings(path, base, home)
     _section(document, path, known=("resources", "rules", *_VALUES, *_BY_NAME))
     for kind in filter(document.__contains__, _BY_NAME):
@@ -157,6 +159,8 @@ def _read_rule(value: object, path: str, origin: str) -> Rule:
         )
     deny, listed = strings(rule["deny"], f"{origin}: deny"), strings(rule["paths"], f"{origin}: paths")
     if "invoke" in deny or rule.keys() - keys or any(each.startswith("/tools/") for each in listed):
+        from chio_sandbox.config import tool_settings
+
         return tool_settings.read_rule(Rule(name, frozenset(deny), tuple(listed), path), rule, origin)
     with error_context(origin):
         denied = allowances.checked_operations(deny, allowances.FILE_OPERATIONS)

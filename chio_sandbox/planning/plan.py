@@ -6,7 +6,6 @@ from chio_sandbox.brokers.files.view import Resource, View
 from chio_sandbox.confine.launch import HOME, Identity
 from chio_sandbox.kernel import paths
 from chio_sandbox.planning import broker_ports
-from chio_sandbox.planning.caches import cache_dirs
 from chio_sandbox.planning.caches.cache_plan import CachePlan
 from chio_sandbox.planning.environment import HOME_DIRS
 from chio_sandbox.planning.spec import RunSpec
@@ -35,10 +34,11 @@ class Plan(Struct, frozen=True):
 
     def source_of(self, path: str) -> str:
         """The host's directory or file that a part of the runtime shows. A fork's or sub-worker's can differ."""
-        if path in self.caches.builds:
-            return f"{cache_dirs.of_builds(self.state_directory, self.spec, path)}/content"
-        if path in self.caches.downloads:
-            return f"{cache_dirs.of_downloads(self.state_directory, self.spec, path)}/content"
+        if path in self.caches.builds or path in self.caches.downloads:
+            from chio_sandbox.planning.caches import cache_dirs
+
+            locate = cache_dirs.of_builds if path in self.caches.builds else cache_dirs.of_downloads
+            return f"{locate(self.state_directory, self.spec, path)}/content"
         return f"{self.caches.npm[path].directory}/content" if path in self.caches.npm else path
 
     @property

@@ -22,9 +22,7 @@ from chio_sandbox.planning.spec import NEW_FORK, RunSpec
 from chio_sandbox.policy import merging, notices, services, workspace
 from chio_sandbox.policy.env_and_home import with_env_and_home_files
 from chio_sandbox.policy.git.outside_git import OutsideGit
-from chio_sandbox.policy.grants.presented import present
 from chio_sandbox.policy.resources import Resources
-from chio_sandbox.policy.rule_paths import RulePaths
 from chio_sandbox.policy.sources import SettingsSources, load
 from chio_sandbox.policy.started_by import started_by
 from chio_sandbox.store.state_dir import StateDir, home_dir
@@ -48,7 +46,11 @@ def resolve(options: RunOptions, environ: Mapping[str, str], state: StateDir, pu
     past = workspace.read_past(state)
     root, root_as_typed = workspace.choose(options, typed, environ, WorkerWritable(past.writable), state)
     resources = Resources(root, home, state, past)
-    presented = None if options.grant is None else present(options.grant, options, typed, state)
+    presented = None
+    if options.grant is not None:
+        from chio_sandbox.policy.grants.presented import present
+
+        presented = present(options.grant, options, typed, state)
     sources = load(options, typed, resources, environ, state)
     ordered, untrusted = sources.in_order, sources.untrusted
     has_token = merging.values(ordered).get("home", "").endswith(SIGNED_IN)
@@ -183,6 +185,10 @@ def _command(sources: SettingsSources) -> tuple[str, ...]:
 
 def _rules(sources: SettingsSources, resources: Resources) -> tuple[tuple[Rule, ...], list[str]]:
     """The rules, and a notice for each that seems to match nothing."""
+    if not any(each.rules for each in sources.in_order):
+        return (), []
+    from chio_sandbox.policy.rule_paths import RulePaths
+
     checker = RulePaths(resources.view)
     # The options have rules only from a signed grant.
     rules = [

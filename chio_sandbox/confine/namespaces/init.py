@@ -58,6 +58,7 @@ class Init:
         root = rootfs.mount_broker(launch, self._channel)
         with step("compile the system call filter"):
             seccomp.compiled()  # now, while the supervisor is still loading
+            seccomp.allowing_only(*syscall_policy.INIT)
         rootfs.build(launch, self._channel, root, idmapped, anchor)
         anchor.close()
         if not isinstance(runnable := self._channel.receive(), Runnable):
