@@ -29,6 +29,12 @@ class BusyError(StateError):
     code = "busy"
 
 
+class LedgerLost(BusyError):
+    """The server that CHIO_LEDGER names does not answer, or turns us away."""
+
+    code = "ledger"
+
+
 class SandboxError(ChioError):
     """The host could not confine the worker."""
 

@@ -38,6 +38,7 @@ def checks() -> Iterator[Check]:
         "memory": _memory,
         "state": _state,
         "forks": _trial_fork,
+        **({"ledger": _ledger} if os.environ.get("CHIO_LEDGER") else {}),
     }
     failures: dict[str, str] = {}
     for name, step in steps.items():
@@ -87,6 +88,12 @@ def _state() -> str:
         store.check_integrity()
         kept = auto_gc.described(store.host.retention())
         return f"{store.directory.path}, where {kept}; key {store.kernel_signer().public_key}"
+
+
+def _ledger() -> str:
+    with Store(StateDir.from_environment(os.environ)) as store:
+        assert store.fleet
+        return store.fleet.described(store.kernel_signer().public_key)
 
 
 def _trial_run() -> str:

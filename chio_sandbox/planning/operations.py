@@ -1,5 +1,6 @@
 """Flattening a plan into the launch that a back end carries out."""
 
+import os
 from collections.abc import Iterator
 
 from chio_sandbox.brokers.files.view import ViewEntry
@@ -54,7 +55,7 @@ def launch_of(plan: Plan, streams: StreamPlan, run: str) -> Launch:
         tool_settings=plan.caches.tool_settings,
         home_symlinks=plan.home_symlinks,
         conversations_at=spec.resume.directory if spec.resume and spec.conversation and plan.kept_home else "",
-        has_credentials=bool(spec.credentials),
+        has_credentials=bool(spec.credentials or os.environ.get("CHIO_LEDGER")),
     )
 
 

@@ -34,6 +34,10 @@ def of_run(spec: RunSpec, environ: Mapping[str, str]) -> Iterator[Reliance]:
         yield from ((entry, f"a broker's {name}") for entry in entries if not is_our_python(entry))
     for path in set(worker_trust.bundles_named(environ, writable)) - set(spec.certificates):
         yield path, "a broker's trust in servers"
+    if url := environ.get("CHIO_LEDGER"):
+        from chio_sandbox.store.postgres.address import Address
+
+        yield from ((path, "the link to the ledger") for path in Address(url).paths)
     for each in (spec, *spec.server_runs.values()):
         yield from _of_services(each, environ)
 

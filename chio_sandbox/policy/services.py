@@ -63,6 +63,10 @@ def connected(spec: RunSpec, sources: list[Settings], environ: Mapping[str, str]
     ]
     check_forwards(spec)
     _refuse_keys_in(dict(spec.variables), spec, environ)
+    if url := environ.get("CHIO_LEDGER"):
+        from chio_sandbox.policy import ledger_secrets
+
+        ledger_secrets.require_kept(spec, url)
     return spec
 
 

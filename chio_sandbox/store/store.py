@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from chio_sandbox.errors import StateError
 from chio_sandbox.kernel.receipts.signing import Signer
@@ -12,6 +12,9 @@ from chio_sandbox.store.sqlite.database import Database
 from chio_sandbox.store.sqlite.host_state import HostState
 from chio_sandbox.store.sqlite.shared_state import SqliteState
 from chio_sandbox.store.state_dir import StateDir
+
+if TYPE_CHECKING:
+    from chio_sandbox.store.postgres.fleet import PostgresFleet
 
 
 class Store:
@@ -24,7 +27,8 @@ class Store:
         self._signers: dict[str, Signer] = {}
         self.host = HostState(self._database)
         self.agents = self.host.agents
-        shared: SharedState = SqliteState(self._database, directory)  # the one place that names a back end
+        self.fleet: PostgresFleet | None = None
+        shared = self._choose_back_end()
         self.registry, self.runs, self.is_live = shared.registry, shared.runs, shared.liveness.is_live
         self.ledger, self.approvals, self._close_shared = shared.ledger, shared.approvals, shared.close
         if not self._has_spare:
@@ -39,16 +43,30 @@ class Store:
         if self._has_spare:
             spare.hold(self.directory)
 
+    def _choose_back_end(self) -> SharedState:
+        """Only the environment names a ledger, so that no file in a project can."""
+        if not (url := os.environ.get("CHIO_LEDGER")):
+            return SqliteState(self._database, self.directory)
+        from chio_sandbox.store.postgres.shared_state import PostgresState
+
+        shared = PostgresState(url, self._database, self.directory, self.host)
+        self.fleet = shared.fleet
+        return shared
+
     def check_integrity(self) -> None:
         self._database.check_integrity()
 
     def limit_waits(self, seconds: float) -> None:
         """How long to wait for another process's lock before failing."""
         self._database.patience = seconds
+        if self.fleet:
+            self.fleet.database.is_serving = False
 
     def limit_call_waits(self, seconds: float) -> None:
         """How long a worker's call waits for that lock before BusyError asks for another try."""
         self._database.brief_patience = seconds
+        if self.fleet:
+            self.fleet.database.is_serving = True
 
     def wait_until_unlocked(self) -> None:
         with self._database.transaction():

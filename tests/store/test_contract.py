@@ -16,6 +16,8 @@ from support.racing import race
 BACK_ENDS = {
     "sqlite": "",
     "no WAL": "from chio_sandbox.store.sqlite import sharing; patch(sharing, 'may_be_shared', lambda _: True)",
+    # Every grant counts as shared, so that the tests needn't name theirs for it.
+    "postgres": "from chio_sandbox.kernel import fleet; patch(fleet, 'SHARED_PREFIX', '')",
 }
 OPENING = """
 from chio_sandbox.store.state_dir import StateDir
@@ -25,7 +27,9 @@ connect = lambda: Store(StateDir(path))
 
 
 @pytest.fixture(params=BACK_ENDS)
-def opening(request, tmp_path):
+def opening(request, tmp_path, monkeypatch):
+    if request.param == "postgres":
+        monkeypatch.setenv("CHIO_LEDGER", request.getfixturevalue("ledger_url"))
     return f"path = {str(tmp_path / 'state')!r}\n{BACK_ENDS[request.param]}{OPENING}"
 
 
@@ -45,6 +49,12 @@ def store(connect):
 def other(store, connect):
     """The same state, as another process has it."""
     return connect()
+
+
+@pytest.fixture
+def unshared(store, monkeypatch):
+    """For what concerns only a machine's own grants: a run issues no shared one, and `gc` removes none."""
+    monkeypatch.setattr("chio_sandbox.kernel.fleet.SHARED_PREFIX", "fleet-")
 
 
 def live(store, run):
@@ -237,14 +247,14 @@ def test_a_run_is_found_by_its_computer_its_grant_and_its_ancestors(store, other
     assert other.runs.descendants_of("top") == [child, grandchild]
 
 
-def test_a_run_that_cannot_begin_leaves_no_grant(store):
+def test_a_run_that_cannot_begin_leaves_no_grant(store, unshared):
     store.runs.begin(run := RunStatus("run", "coder", "a", 1), grant("a"))
     with pytest.raises(StateError):
         store.runs.begin(run, grant("b"))
     assert store.registry.grant_ids() == ["a"]
 
 
-def test_a_tree_of_grants_goes_whole_once_it_has_expired_and_no_run_names_it(store):
+def test_a_tree_of_grants_goes_whole_once_it_has_expired_and_no_run_names_it(store, unshared):
     for name, parent, end in (("a", None, 100), ("a1", "a", 50), ("ab", None, 900), ("ab1", "ab", 50)):
         store.registry.register(grant(name, parent, 0, end))
         hold(store.ledger(), name, 5, f"{name}#usd")

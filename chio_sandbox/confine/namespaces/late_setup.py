@@ -52,7 +52,8 @@ def _in_a_process(deed: str, job: list[object]) -> list[int]:
     with ours:
         with theirs, suppress(subprocess.TimeoutExpired):
             command = [*own_python.command(__name__), json.dumps(job)]
-            subprocess.run(command, stdin=theirs.fileno(), cwd="/", timeout=_SECONDS, check=False)
+            variables = {name: value for name, value in os.environ.items() if name != "CHIO_LEDGER"}
+            subprocess.run(command, stdin=theirs.fileno(), cwd="/", env=variables, timeout=_SECONDS, check=False)
         said, fds, _, _ = socket.recv_fds(ours, 4096, descriptors.MAX_PASSED)
     if said != b"done":
         raise SandboxError(f"can't {deed} ({said.decode() or 'no answer'})", "give the same flag to a new chio-run")

@@ -1,1 +1,1 @@
-"""The SQLite database. All SQL is here."""
+"""The SQLite database. `store/postgres/` runs some of the same statements."""

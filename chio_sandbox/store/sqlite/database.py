@@ -1,4 +1,4 @@
-"""The SQLite file: opening it, its transactions, and waiting for its lock. No SQL leaves this package."""
+"""The SQLite file: opening it, its transactions, and waiting for its lock."""
 
 import errno
 import fcntl
@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from threading import RLock
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import msgspec
 
@@ -23,6 +23,17 @@ _WITHOUT_LOCKS = ("SQLITE_IOERR_LOCK", "SQLITE_IOERR_RDLOCK", "SQLITE_IOERR_CHEC
 _SECONDS_BETWEEN_TRIES = 1  # retries at most this far apart count as one wait
 
 _Result = TypeVar("_Result")
+
+
+class Sql(Protocol):
+    """What the statements that SQLite and PostgreSQL have in common need of either."""
+
+    def rows(self, sql: str, *values: object) -> list[Any]: ...
+
+    def write(self, sql: str, *values: object) -> None:
+        """Within a transaction, it may be put off until the next read or the commit."""
+
+    def parsed(self, text: str) -> Json: ...
 
 
 class Database:
@@ -103,6 +114,9 @@ class Database:
 
     def rows(self, sql: str, *values: object) -> list[Any]:
         return self._patiently(lambda: self._db.execute(sql, values).fetchall())
+
+    def write(self, sql: str, *values: object) -> None:
+        self.rows(sql, *values)
 
     def changed(self, sql: str, *values: object) -> bool:
         return self._patiently(lambda: self._db.execute(sql, values).rowcount > 0)

@@ -17,8 +17,9 @@ Kind = Literal["revoked", "finished"]
 
 _SECONDS_FOR_A_LOCK = 1
 # Entering a note twice changes nothing.
+REVOKING = "UPDATE grants SET revoked_at = ?, revoked_by = ? WHERE id = ? AND revoked_at IS NULL"
 _STATEMENTS: dict[Kind, str] = {
-    "revoked": "UPDATE grants SET revoked_at = ?, revoked_by = ? WHERE id = ? AND revoked_at IS NULL",
+    "revoked": REVOKING,
     "finished": "UPDATE runs SET receipts = ?, head = ?, allowed = ?, refused = ?, spent = ? WHERE id = ?",
 }
 

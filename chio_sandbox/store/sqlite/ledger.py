@@ -7,9 +7,10 @@ from chio_sandbox.errors import BusyError
 from chio_sandbox.kernel.interfaces import Balances, Ledger, Reservation
 from chio_sandbox.kernel.receipts.canonical import Json
 from chio_sandbox.store.interfaces import Liveness
-from chio_sandbox.store.sqlite.database import Database
+from chio_sandbox.store.sqlite.database import Database, Sql
 
 _PRUNE_SECONDS = 600
+USED = "SELECT used FROM counts WHERE counter = ?"
 
 
 class SqliteLedger(Ledger):
@@ -18,7 +19,7 @@ class SqliteLedger(Ledger):
         self._prune_at = 0
 
     def used(self, counter: str) -> int:
-        return self._db.one("SELECT used FROM counts WHERE counter = ?", counter) or 0
+        return self._db.one(USED, counter) or 0
 
     def sharers(self, parent_id: str, now: int) -> list[Json]:
         # A killed coordinator takes its sub-workers along, but can't revoke their grants.
@@ -39,17 +40,13 @@ class SqliteLedger(Ledger):
     def reserve(self, root_id: str, hold_id: str, fit: Callable[[Balances], Reservation | None]) -> Reservation | None:
         with self._db.briefly():  # SQLite has one lock for all roots
             if (reservation := fit(self)) is not None:
-                self._add(reservation.calls, 1)
-                for counters, amount in reservation.parts:
-                    self._add(counters, amount)
-                for counter in reservation.budgets:
-                    self._db.rows("INSERT INTO holds VALUES (?, ?, ?)", counter, self._run, hold_id)
+                enter(self._db, self._run, hold_id, reservation)
         return reservation
 
     def settle(self, root_id: str, hold_id: str, reservation: Reservation, cost: int) -> None:
         with self._db.briefly():
             for counters, refund in reservation.refunds(cost):
-                self._add(counters, -refund)
+                _add(self._db, counters, -refund)
             self._db.rows("DELETE FROM holds WHERE run = ? AND id = ?", self._run, hold_id)
 
     def use_nonce(self, nonce: str, until: int, now: int) -> bool:
@@ -59,7 +56,15 @@ class SqliteLedger(Ledger):
                 self._db.rows("DELETE FROM nonces WHERE until < ?", now - _PRUNE_SECONDS)
             return self._db.changed("INSERT OR IGNORE INTO nonces VALUES (?, ?)", nonce, until)
 
-    def _add(self, counters: Collection[str], amount: int) -> None:
-        sql = "INSERT INTO counts VALUES (?, ?) ON CONFLICT (counter) DO UPDATE SET used = used + excluded.used"
-        for counter in counters:
-            self._db.rows(sql, counter, amount)
+
+def enter(database: Sql, run: str, hold_id: str, reservation: Reservation) -> None:
+    for counters, amount in ((reservation.calls, 1), *reservation.parts):
+        _add(database, counters, amount)
+    for counter in reservation.budgets:
+        database.write("INSERT INTO holds VALUES (?, ?, ?)", counter, run, hold_id)
+
+
+def _add(database: Sql, counters: Collection[str], amount: int) -> None:
+    sql = "INSERT INTO counts VALUES (?, ?) ON CONFLICT (counter) DO UPDATE SET used = counts.used + excluded.used"
+    for counter in counters:
+        database.write(sql, counter, amount)

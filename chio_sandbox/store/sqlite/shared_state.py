@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from chio_sandbox.kernel.interfaces import Ledger
 from chio_sandbox.store.interfaces import Question, SharedState
 from chio_sandbox.store.logs import LogLocks
 from chio_sandbox.store.sqlite.approval_queue import SqliteApprovals
@@ -15,13 +16,14 @@ from chio_sandbox.store.state_dir import StateDir
 
 class SqliteState(SharedState):
     def __init__(self, database: Database, directory: StateDir) -> None:
-        self._db, deferred = database, DeferredWrites(database)
+        self._db = database
+        self._deferred = deferred = DeferredWrites(database)
         self.liveness = LogLocks(directory)
         self.registry = self._registry = SqliteRegistry(database, deferred, directory.changes)
         self.runs = SqliteRuns(database, deferred, self.registry)
         deferred.enter_notes()
 
-    def ledger(self, run: str = "") -> SqliteLedger:
+    def ledger(self, run: str = "") -> Ledger:
         return SqliteLedger(self._db, self.liveness, run)
 
     def approvals(self, run: str = "", on_asking: Callable[[Question], None] = lambda _: None) -> SqliteApprovals:
