@@ -11,6 +11,7 @@ import pytest
 from hypothesis import settings
 
 from chio_sandbox import Computer
+from support.postgres import Server
 from support.project import IS_THOROUGH, ORDINARY_UID, Project
 
 settings.register_profile(
@@ -95,3 +96,16 @@ def computer(project, environment):
     for name in ("review", "audit"):
         project.write(f"src/{name}/file", name)
     return Computer.open(project.workspace)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """Shared by many tests, so one that stops a server starts its own."""
+    with Server() as server:
+        yield server
+
+
+@pytest.fixture
+def ledger_url(postgres):
+    """A value for CHIO_LEDGER: a new, empty database."""
+    return postgres.new_database()

@@ -87,7 +87,8 @@ def loading_paths(environ: Mapping[str, str], writable: WorkerWritable) -> dict[
 
 
 def for_the_host(environ: Mapping[str, str], writable: WorkerWritable, roots: Iterable[str] = ()) -> dict[str, str]:
-    """The variables for any process that we start outside the sandbox: none leads it to a worker's code or roots.
+    """The variables for any process that we start outside the sandbox: none leads it to a worker's code or roots, or
+    to the ledger.
 
     `roots` are the files and directories that SSL_CERT_FILE and SSL_CERT_DIR lead to.
     """
@@ -96,7 +97,7 @@ def for_the_host(environ: Mapping[str, str], writable: WorkerWritable, roots: It
     for name in environ.keys() & {"SSL_CERT_FILE", "SSL_CERT_DIR"}:
         named = map(os.path.abspath, filter(None, environ[name].split(":")))
         lists[name] = [path for path in named if path not in exposed]
-    others = {name: value for name, value in environ.items() if name not in lists}
+    others = {name: value for name, value in environ.items() if name not in (*lists, "CHIO_LEDGER")}
     return others | {name: ":".join(entries) for name, entries in lists.items() if entries}
 
 

@@ -120,7 +120,8 @@ def _safe_to_run(
         raise InputError(error.cause, "install it outside the workspace and every -w path") from None
     if used := next(filter(None, map(exposed_in, server.command)), None):
         raise InputError(f"{subject} runs unconfined and uses {used!r}, where a worker can write", "move that outside")
-    kept = {name: value for name, value in environ.items() if name not in ("PWD", "OLDPWD") and not exposed_in(value)}
+    left_out = "PWD", "OLDPWD", "CHIO_LEDGER"
+    kept = {name: value for name, value in environ.items() if name not in left_out and not exposed_in(value)}
     return server.command, kept | {"PATH": server.path}
 
 

@@ -63,6 +63,8 @@ def serve(
     until_sealed.callback(gateways.close)  # for a run that is never launched
     gateways.start(plan)
     store.kernel_signer()  # slow to load, so it is done while init mounts
+    if store.fleet and plan.spec.token:
+        until_sealed.enter_context(store.fleet.following(plan.spec.token, outcome.notes.append))
     sandbox.await_ready()
     signals = until_sealed.enter_context(signals_as_bytes())  # so that no signal can leave the log unsealed
     keeper = until_sealed.enter_context(hooks.keeping(plan.spec, outcome.run, store))

@@ -133,6 +133,8 @@ class Remedies:
                 return f"permit with a wider allow under [models.{resource.rpartition('/')[2]}] in your settings"
             case "budget":
                 return Flags(f"{permit} {'a' if refusal.reason == budget.NO_BUDGET else 'a higher'} --budget")
+            case "ledger":
+                return "run again once 'chioctl doctor' can reach the ledger"
             case "revocation":
                 return "permit with a new grant"
             case "subject":
