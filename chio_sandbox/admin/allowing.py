@@ -13,6 +13,7 @@ from chio_sandbox.config.options import RunOptions
 from chio_sandbox.confine import backends
 from chio_sandbox.errors import InputError, SandboxError
 from chio_sandbox.kernel import paths
+from chio_sandbox.planning.environment import for_python
 from chio_sandbox.policy import workspace
 from chio_sandbox.store.interfaces import RunStatus
 from chio_sandbox.store.state_dir import StateDir, home_dir
@@ -46,9 +47,11 @@ def allow(
 
             request = replace(request, credentials=late_credentials.unlocked(store, run, options, request.home))
         reply, init = _exchange(state, run, request, [], held)
+        setup = backends.late_setup()
         if isinstance(reply, Needs):
-            fds = [fd for top in reply.directories for fd in backends.late_setup().writable(top, state.live)]
-            fds += backends.late_setup().listeners(init, reply.ports) if reply.ports else []
+            variables = for_python(workspace.host_variables(state))
+            fds = [fd for top in reply.directories for fd in setup.writable(top, state.live, variables)]
+            fds += setup.listeners(init, reply.ports, variables) if reply.ports else []
             for fd in fds:
                 held.callback(os.close, fd)
             reply, init = _exchange(state, run, replace(request, met=reply), fds, held)
@@ -56,7 +59,7 @@ def allow(
             raise InputError("a path changed while it was being added", "try again")
         try:
             if reply.places or reply.symlinks:
-                backends.late_setup().show(init, reply.places, reply.symlinks)
+                setup.show(init, reply.places, reply.symlinks, for_python(workspace.host_variables(state)))
         except SandboxError:
             if reply.places:
                 store.registry.revoke(reply.grant_id, actor, int(time.time()))

@@ -7,6 +7,7 @@ two commands.
 
 import os
 import sys
+from collections.abc import Iterator
 
 import msgspec
 
@@ -35,6 +36,15 @@ def code_dirs() -> set[str]:
     linked = (os.path.dirname(os.path.realpath(file)) for file in packages if _is_linked(file))
     libraries = filter(None, (f"{sys.base_prefix}/lib", *os.environ.get("LD_LIBRARY_PATH", "").split(":")))
     return {*sys.path, *linked, *libraries, os.path.dirname(os.path.dirname(__file__))}
+
+
+def installation() -> Iterator[str]:
+    """The paths that decide which code our commands run."""
+    yield from (os.path.dirname(os.path.dirname(__file__)), sys.executable, os.path.abspath(sys.argv[0]))
+    yield f"{os.path.dirname(os.path.realpath(sys.argv[0]))}/chio-start"
+    for prefix in {sys.prefix, sys.base_prefix}:
+        yield from (f"{prefix}/{part}" for part in ("bin", "lib", "lib64", "pyvenv.cfg"))
+    yield from (directory for directory in sys.path if directory.endswith("-packages"))
 
 
 def _package_dirs() -> list[str]:

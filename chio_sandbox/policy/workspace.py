@@ -10,6 +10,7 @@ from chio_sandbox.hostfs import host_files
 from chio_sandbox.hostfs.symlinks import trace
 from chio_sandbox.hostfs.worker_writable import WorkerWritable
 from chio_sandbox.kernel import paths
+from chio_sandbox.planning.environment import for_the_host
 from chio_sandbox.planning.plan import SPECIAL_DIRS
 from chio_sandbox.store.state_dir import Past, StateDir
 from chio_sandbox.store.store import Store
@@ -31,6 +32,11 @@ def read_past(state: StateDir) -> Past:
         return Past(frozenset(), frozenset())
     with Store(state) as store:
         return store.host.past()
+
+
+def host_variables(state: StateDir) -> dict[str, str]:
+    """For a process that we start outside any run. Workers may have written since this one loaded its libraries."""
+    return for_the_host(os.environ, WorkerWritable(read_past(state).writable))
 
 
 def choose(

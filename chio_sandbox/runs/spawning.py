@@ -15,9 +15,9 @@ from msgspec import Struct
 
 from chio_sandbox.config.options import RunOptions
 from chio_sandbox.linux import descriptors, own_python
-from chio_sandbox.planning.environment import for_a_supervisor
 from chio_sandbox.planning.plan import Plan
 from chio_sandbox.policy.subworkers import Narrowing
+from chio_sandbox.policy.workspace import host_variables
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.supervisor.tally import Spending
 
@@ -94,7 +94,7 @@ class SupervisorChannel:
         with self.passing(job) as fds:
             yield {
                 "args": [*own_python.command("chio_sandbox.runs.spawned"), *map(str, fds)],
-                "env": {**for_a_supervisor(os.environ), "CHIO_HOME": state.path},
+                "env": {**host_variables(state), "CHIO_HOME": state.path},
                 "pass_fds": fds,
             }
 

@@ -8,7 +8,8 @@ import pytest
 from chio_sandbox.config.options import RunOptions
 from chio_sandbox.errors import InputError
 from chio_sandbox.planning import broker_ports, launcher_tables
-from chio_sandbox.policy import relied_on
+from chio_sandbox.planning.environment import for_the_host
+from chio_sandbox.policy import credentials, relied_on
 from chio_sandbox.policy.credentials import placeholder_for
 from chio_sandbox.policy.resolve import resolve
 from chio_sandbox.store.state_dir import StateDir
@@ -76,7 +77,7 @@ def test_an_untrusted_file_cannot_redirect_a_credential(project):
 def test_a_later_file_keeps_what_an_earlier_one_denies(project):
     later = project.write("../later.toml", f'[credentials.forge]\nlike = "gitlab"\n{HOST}key_env = "KEY"')
     rules = resolved(project, 'deny = ["* /private"]', config=str(later)).spec.credential_rules["forge"]
-    assert {"* /private", "* /jwt/auth"} <= set(rules.deny)
+    assert {"* /private", "* {,/*,/*/*,/*/*/*}/jwt/auth"} <= set(rules.deny)
 
 
 def test_the_broker_gets_none_of_the_variables_that_ssh_does(project):
@@ -106,6 +107,41 @@ def test_githubs_own_login_goes_to_no_other_host(project):
 )
 def test_a_placeholder_has_the_keys_shape(key, shape):
     assert re.fullmatch(shape, placeholder_for(key)) and placeholder_for(key)[-12:] != key[-12:]
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "Include {workspace}/ssh.conf",
+        '  include = none "{workspace}/not yet/*.conf"\r',
+        "Include {top}/*/ssh.conf",
+        "Include ${{PLACE}}/ssh.conf",
+        "Include {top}/linked.conf",
+        "ProxyCommand sh {workspace}/jump %h",
+    ],
+)
+def test_ssh_obeys_no_included_file_that_a_worker_can_write(project, monkeypatch, line):
+    monkeypatch.setattr(credentials, "_account_home", lambda environ: str(project.home))
+    table = 'ssh = ["git@forge.invalid"]\nssh_command = ["true"]'
+    (project.top / "linked.conf").symlink_to(project.workspace / "ssh.conf")
+    project.write(project.home / ".ssh/config", "Include config conf.d/*")
+    included = project.write(project.home / ".ssh/conf.d/work", "User git")
+    assert str(included) in resolved(project, table).spec.credentials["forge"].ssh_paths
+    included.write_text(line.format(workspace=project.workspace, top=project.top))
+    with pytest.raises(InputError, match=r"obeys .*, where a worker can write"):
+        resolved(project, table, environ={"PLACE": str(project.workspace)})
+
+
+def test_no_root_counts_that_another_run_could_have_written(project):
+    planted, table = project.write("corp.crt", "root"), HOST + 'key_env = "KEY"'
+    with pytest.raises(InputError, match=r"the ca_file .* is where a worker can write"):
+        resolved(project, f'{table}\nca_file = "{planted}"')
+    hashed, sound = project.write("../hashed/README").parent, project.write("../sound/README").parent
+    (hashed / "0123abcd.0").symlink_to(planted)
+    named = {"SSL_CERT_FILE": str(planted), "SSL_CERT_DIR": f"{hashed}:{sound}"}
+    result = resolved(project, table, environ=named)
+    assert f"the brokers don't trust {planted}" in "".join(result.notices)
+    assert for_the_host(named, result.spec.worker_writable, result.spec.certificates) == {"SSL_CERT_DIR": str(sound)}
 
 
 def test_all_that_ssh_finds_by_its_variables_is_relied_on(project):

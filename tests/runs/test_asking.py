@@ -111,6 +111,8 @@ def read_until(terminal, wanted):
 def test_a_question_rings_the_agents_terminal_and_is_shown_as_text_in_another(project):
     name = "x\x1b[2J\nAllow it? \u202e"
     project.write(f"../{name}/file", "granted text")
+    notice = project.write("../desktop/notify-send", '#!/bin/sh\necho "$@" >> "$0.said"', mode=0o755)
+    project.env |= {"DISPLAY": "none.invalid:0", "PATH": f"{notice.parent}:{project.env['PATH']}"}
     (agents, agent_end), (users, user_end) = pty.openpty(), pty.openpty()
     command = ["setsid", "--ctty", "--wait", BIN / "chio-run", "--ask", "--", "cat", f"../{name}/file"]
     with (
@@ -119,6 +121,7 @@ def test_a_question_rings_the_agents_terminal_and_is_shown_as_text_in_another(pr
     ):
         try:
             screen = read_until(agents, b"\a")
+            wait_until(notice.with_suffix(".said").exists)
             question = read_until(users, b"or no: ")
             assert b"\x1b" not in question and b"x\\x1b[2J\\nAllow it? \\xe2\\x80\\xae" in question
             os.write(users, b"o\n")  # as if typed to the agent

@@ -149,6 +149,14 @@ def test_a_sub_workers_supervisor_gets_no_variable_that_leads_to_a_workers_code(
     assert names & {"KEPT", *leading} == {"KEPT"}
 
 
+def test_without_the_quarantine_a_worker_cannot_change_our_own_code(project):
+    """Opening to append changes nothing."""
+    brokers = Path(descriptors.__file__).parents[1] / "brokers"
+    run = project.sh(f"echo > plain && : >> {brokers}/net/server.py", "--no-guard", "host-executed", "-w", brokers)
+    assert run.returncode and (project.workspace / "plain").exists()
+    assert "install chio-sandbox elsewhere" in run.stderr
+
+
 def test_the_supervisor_of_a_fork_cannot_write_the_project(each_user, attempts):
     assert "write the workspace" not in kept_by(each_user, "supervisor", attempts, "--fork", script="echo > new")
 

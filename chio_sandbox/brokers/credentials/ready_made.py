@@ -37,19 +37,26 @@ _GITHUB = Rules(
         "GRAPHQL {addAssigneesToAssignable,removeAssigneesFromAssignable,replaceActorsForAssignable}",
     ),
 )
+# GitLab may be served under a path. Any longer one here would also match a repository's files of the same names.
+_PREFIX = "{,/*,/*/*,/*/*/*}"
 _GITLAB_SECRETS = (
-    "GET /api/graphql",
-    "* /jwt/auth",
-    "* /api/v4/{admin,application,applications,hooks,runners,geo,geo_nodes,license}",
-    "* /api/v4/{projects,groups}/*/{variables,triggers,hooks,integrations,services,secure_files,terraform,export,"
+    f"GET {_PREFIX}/api/graphql",
+    f"* {_PREFIX}/jwt/auth",
+    "* /**/api/v4/{admin,application,applications,hooks,runners,geo,geo_nodes,license}",
+    "* /**/api/v4/{projects,groups}/*/{variables,triggers,hooks,integrations,services,secure_files,terraform,export,"
     "export_relations,clusters,runners,remote_mirrors,error_tracking,pipeline_schedules,pipelines/*/variables}",
-    "* /api/v4/**/packages/conan/*/users/authenticate",  # it trades the token for another
+    "* /**/api/v4/**/packages/conan/*/users/authenticate",  # it trades the token for another
 )
 # Comments and edits are left out, since GitLab obeys a line such as "/merge" in them.
 _GITLAB = Rules(
     hosts=("gitlab.com",),
     allow=_READ,
-    deny=(*_GITLAB_SECRETS, "* /{oauth,admin,-/profile,-/user_settings,**/-/settings}"),
+    deny=(
+        *_GITLAB_SECRETS,
+        "* /{oauth,admin,**/-/{profile,user_settings,settings}}",
+        f"* {_PREFIX}/oauth/{{token,authorize,authorize_device,applications,revoke}}",
+        f"* {_PREFIX}/admin/{{application_settings,applications,hooks,runners,users}}",
+    ),
     limit=(*_READ, "POST /api/v4/projects/{*,*%2F**}/{merge_requests,issues}"),
 )
 # Where npm, Artifactory, Nexus and devpi give out tokens. GitLab is an index too, and takes one token for everything.

@@ -9,6 +9,9 @@ from typing import Any
 
 REDACTED = "[redacted]"
 SHORTEST_SECRET = 8  # local servers take keys such as "x" or "none", which any text may hold
+_PIECE = 12  # characters of a key that are too many to guess, or to occur by chance
+_OF_A_KEY = "[A-Za-z0-9_+/=.%-]"
+_PUBLIC_START = r"eyJ[\w-]+\.[\w-]+\.|(?:[a-z]{2,8}[0-9]{0,2}[_-]){0,3}"  # a JWT up to its signature, or as in sk-proj-
 
 
 class Redactor:
@@ -16,7 +19,9 @@ class Redactor:
 
     def __init__(self, secrets: Iterable[str]) -> None:
         replacements: dict[str, str] = {}
+        self._cut_short: list[tuple[str, re.Pattern[str]]] = []
         for secret in filter(None, secrets):
+            self._cut_short += [(anchor, re.compile(pattern)) for anchor, pattern in _cut_short(secret)]
             # As long as what it replaces, so that base64 stays valid.
             replacements |= {form: "X" * len(form) for form in _within_base64(secret) if len(form) >= SHORTEST_SECRET}
             replacements[secret] = REDACTED
@@ -26,6 +31,9 @@ class Redactor:
     def text(self, text: str) -> str:
         for pattern, replacement in self._patterns:
             text = pattern.sub(replacement, text)
+        for anchor, pattern in self._cut_short:
+            if anchor in text:
+                text = pattern.sub(lambda found: "X" * len(found[0]), text)
         return text
 
     def data(self, data: bytes) -> bytes:
@@ -59,6 +67,9 @@ class Mask:
         for form in forms:
             anchor = max(re.split("[^A-Za-z0-9]", form), key=len).encode()
             self._by_anchor.setdefault(anchor, []).append(re.compile(f"({''.join(map(_spellings, form))})".encode()))
+        self._cut_short: dict[bytes, list[re.Pattern[bytes]]] = {}
+        for anchor, pattern in (found for each in secrets for found in _cut_short(each)):
+            self._cut_short.setdefault(anchor.encode(), []).append(re.compile(f"({pattern})".encode()))
         starts = [form[0] + f"(?:{form[1]}|$)" if form[:2].isalnum() else "" for form in forms]
         letters = re.escape("".join(set("".join(secrets))))
         unfinished = [rf"(?:{'|'.join(starts)})[\w+/%\\{letters}-]*"]
@@ -70,16 +81,21 @@ class Mask:
         self._unfinished = re.compile(rf"(?:{'|'.join(unfinished)})\Z".encode())
 
     def whole(self, data: bytes) -> bytes:
-        for anchor, patterns in self._by_anchor.items():
-            for pattern in patterns if anchor in data else ():
-                data = pattern.sub(_crossed_out, data)
-        return data
+        return _overwritten(_overwritten(data, self._by_anchor), self._cut_short)
 
     def part(self, data: bytes) -> tuple[bytes, bytes]:
-        """What may pass now, and the rest, which belongs before the next part."""
-        data = self.whole(data)
+        """What may pass now, and the rest, which belongs before the next part, or else goes through `whole`."""
+        data = _overwritten(data, self._by_anchor)
         rest = self._unfinished.search(data, max(len(data) - self.longest, 0))
-        return (data[: rest.start()], rest[0]) if rest else (data, b"")
+        passing, held = (data[: rest.start()], rest[0]) if rest else (data, b"")
+        return _overwritten(passing, self._cut_short), held
+
+
+def _overwritten(data: bytes, by_anchor: dict[bytes, list[re.Pattern[bytes]]]) -> bytes:
+    for anchor, patterns in by_anchor.items():
+        for pattern in patterns if anchor in data else ():
+            data = pattern.sub(_crossed_out, data)
+    return data
 
 
 def _crossed_out(found: re.Match[bytes]) -> bytes:
@@ -117,6 +133,20 @@ class SplitSecret:
             kept += [text[at:start], REDACTED]
             searched = at = start + len(self._first)
             self._expected = self._second
+
+
+def _cut_short(secret: str) -> Iterator[tuple[str, str]]:
+    """For an echo of only a key's start or end: a text to look for first, and a pattern.
+
+    It is known by one fixed piece. What adjoins that goes too, right or wrong, so a worker learns nothing by guessing.
+    """
+    public = re.match(_PUBLIC_START, secret)
+    own = secret[public.end() if public else 0 :]
+    if len(own) > _PIECE and re.fullmatch(f"(?!/){_OF_A_KEY}+", secret) and re.search("[0-9A-Z]", own):
+        more = f"{_OF_A_KEY}{{0,{(len(own) - _PIECE) * 4 // 3 + 1}}}"  # enough for base64
+        starts = dict.fromkeys((own[:_PIECE], *_within_base64(own[:_PIECE])))
+        for before, piece, after in (*(("", start, more) for start in starts), (more, own[-_PIECE:], "")):
+            yield max(re.split("[^A-Za-z0-9]", piece), key=len), before + "".join(map(_spellings, piece)) + after
 
 
 def _spellings(character: str) -> str:

@@ -1,10 +1,8 @@
 """What the host would run or obey that only a look at this host can tell."""
 
 import os
-import sys
 from collections.abc import Iterable, Iterator
 
-import chio_sandbox
 from chio_sandbox.guards import secrets
 from chio_sandbox.guards.quarantine import names, zone
 from chio_sandbox.guards.quarantine.zones import QuarantinePolicy
@@ -12,6 +10,7 @@ from chio_sandbox.hostfs import host_files, strict_reading
 from chio_sandbox.hostfs.symlinks import trace
 from chio_sandbox.hostfs.worker_writable import WorkerWritable
 from chio_sandbox.kernel import paths
+from chio_sandbox.linux import own_python
 from chio_sandbox.planning.plan import Plan
 from chio_sandbox.policy.git import named_programs
 from chio_sandbox.policy.guards import selection
@@ -40,7 +39,9 @@ def choose(plan: Plan) -> QuarantinePolicy:
     from_home = [f"{plan.host_home}/{entry}" for entry in _RUN_FROM_HOME]
     from_home = [path for path in from_home if path not in paths.ancestors(workspace)]
     by_git = named_programs.find(workspace, plan.host_home, os.environ)
-    named = selection.names_of(plan, (*linked, *from_home, *_shadowing_on_path(plan), *by_git.host_paths, *_our_own()))
+    named = selection.names_of(
+        plan, (*linked, *from_home, *_shadowing_on_path(plan), *by_git.host_paths, *own_python.installation())
+    )
     return QuarantinePolicy(
         True, hides_credentials, named, by_git.relative, _names_of(plan, by_git.included), by_git.pushing
     )
@@ -80,11 +81,3 @@ def _shadowing_on_path(plan: Plan) -> Iterator[str]:
                 for name in {*later, "chio-run", "chioctl", "git"}
                 if not os.path.isdir(f"{real}/{name}")
             )
-
-
-def _our_own() -> Iterator[str]:
-    yield from (*chio_sandbox.__path__, sys.executable, os.path.abspath(sys.argv[0]))
-    yield f"{os.path.dirname(os.path.realpath(sys.argv[0]))}/chio-start"
-    for prefix in {sys.prefix, sys.base_prefix}:
-        yield from (f"{prefix}/{part}" for part in ("bin", "lib", "lib64", "pyvenv.cfg"))
-    yield from (directory for directory in sys.path if directory.endswith("-packages"))

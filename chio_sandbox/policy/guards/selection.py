@@ -14,6 +14,7 @@ from chio_sandbox.hostfs.symlinks import trace
 from chio_sandbox.kernel import globs, paths
 from chio_sandbox.kernel.calls import Files, Guard
 from chio_sandbox.kernel.tokens.grant_rules import Rule
+from chio_sandbox.linux import own_python
 from chio_sandbox.planning.plan import Plan
 from chio_sandbox.policy.git import git_limits
 from chio_sandbox.policy.guards.secret_symlinks import SymlinkSearch
@@ -50,6 +51,11 @@ def build_guards(plan: Plan, marks: WorkerMade | None = None) -> list[Guard]:
     guards += git_limits.guards(plan)
     if zone.NAME in spec.guards:
         guards.append(RefFormat())
+    elif own := [
+        n for n in names_of(plan, own_python.installation()) if not (spec.fork and paths.is_under(n, paths.WORKSPACE))
+    ]:
+        reason = "chio-run loads code from it during the run; install chio-sandbox elsewhere, or keep the quarantine on"
+        guards.append(PathRule(integrity.NAME, reason, ("write",), literals=own))
     of_rules = [guard for rule in spec.rules if "invoke" not in rule.deny for guard in _rule_guards(plan, rule)]
     guards += of_rules
     guards += _reading_guards(plan, made, of_rules)

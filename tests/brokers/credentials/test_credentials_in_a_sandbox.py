@@ -180,9 +180,10 @@ def memory_of(pid):
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can read the memory of these processes")
-def test_no_process_of_the_sandbox_has_the_key_in_its_memory(project, forge):
+@pytest.mark.parametrize("flags", [["--credential=forge"], []])
+def test_no_process_of_the_sandbox_has_the_key_in_its_memory(project, forge, flags):
     forges.define(project, forge)
-    command = (BIN / "chio-run", "--credential=forge", "--", "sh", "-c", "ls /proc/$$/fd; echo ready; read word")
+    command = (BIN / "chio-run", *flags, "--", "sh", "-c", "ls /proc/$$/fd; echo ready; read word")
     with project.start(*command, stdin=subprocess.PIPE) as run:
         assert "".join(run.stdout.readline() for _ in range(4)) == "0\n1\n2\nready\n"
         own = os.readlink("/proc/self/ns/user")

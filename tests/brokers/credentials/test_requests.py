@@ -189,11 +189,14 @@ def test_a_fetch_is_no_way_to_post(forge):
         ),
         (
             "gitlab",
-            "GET /api/v4/projects/g%2Fp/repository/files/auth%2Fa.py, GET /api/v4/user, "
+            "GET /api/v4/projects/g%2Fp/repository/files/auth%2Fa.py, GET /api/v4/user, GET /g/admin/info/refs, "
+            "GET /git/api/v4/projects/1/repository/files/api%2Fgraphql%2Fa.py, "
             "POST /api/v4/projects/1/issues, POST /api/v4/projects/g%2Fs%2Fp/merge_requests",
             """PUT /api/v4/projects/1/merge_requests/1/merge, POST /api/v4/projects/1/merge_requests/1/notes,
             POST /api/v4/projects/1/repository/files/issues, POST /api/v4/projects/1/access_tokens, GET /jwt/auth,
-            GET /api/v4/projects/g%2Fp/variables.json, GET /api/graphql.json?query=a""",
+            GET /api/v4/projects/g%2Fp/variables.json, GET /api/graphql.json?query=a, GET /git/jwt/auth,
+            GET /a/git/api/v4/projects/1/variables, GET /git/api/graphql?query=a, GET /git/oauth/applications,
+            GET /git/-/user_settings/personal_access_tokens, GET /git/admin/runners, GET /git/api/v4/runners""",
         ),
         ("npm", "GET /@a%2fb, PUT /@a%2fb", "GET /-/npm/v1/tokens, GET /artifactory/api/npm/auth, PUT /-/user/a"),
         ("pypi", "GET /api/v4/projects/1/packages/pypi/simple/", "GET /api/v4/projects/1/variables, GET /jwt/auth"),

@@ -6,7 +6,7 @@ from urllib.parse import quote, quote_plus
 
 import pytest
 
-from chio_sandbox.brokers.http.redaction import Redactor, SplitSecret
+from chio_sandbox.brokers.http.redaction import Mask, Redactor, SplitSecret
 
 SECRETS = ["made-up/key+4f9a1c77e2", 'pass "word"\\\n?>~~~', "pässwörd-😀-\udcff"]
 each_secret = pytest.mark.parametrize("secret", SECRETS, ids=["key", "quotes", "unicode"])
@@ -32,6 +32,28 @@ def test_a_secret_is_found_in_base64_which_stays_valid(secret, encode, before):
 
         assert len(left) == len(before + raw) + 9 and left.endswith(b"and more")
         assert raw[1:5] not in left and raw[-5:-1] not in left
+
+
+@pytest.mark.parametrize("public", ["", "ghp_", "sk-ant-api03-", "eyJhbGciOiJIUzI1NiJ9.eyJhIjoxfQ."])
+def test_an_echo_that_is_cut_short_is_found_and_a_guess_learns_nothing(public):
+    own = "q7Lm-2XvB9rT_w4Kd8ZpN3hYc6Fj0GsA5eUu1iOb"
+    key, mask, redactor = public + own, Mask(public + own), Redactor([public + own])
+
+    def streamed(data):
+        passed = held = b""
+        for byte in data:
+            piece, held = mask.part(held + bytes([byte]))
+            passed += piece
+        return passed + mask.whole(held)
+
+    for hide in (mask.whole, redactor.data, streamed):
+        for length in (12, 25, 39):
+            assert hide(f"bad: {public}{own[:length]}".encode()) == f"bad: {public}{'X' * length}".encode()
+        assert hide(f"{public}{own[:13]} ".encode()) == hide(f"{public}{own[:12]}0 ".encode())
+        assert hide(unrelated := f"{public}{own[:11]}0 {public}".encode()) == unrelated
+    for hide in (mask.whole, redactor.data):
+        assert hide(f"ends in {own[-20:]}".encode()) == b"ends in " + b"X" * 20
+        assert (encoded := base64.b64encode(f"me:{key}".encode())[:-8])[-16:] not in hide(encoded)
 
 
 def test_bytes_that_are_not_text_pass_unchanged():
