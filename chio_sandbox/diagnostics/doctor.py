@@ -11,6 +11,7 @@ from chio_sandbox.admin import auto_gc
 from chio_sandbox.confine.namespaces import diagnosis
 from chio_sandbox.diagnostics import describe
 from chio_sandbox.errors import ChioError, InputError, SandboxError
+from chio_sandbox.hostfs.worker_writable import WorkerWritable
 from chio_sandbox.kernel import paths
 from chio_sandbox.linux import cgroup, landlock, own_python
 from chio_sandbox.planning import environment
@@ -148,7 +149,7 @@ def _call(top: str, state: str, module: str, *arguments: str) -> None:
     trial = subprocess.run(
         [*command_for(module), *arguments],
         cwd=f"{top}/workspace",
-        env={**environment.for_a_supervisor(os.environ), "CHIO_HOME": state, "XDG_CONFIG_HOME": top},
+        env={**environment.for_the_host(os.environ, WorkerWritable([top])), "CHIO_HOME": state, "XDG_CONFIG_HOME": top},
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,

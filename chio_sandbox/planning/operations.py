@@ -32,7 +32,7 @@ from chio_sandbox.confine.launch import (
 )
 from chio_sandbox.confine.streams import StreamPlan
 from chio_sandbox.kernel import paths
-from chio_sandbox.planning import broker_ports
+from chio_sandbox.planning import broker_ports, environment
 from chio_sandbox.planning.plan import DEVICES, SCRATCH, Plan
 from chio_sandbox.planning.toolchains.runtime import is_system
 
@@ -55,7 +55,7 @@ def launch_of(plan: Plan, streams: StreamPlan, run: str) -> Launch:
         tool_settings=plan.caches.tool_settings,
         home_symlinks=plan.home_symlinks,
         conversations_at=spec.resume.directory if spec.resume and spec.conversation and plan.kept_home else "",
-        has_credentials=bool(spec.credentials or os.environ.get("CHIO_LEDGER")),
+        has_credentials=bool(spec.credentials or spec.routes or spec.servers) or environment.has_keys(os.environ),
     )
 
 

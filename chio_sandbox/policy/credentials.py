@@ -1,5 +1,7 @@
 """Unlocking a credential for a run: fetching its key on the host, by nothing that a worker could have written."""
 
+import glob
+import itertools
 import os
 import pwd
 import re
@@ -8,6 +10,7 @@ import ssl
 import string
 import subprocess
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from msgspec.structs import replace
 
@@ -18,10 +21,12 @@ from chio_sandbox.brokers.tools import servers
 from chio_sandbox.errors import InputError
 from chio_sandbox.hostfs.symlinks import trace
 from chio_sandbox.hostfs.worker_writable import WorkerWritable
+from chio_sandbox.kernel import paths
 from chio_sandbox.planning import worker_trust
 
 _COMMAND_SECONDS = 120  # it may ask for a password
 _MAX_KEY = 8192
+_SYSTEM_SSH = "/etc/ssh"
 _PUBLIC_PREFIX = "eyJ|[a-z]{2,8}[_-]((pat|ant|proj|live|test)[_-])?"
 
 
@@ -35,18 +40,60 @@ def unlocked(credential: Credential, environ: Mapping[str, str], writable: Worke
     def is_exposed(path: str) -> bool:
         return writable.controls(trace(path))
 
+    if credential.ca_file and is_exposed(credential.ca_file):
+        raise InputError(
+            f"{credential.ca_file}, the ca_file of the credential {name}, is where a worker can write",
+            "check it, and move it outside the workspace and every -w path",
+        )
     key = _key(credential, environ, is_exposed) if rules.hosts else ""
     placeholder = placeholder_for(key)
     made = Unlocked(credential, key, placeholder, _trusted(credential), ready_made.variables(credential, placeholder))
     if not rules.ssh:
         return made
-    subject, settings = f"the ssh_command of the credential {name}", f"{_account_home(environ)}/.ssh"
-    if is_exposed(f"{settings}/config"):
-        raise InputError(f"{subject} runs unconfined and obeys {settings}, where a worker can write", "use a token")
+    subject = f"the ssh_command of the credential {name}"
     command, variables = _safe_to_run(subject, credential.ssh_command, environ, is_exposed)
+    obeyed = _ssh_settings(command, {**environ, "HOME": _account_home(environ)})
+    if exposed := next(filter(is_exposed, obeyed), None):
+        raise InputError(
+            f"{subject} runs unconfined and obeys {exposed}, where a worker can write",
+            "move that outside, or use a token",
+        )
     named = [path for text in (*command, *variables.values()) for path in _paths_in(text, environ)]
     used = servers.used_paths(servers.ToolServer("", command=command, path=variables["PATH"]), environ)
-    return replace(made, ssh_command=command, ssh_variables=variables, ssh_paths=(f"{settings}/config", *used, *named))
+    return replace(made, ssh_command=command, ssh_variables=variables, ssh_paths=(*obeyed, *used, *named))
+
+
+def _ssh_settings(command: tuple[str, ...], environ: Mapping[str, str]) -> list[str]:
+    """ssh's settings, where their Include lines may lead, and the paths in lines that run code or vouch for a host."""
+    own = f"{environ['HOME']}/.ssh"
+    chosen = [word[2:] or after for word, after in itertools.pairwise((*command, "")) if word.startswith("-F")]
+    unread = [
+        (f"{_SYSTEM_SSH}/ssh_config", _SYSTEM_SSH),
+        *((os.path.join("/", file), own) for file in (f"{own}/config", *chosen)),
+    ]
+    found, seen = [file for file, _ in unread], set()
+    while unread:
+        file, base = unread.pop()
+        if (real := os.path.realpath(file), base) in seen or not os.path.isfile(file):
+            continue
+        seen.add((real, base))
+        with suppress(OSError), open(file, errors="surrogateescape") as lines:
+            for keyword, value in re.findall(r'(?m)^[ \t]*"?(\w+)"?[ \t=]+(.*)', lines.read()):
+                value = re.sub(r"\$\{(\w+)\}", lambda name: environ.get(name[1], ""), value.replace("%d", "${HOME}"))
+                if re.fullmatch("(?i)match|.*(command|provider|knownhostsfile)", keyword):
+                    found += _paths_in(value, environ)
+                for word in (
+                    re.findall(r"""(?:"[^"]*"|'[^']*'|\\.|\S)+""", value) if keyword.lower() == "include" else ()
+                ):
+                    # A token such as %h may stand for anything.
+                    word = re.sub("%.", "*", re.sub(r"""\\(?= )|["']""", "", word))
+                    pattern = os.path.join(base, os.path.expanduser(word))
+                    # A worker that can write a directory on the way can add a match.
+                    found += [
+                        path for part in (pattern, *paths.ancestors(pattern)) for path in (part, *glob.glob(part))
+                    ]
+                    unread += [(path, base) for path in glob.glob(pattern)]
+    return list(dict.fromkeys(found))
 
 
 def _account_home(environ: Mapping[str, str]) -> str:

@@ -49,5 +49,5 @@ def _of_services(spec: RunSpec, environ: Mapping[str, str]) -> Iterator[Reliance
         yield from ((path, f"the tool server {name}") for path in used)
     for name, each in spec.credentials.items():
         yield from ((path, f"ssh, for the credential {name},") for path in each.ssh_paths)
-        if each.settings.ca_file and each.settings.ca_file not in spec.settings_files:
+        if each.settings.ca_file:
             yield each.settings.ca_file, f"the credential {name}"

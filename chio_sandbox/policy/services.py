@@ -14,6 +14,7 @@ from chio_sandbox.brokers.models import routes
 from chio_sandbox.brokers.tools import servers
 from chio_sandbox.config.settings import Settings
 from chio_sandbox.errors import InputError, at_origin
+from chio_sandbox.hostfs.symlinks import trace
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.tokens import rights
 from chio_sandbox.planning import broker_ports
@@ -54,6 +55,13 @@ def connected(spec: RunSpec, sources: list[Settings], environ: Mapping[str, str]
         from chio_sandbox.brokers.credentials.certificates import new_authority
 
         spec = replace(spec, authority=new_authority())
+    if spec.certificates and (spec.routes or spec.servers or spec.credentials):
+        writable = writable_under(spec)
+        notices += [
+            f"the brokers don't trust {path}, since a worker can write there; keep certificates outside the project"
+            for path in spec.certificates
+            if writable.controls(trace(path))
+        ][:1]
     defined = {name for source in sources for name in source.servers}
     notices += [
         f"{rule.origin}: the rule {rule.name} names {path}, and no such tool server is defined; check its name"

@@ -19,26 +19,29 @@ from chio_sandbox.linux import descriptors, files, mounts, network, own_python, 
 
 _SECONDS = 60
 _STAGE = "/dev"
+Variables = dict[str, str]
 
 
-def writable(directory: str, beneath: str) -> list[int]:
+def writable(directory: str, beneath: str, variables: Variables) -> list[int]:
     """Descriptors of `directory`, mounted at `beneath` in a private namespace, and of that namespace.
 
     Landlock judges a file by the mount that it is reached through. So whoever may write above `beneath` may write
     through the first descriptor, as long as the second is open.
     """
-    return _in_a_process(f"open {directory} for the supervisor", ["writable", directory, beneath])
+    return _in_a_process(f"open {directory} for the supervisor", ["writable", directory, beneath], variables)
 
 
-def show(init: int, places: dict[str, bool], symlinks: dict[str, str]) -> None:
+def show(init: int, places: dict[str, bool], symlinks: dict[str, str], variables: Variables) -> None:
     """Show the file broker's tree at `places`, where other mounts cover it. `init` is the sandbox's pidfd."""
-    _in_a_process(f"show {', '.join(places or symlinks)} in the sandbox", ["show", _pid_of(init), places, symlinks])
+    _in_a_process(
+        f"show {', '.join(places or symlinks)} in the sandbox", ["show", _pid_of(init), places, symlinks], variables
+    )
 
 
-def listeners(init: int, ports: list[int]) -> list[int]:
+def listeners(init: int, ports: list[int], variables: Variables) -> list[int]:
     """On the sandbox's own loopback."""
     return _in_a_process(
-        f"forward port {', '.join(map(str, ports))} into the sandbox", ["listen", _pid_of(init), ports]
+        f"forward port {', '.join(map(str, ports))} into the sandbox", ["listen", _pid_of(init), ports], variables
     )
 
 
@@ -47,12 +50,11 @@ def _pid_of(pidfd: int) -> int:
         return next(int(line.split()[1]) for line in facts if line.startswith("Pid:"))
 
 
-def _in_a_process(deed: str, job: list[object]) -> list[int]:
+def _in_a_process(deed: str, job: list[object], variables: Variables) -> list[int]:
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     with ours:
         with theirs, suppress(subprocess.TimeoutExpired):
             command = [*own_python.command(__name__), json.dumps(job)]
-            variables = {name: value for name, value in os.environ.items() if name != "CHIO_LEDGER"}
             subprocess.run(command, stdin=theirs.fileno(), cwd="/", env=variables, timeout=_SECONDS, check=False)
         said, fds, _, _ = socket.recv_fds(ours, 4096, descriptors.MAX_PASSED)
     if said != b"done":
