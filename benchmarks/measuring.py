@@ -79,7 +79,7 @@ def timed(command: Command, directory: Path, variables: Mapping[str, str], sampl
 
     def sample() -> None:
         while not done.wait(_SAMPLE_SECONDS):
-            totals.append(_share_mb(process.pid))
+            totals.append(share_mb(process.pid))
 
     with tempfile.TemporaryFile("w+", errors="replace") as errors:
         start = time.perf_counter()
@@ -154,12 +154,14 @@ def untimed(*command: str | Path, directory: Path | None = None) -> str:
     return result.stdout.strip()
 
 
-def _share_mb(pid: int) -> float:
+def share_mb(pid: int) -> float:
     """The proportional set size of a process and its children, so that shared pages count once."""
     with suppress(OSError, IndexError):  # it has just ended
         own = int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("Pss:")[1].split()[0]) * 1024 / 1e6
-        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-        return own + sum(_share_mb(int(child)) for child in children)
+        children = [
+            child for each in Path(f"/proc/{pid}/task").glob("*/children") for child in each.read_text().split()
+        ]
+        return own + sum(share_mb(int(child)) for child in children)
     return 0
 
 

@@ -8,6 +8,7 @@ from chio_sandbox.errors import (
     InputError,
     RoleError,
     SandboxError,
+    SessionEnded,
     ShareError,
     StateError,
 )
@@ -18,11 +19,14 @@ if TYPE_CHECKING:
     from chio_sandbox.admin.manage_approvals import WaitingCall
     from chio_sandbox.admin.manage_consent import GivenConsent
     from chio_sandbox.admin.manage_homes import KeptHome
+    from chio_sandbox.api.async_session import AsyncSession
+    from chio_sandbox.api.command import Command, CompletedCommand, OutputLimitExceeded
     from chio_sandbox.api.computer import Computer, Fork, Quarantine
     from chio_sandbox.api.grant import Grant
     from chio_sandbox.api.people import Agent, Person
     from chio_sandbox.api.process import CompletedRun, Process
     from chio_sandbox.api.receipts import History, Receipt
+    from chio_sandbox.api.session import Session
     from chio_sandbox.api.usd import USD
     from chio_sandbox.changes.forks.fork_commands import Change, ForkConflict, ForkRefused
     from chio_sandbox.diagnostics.why import Explanation
@@ -46,6 +50,9 @@ _LOADED_LATE = {
     "api.people": ("Agent", "Person"),
     "api.process": ("CompletedRun", "Process"),
     "api.receipts": ("History", "Receipt"),
+    "api.session": ("Session",),
+    "api.async_session": ("AsyncSession",),
+    "api.command": ("Command", "CompletedCommand", "OutputLimitExceeded"),
     "api.usd": ("USD",),
     "admin.manage_approvals": ("WaitingCall",),
     "admin.manage_consent": ("GivenConsent",),
@@ -57,9 +64,12 @@ _LOADED_LATE = {
 __all__ = [
     "USD",
     "Agent",
+    "AsyncSession",
     "AuthorityError",
     "Change",
     "ChioError",
+    "Command",
+    "CompletedCommand",
     "CompletedRun",
     "Computer",
     "ConsentError",
@@ -74,12 +84,15 @@ __all__ = [
     "InputError",
     "KeptHome",
     "LiveRun",
+    "OutputLimitExceeded",
     "Person",
     "Process",
     "Quarantine",
     "Receipt",
     "RoleError",
     "SandboxError",
+    "Session",
+    "SessionEnded",
     "ShareError",
     "StateError",
     "WaitingCall",

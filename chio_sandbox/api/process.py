@@ -1,5 +1,6 @@
 """Confined commands, shaped like those of `subprocess`."""
 
+import os
 import subprocess
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -45,10 +46,10 @@ class _Record:
 class Process(subprocess.Popen[Any], _Record):
     """A confined command. The pid is its supervisor's: signals pass on, and SIGKILL ends the whole sandbox."""
 
-    def __init__(self, state: StateDir, options: RunOptions, streams: Mapping[str, Any]) -> None:
+    def __init__(self, state: StateDir, options: RunOptions, streams: Mapping[str, Any], is_owned: bool) -> None:
         self._state = state
         self._channel = channel = SupervisorChannel()
-        with channel.spawning(RunJob(options), state) as arguments:
+        with channel.spawning(RunJob(options, os.getpid() if is_owned else None), state) as arguments:
             super().__init__(**arguments, cwd=options.workspace, **streams)
         self.args = list(options.command)
         with channel.wakeups:
@@ -67,6 +68,11 @@ class Process(subprocess.Popen[Any], _Record):
         """Such as "exit", "signal", "budget", "timeout", "expiry" or "revocation". None while it runs."""
         ended = self._channel.first(RunEnded)
         return ended.ended_by if ended else None
+
+    @property
+    def _explanation(self) -> str | None:
+        ended = self._channel.first(RunEnded)
+        return ended.explanation if ended else None
 
     @property
     def spent(self) -> USD:

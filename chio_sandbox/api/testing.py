@@ -9,8 +9,9 @@ from typing import Any, Unpack
 from chio_sandbox.api.arguments import Path
 from chio_sandbox.api.computer import Computer, Fork
 from chio_sandbox.api.process import CompletedRun, Process
+from chio_sandbox.api.session import Words
 from chio_sandbox.api.typecheck import checked
-from chio_sandbox.api.workspace import BaseWorkspace, Command, RunArguments
+from chio_sandbox.api.workspace import BaseWorkspace, RunArguments
 from chio_sandbox.changes.forks import fork_commands
 from chio_sandbox.config.options import RunOptions
 from chio_sandbox.errors import ChioError
@@ -22,13 +23,13 @@ from chio_sandbox.store.state_dir import StateDir
 class _ForTests(BaseWorkspace):
     _started: list[Process]  # shared by all the workspaces of one test
 
-    def start(self, command: Command = (), **options: Unpack[RunArguments]) -> Process:
+    def start(self, command: Words = (), **options: Unpack[RunArguments]) -> Process:
         self._started.append(process := super().start(command, **options))
         return process
 
     def run(
         self,
-        command: Command = (),
+        command: Words = (),
         *,
         input: str | bytes | None = None,
         capture_output: bool | None = None,

@@ -17,6 +17,7 @@ CALLER = 3  # the stack level of the user's code, seen from a wrapped method
 _Class = TypeVar("_Class", bound=type)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _NAMES: dict[object, str] = {os.PathLike: "Path", IO: "file", Iterable: "list", Sequence: "list", Mapping: "dict"}
+_members = functools.cache(get_type_hints)
 
 
 def checked(kind: _Class) -> _Class:
@@ -49,7 +50,7 @@ def _argument(parameter: inspect.Parameter, value: Any, hint: Any) -> Any:
         return tuple(_conformed(value, Sequence[hint], parameter.name))
     if get_origin(hint) is not Unpack:
         return _conformed(value, hint, parameter.name)
-    known = get_type_hints(get_args(hint)[0])
+    known = _members(get_args(hint)[0])
     if unknown := sorted(value.keys() - known):
         raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
     return {name: _conformed(member, known[name], name) for name, member in value.items()}

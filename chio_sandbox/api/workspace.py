@@ -1,31 +1,33 @@
 """What a computer and its forks have in common: grants on them, and commands in them."""
 
 import os
-import shlex
 import subprocess
-from collections.abc import Iterable, Mapping, Sequence
-from typing import IO, Any, Unpack
+from collections.abc import Iterable, Mapping
+from functools import partial
+from typing import Any, Unpack
 
 from msgspec.structs import replace
 
 from chio_sandbox.admin import manage_grants
 from chio_sandbox.api.arguments import Bounds, Duration, Path, Paths, absolute, duration, with_bounds
+from chio_sandbox.api.async_session import AsyncSession
+from chio_sandbox.api.command import Stream
 from chio_sandbox.api.grant import Grant
 from chio_sandbox.api.people import Agent, name_of
 from chio_sandbox.api.process import CompletedRun, Process
 from chio_sandbox.api.receipts import History, Receipt
+from chio_sandbox.api.session import Session, Words, words_of
 from chio_sandbox.api.typecheck import checked
 from chio_sandbox.config import units
 from chio_sandbox.config.labels import checked_key
 from chio_sandbox.config.options import RunOptions
+from chio_sandbox.confine.launch import SESSION
 from chio_sandbox.diagnostics.why import Explanation, bindings, explain
 from chio_sandbox.errors import InputError, SandboxError
 from chio_sandbox.kernel import paths
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.store.store import Store
 
-Command = str | Sequence[Path | bytes]
-_Stream = int | IO[Any] | None
 _STREAMS = ("stdin", "stdout", "stderr", "text", "encoding", "errors", "bufsize")
 
 
@@ -43,15 +45,7 @@ class GrantArguments(Bounds, total=False):
     sign_in: bool
 
 
-class RunArguments(GrantArguments, total=False):
-    stdin: _Stream
-    stdout: _Stream
-    stderr: _Stream
-    text: bool | None
-    encoding: str | None
-    errors: str | None
-    bufsize: int
-    shell: bool
+class SessionArguments(GrantArguments, total=False):
     cwd: Path | None  # from the workspace's top
     env: Mapping[str, Path] | None  # set in the worker, beside the few variables that always pass
     timeout: Duration | None
@@ -64,6 +58,18 @@ class RunArguments(GrantArguments, total=False):
     runtime: Paths
     publish: Iterable[int | str]  # each a port, or "HOSTPORT:PORT"
     labels: Mapping[str, str]
+
+
+class RunArguments(SessionArguments, total=False):
+    stdin: Stream
+    stdout: Stream
+    stderr: Stream
+    text: bool | None
+    encoding: str | None
+    errors: str | None
+    bufsize: int
+    shell: bool
+    owned: bool  # it is killed when the calling process ends
 
 
 @checked
@@ -88,13 +94,24 @@ class BaseWorkspace:
         token, _ = manage_grants.issue(self._state, with_bounds(replace(self._options, agent=name_of(to)), bounds))
         return Grant(self._state, token["id"])
 
-    def start(self, command: Command = (), **options: Unpack[RunArguments]) -> Process:
+    def start(self, command: Words = (), **options: Unpack[RunArguments]) -> Process:
         """Like `subprocess.Popen`. Raises a ChioError if the launch is refused, or the host can't confine."""
-        if options.get("shell"):
-            command = ["/bin/sh", "-c", *([command] if isinstance(command, str) else command)]
+        given = self._run_options(tuple(map(os.fsdecode, words_of(command, options.get("shell")))), options)
+        streams = {name: value for name, value in options.items() if name in _STREAMS}
+        return Process(self._state, given, streams, options.get("owned", False))
+
+    def session(self, **options: Unpack[SessionArguments]) -> Session:
+        """A sandbox that lives across commands, until it is closed or this process ends."""
+        return _opened(self._state, self._run_options(SESSION, options))
+
+    def async_session(self, **options: Unpack[SessionArguments]) -> AsyncSession:
+        """The same for asyncio. It opens with `async with`, or `await ....open()`."""
+        return AsyncSession(partial(_opened, self._state, self._run_options(SESSION, options)))
+
+    def _run_options(self, command: tuple[str, ...], options: SessionArguments) -> RunOptions:
         given = replace(
             self._options_for(options),
-            command=tuple(shlex.split(command) if isinstance(command, str) else map(os.fsdecode, command)),
+            command=command,
             cwd=self._directory(options.get("cwd")),
             env=tuple(_variable(name, value) for name, value in (options.get("env") or {}).items()),
             runtime=absolute(options.get("runtime", ())),
@@ -110,11 +127,11 @@ class BaseWorkspace:
         )
         if "\0" in "".join((*given.command, *given.env)):
             raise InputError("the command or a variable holds a null byte", "remove it")
-        return Process(self._state, given, {name: value for name, value in options.items() if name in _STREAMS})
+        return given
 
     def run(
         self,
-        command: Command = (),
+        command: Words = (),
         *,
         input: str | bytes | None = None,
         capture_output: bool = False,
@@ -174,6 +191,12 @@ class BaseWorkspace:
         if not paths.is_under(directory, self._workspace):
             raise InputError(f"cwd: {directory} is not in the workspace", f"give a directory under {self._workspace}")
         return directory
+
+
+def _opened(state: StateDir, options: RunOptions) -> Session:
+    """In a session of its own, so that Ctrl-C reaches only the owner, who may want to go on."""
+    apart = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "start_new_session": True}
+    return Session(Process(state, options, {**apart, "stderr": subprocess.DEVNULL}, is_owned=True))
 
 
 def _variable(name: str, value: Path) -> str:

@@ -88,6 +88,14 @@ class Exited(Message, frozen=True):
     code: int  # negative for a signal
 
 
+class CommandEnded(Message, frozen=True):
+    """A command that joined the run has ended. If it was killed by request, so has all that it started."""
+
+    number: int
+    code: int
+    errno: int = 0  # why it got no process
+
+
 Event = (
     BrokerSockets
     | RelayedSocket
@@ -105,4 +113,5 @@ Event = (
     | NoStart
     | NoExec
     | Exited
+    | CommandEnded
 )

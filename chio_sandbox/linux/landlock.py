@@ -52,6 +52,11 @@ def restrict_executing(executable: Iterable[str]) -> None:
     _enforce({"/": REFER, **dict.fromkeys(executable, EXECUTE)}, EXECUTE | REFER, scopes=0)
 
 
+def set_apart() -> None:
+    """Enter a domain that forbids nothing more. No process outside it can then trace us, or open our descriptors."""
+    _enforce({"/": REFER}, REFER, scopes=0)
+
+
 def _enforce(rights_beneath: Mapping[str, int], handled: int, scopes: int) -> None:
     known = version()
     for right, since in _SINCE_VERSION.items():

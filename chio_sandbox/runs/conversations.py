@@ -11,7 +11,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from chio_sandbox.config import bundled, config_file
-from chio_sandbox.confine.launch import CONVERSATIONS, SHARED_CONVERSATION, Resume
+from chio_sandbox.confine.launch import CONVERSATIONS, SESSION, SHARED_CONVERSATION, Resume
 from chio_sandbox.errors import InputError, StateError
 from chio_sandbox.kernel import paths
 from chio_sandbox.planning.spec import RunSpec
@@ -51,6 +51,8 @@ def resumed(spec: RunSpec, state: StateDir, last: Resumable, words: Sequence[str
     spec = replace(spec, conversation=last.conversation)
     if not words and not _has_begun(spec, state, last.conversation):  # "continue" would lose the task
         return replace(spec, command=last.command)
+    if tuple(words) == SESSION:
+        return replace(spec, command=SESSION)
     if _has_any(words, how.own):
         return replace(spec, command=(*how.command, *words))
     old = last.command[1:]

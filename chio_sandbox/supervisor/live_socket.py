@@ -1,4 +1,4 @@
-"""The socket over which `chioctl allow` reaches a supervisor. It is in the state directory, which no worker can see."""
+"""How `chioctl` and sessions reach a supervisor: by a socket in the state directory, out of workers' sight."""
 
 import os
 import socket

@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from typing import TYPE_CHECKING
 
 from chio_sandbox.brokers.files.disk_reserve import DISK_RESERVE
 from chio_sandbox.confine import events
@@ -24,6 +25,9 @@ from chio_sandbox.supervisor.programs import UNRECORDED, Programs
 from chio_sandbox.supervisor.session import Authority
 from chio_sandbox.supervisor.stdio.relay import Relay
 
+if TYPE_CHECKING:
+    from chio_sandbox.supervisor.joining import Joining
+
 _TICK_SECONDS = 0.05
 _LOCK_RETRY_SECONDS = 0.005
 _MAX_WAITING_RECEIPT_BYTES = 4096
@@ -31,7 +35,7 @@ _SECONDS_TO_DIE = 2
 _SECONDS_FOR_A_READER = 2
 _SECONDS_FOR_THE_DATABASE = 1  # once the worker has gone
 _ENDING = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP, signal.SIGTERM)
-_PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
+PASSED_ON = (*_ENDING, signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 _ABOUT_THE_TERMINAL = (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
 
 
@@ -51,6 +55,7 @@ class Watch:
         self.cache_changes: dict[str, int] = {}  # for each build cache, the directory that takes the run's changes
         self.is_writing_fixed = False
         self.on_tick: Callable[[], None] = lambda: None
+        self._joining: Joining | None = None
         self._signals = signals
         self._gateways = gateways
         self._relayed: list[tuple[str, int]] = []
@@ -70,8 +75,32 @@ class Watch:
         self._deciding = threading.Lock()  # acquired, and never released, by whatever first ends the run
 
     def also_read(self, fd: int, read: Callable[[], None]) -> None:
-        """Call it before `until_gone`."""
         self._readers[fd] = partial(self._guarded, read)
+        self._poller.register(fd, select.POLLIN)
+
+    def stop_reading(self, fd: int) -> None:
+        if self._readers.pop(fd, None):
+            self._poller.unregister(fd)
+
+    def take_callers(self, listener: socket.socket, answer: Callable[[socket.socket], None] | None) -> None:
+        """A connection to the live socket brings a command, or else a request in JSON, which goes to `answer`."""
+
+        def accept() -> None:
+            with suppress(OSError):
+                connection = listener.accept()[0]
+                self.also_read(connection.fileno(), partial(sort, connection))
+
+        def sort(connection: socket.socket) -> None:
+            self.stop_reading(connection.fileno())
+            if connection.recv(1, socket.MSG_PEEK) != b"{":
+                from chio_sandbox.supervisor.joining import Joining
+
+                self._joining = self._joining or Joining(self._sandbox, self._authority, self)
+                self._joining.take(connection)
+            elif answer:
+                answer(connection)
+
+        self.also_read(listener.fileno(), accept)
 
     def until_gone(self, files: FileServer) -> None:
         # A thread keeps the time-out, since one request, such as the rename of a huge directory, can take long.
@@ -112,9 +141,9 @@ class Watch:
                 break
             if not ready:  # a withdrawn request may have left receipts unsigned
                 self._guarded(self._authority.recorder.sign_all)
-            for fd, _ in ready:
-                if fd in readers:
-                    readers[fd]()
+            for fd, read in [(fd, readers[fd]) for fd, _ in ready if fd in readers]:
+                if readers.get(fd) is read:  # an earlier reader may have closed it, and another reused its number
+                    read()
             if files.has_waiters:
                 files.retry()
             if (now := time.monotonic()) >= next_tick:
@@ -124,6 +153,8 @@ class Watch:
                 self._check_limits()
                 self._guarded(self.on_tick)
                 self._guarded(files.tick)
+                if self._joining:
+                    self._joining.tick()
                 if self.relay:  # no signal tells a running job that it has come to the foreground
                     self.relay.claim_terminal()
                 next_tick = now + _TICK_SECONDS
@@ -201,6 +232,8 @@ class Watch:
                 self._suspend()
             case events.Starting():
                 self._guarded(partial(self._programs.decide, event))
+            case events.CommandEnded() if self._joining:
+                self._guarded(partial(self._joining.note_ended, event))
             case events.StartsUnseen():
                 self._outcome.notes.append(UNRECORDED)
             case events.WritingFixed():
@@ -241,7 +274,7 @@ class Watch:
 
     def _take_signals(self) -> None:
         for number in self._caught():
-            if number in _PASSED_ON:
+            if number in PASSED_ON:
                 self._passed_on.add(number)
                 self._sandbox.send_signal(number)
             elif number == signal.SIGTSTP:
@@ -317,7 +350,7 @@ class Watch:
 def signals_as_bytes() -> Iterator[int]:
     """Yield a pipe that gets one byte per signal. Signals that the caller ignores, as nohup does, stay ignored."""
     reader, writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-    caught = [number for number in (*_PASSED_ON, *_ABOUT_THE_TERMINAL) if signal.getsignal(number) != signal.SIG_IGN]
+    caught = [number for number in (*PASSED_ON, *_ABOUT_THE_TERMINAL) if signal.getsignal(number) != signal.SIG_IGN]
     before = {number: signal.signal(number, lambda *_: None) for number in caught}
     signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
     try:

@@ -93,8 +93,8 @@ class Widening:
         self._cents = plan.spec.budget_cents or 0  # with all that was added
         authority.kernel.judge.policy_without = self._after_revocation
 
-    def answer(self, listener: socket.socket) -> None:
-        with suppress(OSError), listener.accept()[0] as connection:
+    def answer(self, connection: socket.socket) -> None:
+        with suppress(OSError), connection:
             connection.settimeout(_SECONDS_TO_ASK)
             request, fds = live_protocol.receive(connection, Request)
             try:

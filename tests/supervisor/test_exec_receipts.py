@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from chio_sandbox import Computer
-from chio_sandbox.linux.syscall_policy import INIT_THREADS
+from chio_sandbox.linux.syscall_policy import INIT_THREADS, STARTER_THREAD
 from support.project import ok
 from support.puppet import patched
 
@@ -114,10 +114,10 @@ def test_a_start_is_not_counted_or_asked_about_and_its_arguments_stay_out_of_the
 
 def test_a_handled_signal_neither_fails_nor_repeats_a_start_that_waits_for_its_receipt(project):
     signalling = """if True:
-        import os, signal
+        import glob, os, signal
         from chio_sandbox.supervisor.programs import Programs
         def below(pid):
-            children = map(int, open(f"/proc/{pid}/task/{pid}/children").read().split())
+            children = [int(n) for file in glob.glob(f"/proc/{pid}/task/*/children") for n in open(file).read().split()]
             return [each for child in children for each in (child, *below(child))]
         def decide(self, start, decide=Programs.decide):
             if start.name == b"true":
@@ -149,9 +149,12 @@ def test_arguments_count_towards_the_limit_on_the_log(project):
 def test_a_signal_to_a_thread_of_init_does_not_end_the_run(project):
     before_linux_6_12 = "from chio_sandbox.linux import landlock; landlock._SCOPES_SINCE_VERSION = 1000"
     with patched(project, before_linux_6_12) as worker:
-        worker.do(f"for thread in {INIT_THREADS}: os.kill(thread, signal.SIGTERM)")
+        worker.do(f"for thread in {STARTER_THREAD, *INIT_THREADS}: os.kill(thread, signal.SIGTERM)")
         assert worker("subprocess.call(['true'])") == 0
-        for thread in INIT_THREADS:  # an older Linux would have ended init for a signal that the thread blocks
+        for thread in (
+            STARTER_THREAD,
+            *INIT_THREADS,
+        ):  # an older Linux would have ended init for a signal that the thread blocks
             blocked = worker(f"open('/proc/{thread}/status').read().split('SigBlk:')[1].split()[0]")
             assert int(blocked, 16) == 1 << signal.SIGCHLD - 1
 

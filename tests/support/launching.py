@@ -1,6 +1,7 @@
 """Helpers for tests of the launcher and the supervisor."""
 
 import contextlib
+import os
 import signal
 import sys
 import textwrap
@@ -60,10 +61,17 @@ def running(process):
 def descendants(pid):
     """Parents come before their children. The shell that stands by for the network broker is left out."""
     try:
-        children = [int(child) for child in Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+        lists = [Path(f"/proc/{pid}/task/{thread}/children") for thread in os.listdir(f"/proc/{pid}/task")]
+        children = [int(child) for each in lists for child in _listed(each)]
     except (FileNotFoundError, ProcessLookupError):
         return []
     return [found for child in children if not stands_by(child) for found in (child, *descendants(child))]
+
+
+def _listed(children):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # the thread has ended
+        return children.read_text().split()
+    return []
 
 
 def stands_by(pid):

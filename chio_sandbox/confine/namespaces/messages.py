@@ -3,9 +3,8 @@
     anchor -> supervisor   Unshared
     supervisor -> anchor   IdmappedMount (any number), Proceed
     init -> supervisor     Started, Mounted, then the events in `confine.events`, and Filtered
-    command -> init        Filtered
     init -> anchor         BareView
-    supervisor -> init     Runnable, then Signal
+    supervisor -> init     Runnable, then Signal and StartCommand
     supervisor -> anchor   Echo or Sync, each answered by Done
 
 Any child may send Failed in place of its next message. The process that mounts a fork uses Unshared, Proceed
@@ -51,6 +50,13 @@ class Runnable(Message, frozen=True):
 
 class Signal(Message, frozen=True):
     number: int
+    command: int | None = None  # one that has joined, or else the run's own
+
+
+class StartCommand(Message, frozen=True):
+    """Carries the job, and its caller's connection."""
+
+    number: int
 
 
 class Echo(Message, frozen=True):
@@ -85,6 +91,7 @@ AnyMessage = (
     | Filtered
     | Runnable
     | Signal
+    | StartCommand
     | Echo
     | Sync
     | Done

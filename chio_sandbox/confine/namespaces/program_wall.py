@@ -37,7 +37,7 @@ def prepare(runnable: Runnable) -> list[str]:
 def enforce(executable: list[str]) -> None:
     with step("limit the programs"):
         landlock.restrict_executing(executable)
-        seccomp.forbid(syscall_policy.NOT_BESIDE_A_PROGRAM_LIST)
+        seccomp.forbid(syscall_policy.NOT_BESIDE_A_PROGRAM_LIST, all_threads=False)
 
 
 def _cover(path: str, source: str) -> None:

@@ -10,6 +10,7 @@ import signal
 import stat
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from chio_sandbox.confine import events
@@ -34,7 +35,7 @@ class StartWatchers:
         # Linux spares process 1 a fatal signal only if the thread that it is sent to doesn't block it.
         unblocked = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
         for expected, work in zip(syscall_policy.INIT_THREADS, (self._serve, self._serve, self._retry), strict=True):
-            (thread := threading.Thread(target=work, daemon=True)).start()
+            (thread := threading.Thread(target=self._confined, args=[work], daemon=True)).start()
             if thread.native_id != expected:  # the worker's filter protects them by these ids
                 raise OSError(errno.ESRCH, f"thread {expected} has the id {thread.native_id}")
         signal.pthread_sigmask(signal.SIG_SETMASK, unblocked)
@@ -44,18 +45,21 @@ class StartWatchers:
         self._listener = listener
         self._has_listener.set()
 
+    def _confined(self, work: Callable[[], None]) -> None:
+        with self._supervisor.ending_process():
+            seccomp.allow_only(syscall_policy.INIT, all_threads=False)
+            work()
+
     def _serve(self) -> None:
         self._has_listener.wait()
-        with self._supervisor.ending_process():
-            while call := notifications.receive(self._listener):
-                self._take(call)
-            threading.Event().wait()  # the main thread has yet to report how the command ended
+        while call := notifications.receive(self._listener):
+            self._take(call)
+        threading.Event().wait()  # the main thread has yet to report how the command ended
 
     def _retry(self) -> None:
-        with self._supervisor.ending_process():
-            while self._has_undecided.acquire():
-                time.sleep(_RETRY_SECONDS / len(self._undecided))
-                self._take(self._undecided.pop(0))
+        while self._has_undecided.acquire():
+            time.sleep(_RETRY_SECONDS / len(self._undecided))
+            self._take(self._undecided.pop(0))
 
     def _take(self, call: Notification) -> None:
         if call.call == self._execve:

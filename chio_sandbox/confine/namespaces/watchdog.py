@@ -53,13 +53,13 @@ class Watchdog:
             return "disk"
         if self._is_to_blame(pool if spare < 0 else None):
             return "shortage"
-        if self._is_stuck_at_limit(sum(map(_threads, _workers()))):
+        if self._is_stuck_at_limit(sum(map(_threads, workers()))):
             return "pids"
         return "memory" if self._memory and self._surely_uses_more_than(self._memory) else None
 
     def note_exit(self) -> None:
         self._note_full_scratch()
-        self._is_stuck_at_limit(sum(map(_threads, _workers())) + 1)
+        self._is_stuck_at_limit(sum(map(_threads, workers())) + 1)
 
     def _note_full_scratch(self) -> None:
         if self._scratch and not self._has_met_scratch:
@@ -76,7 +76,7 @@ class Watchdog:
             return False
         self._short_since = self._short_since or time.monotonic()
         share = max((1 - (time.monotonic() - self._short_since)) / 2, _LEAST_SHARE_TO_BLAME)
-        return self._uses_more_than(int(short.size * share), _workers())
+        return self._uses_more_than(int(short.size * share), workers())
 
     def _is_stuck_at_limit(self, tasks: int) -> bool:
         if tasks >= self._pids and self._at_limit_since is None:
@@ -90,20 +90,20 @@ class Watchdog:
 
     def _surely_uses_more_than(self, limit: int) -> bool:
         """Take several readings: PSS shifts as processes map pages or exit, so one can count a page twice."""
-        return all(self._uses_more_than(limit, _workers()) for _ in range(_READINGS))
+        return all(self._uses_more_than(limit, workers()) for _ in range(_READINGS))
 
-    def _uses_more_than(self, limit: int, workers: list[str]) -> bool:
+    def _uses_more_than(self, limit: int, pids: list[str]) -> bool:
         if self._scratch:
             space = os.statvfs(self._scratch)
             limit -= (space.f_blocks - space.f_bfree) * space.f_frsize
-        if sum(_sum(f"/proc/{pid}/status", _RESIDENT) or 0 for pid in workers) <= limit:
+        if sum(_sum(f"/proc/{pid}/status", _RESIDENT) or 0 for pid in pids) <= limit:
             return False
         # RSS counts a shared page once per process. PSS is exact, but slow to read, and a worker can hide it.
         device = os.stat(self._scratch).st_dev if self._scratch else None
-        return sum(_share_of(pid, device) for pid in workers) > limit
+        return sum(_share_of(pid, device) for pid in pids) > limit
 
 
-def _workers() -> list[str]:
+def workers() -> list[str]:
     return [name for name in os.listdir("/proc") if name.isdigit() and name != "1"]
 
 

@@ -1,0 +1,254 @@
+import asyncio
+import errno
+import os
+import select
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from subprocess import PIPE, STDOUT
+from unittest import mock
+
+import pytest
+
+from chio_sandbox import Computer, InputError, OutputLimitExceeded, SessionEnded
+from chio_sandbox.linux import descriptors
+from support.project import TIMEOUT, Project, ok
+
+SLEEPERS = "cat /proc/[0-9]*/cmdline 2>/dev/null | tr '\\0' '\\n' | grep -x '9[0-9][0-9][0-9]' | sort"
+
+
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    project = Project(tmp_path_factory.mktemp("session"))
+    project.write(".env", "TOKEN=CANARY")
+    project.write("src/file", "source")
+    with mock.patch.dict(os.environ, project.env, clear=True):
+        opened = Computer.open(project.workspace).session(env={"FOR_ALL": "all"})
+    with opened:
+        yield project, opened
+    assert opened.ended_by == "exit"
+    opened.history.verify()
+
+
+@pytest.fixture
+def box(shared):
+    return shared[1]
+
+
+def sh(box, script, **options):
+    return box.run(script, shell=True, capture_output=True, text=True, **options)
+
+
+def test_a_command_has_its_own_directory_variables_input_and_status(box):
+    script = 'pwd; echo "$FOR_ALL $OWN"; cat; echo said >/dev/stderr; exit 124'
+    result = sh(box, script, cwd="src", env={"OWN": "own"}, input="é")
+
+    assert (result.stdout, result.stderr, result.returncode) == (f"{box.cwd}/src\nall own\né", "said\n", 124)
+    assert sh(box, 'pwd; echo "$OWN."; cat', cwd="/tmp").stdout == "/tmp\n.\n"
+    assert sh(box, "kill -TERM $$").returncode == -signal.SIGTERM
+    assert sh(box, "echo a; echo b >&2; echo c", stderr=STDOUT).stdout == "a\nb\nc\n"
+    assert box.run(["cat"], input=(large := os.urandom(3 << 20)), stdout=PIPE).stdout == large
+    assert box.run(["true", *["x" * 1000] * 500], input=large).returncode == 0
+
+
+def test_what_can_not_start_says_why(box):
+    missing, plain = box.run(["no-such-program"], stderr=PIPE), box.run(["/etc/passwd"], stderr=PIPE)
+
+    assert (missing.returncode, missing.stderr) == (127, b"no-such-program: No such file or directory\n")
+    assert (type(missing.start_error), type(plain.start_error)) == (FileNotFoundError, PermissionError)
+    assert sh(box, "exit 126").start_error is None
+    with pytest.raises(FileNotFoundError, match="nowhere"):
+        box.run(["true"], cwd="nowhere")
+    for command, options in ([], {}), (["a\0"], {}), (["true"], {"env": {"A=B": ""}}), (["true"], {"max_output": -1}):
+        with pytest.raises(InputError):
+            box.run(command, **options)
+
+
+def test_a_time_out_ends_the_whole_tree_and_nothing_else(box):
+    assert sh(box, "sleep 9000 & echo left").stdout == "left\n"
+    beside = box.start(["sleep", "9001"])
+    script = "(setsid sleep 9002 &); (ulimit -w 5; sleep 9003 &) 2>/dev/null; echo begun; sleep 9004"
+
+    with box.start(script, shell=True, stdout=PIPE) as killed:
+        killed.stdout.readline()
+        killed.kill()
+    with pytest.raises(subprocess.TimeoutExpired):
+        sh(box, script, timeout=0.3)
+
+    while len(left := sh(box, SLEEPERS).stdout.split()) < 2:
+        pass
+    assert (left, killed.returncode, beside.poll()) == (["9000", "9001"], -signal.SIGKILL, None)
+    sh(box, "kill -KILL -1")
+    assert beside.wait() == -signal.SIGKILL
+
+
+def test_a_server_in_the_background_may_go_on_printing(box):
+    sh(box, "mkfifo /tmp/go /tmp/done; (cat /tmp/go; head -c 1000000 /dev/zero; echo $? > /tmp/done) &")
+
+    assert sh(box, "echo > /tmp/go; cat /tmp/done", timeout=TIMEOUT).stdout == "0\n"
+
+
+def test_commands_overlap_and_keep_their_own_results(box):
+    with ThreadPoolExecutor(8) as pool:
+        results = list(pool.map(lambda number: sh(box, f"echo {number}; exit {number}"), range(40)))
+
+    assert [(each.stdout, each.returncode) for each in results] == [(f"{number}\n", number) for number in range(40)]
+
+
+def test_a_started_command_is_like_a_popen(box, tmp_path):
+    with box.start(["cat"], stdin=PIPE, stdout=PIPE, text=True) as cat:
+        cat.stdin.write("one\n")
+        assert cat.stdout.readline() == "one\n"
+        with pytest.raises(subprocess.TimeoutExpired):
+            cat.wait(0.01)
+        assert (cat.communicate("two\n"), cat.returncode) == (("two\n", None), 0)
+    (tmp_path / "in").write_text("from a file")
+    with open(tmp_path / "in") as source, open(tmp_path / "out", "w") as target:
+        assert box.start("cat; test -p /dev/stdout", shell=True, stdin=source, stdout=target).wait() == 0
+    assert (tmp_path / "out").read_text() == "from a file"
+
+
+def test_output_is_bounded(box):
+    with pytest.raises(OutputLimitExceeded) as raised:
+        box.run(["yes"], capture_output=True, max_output=6)
+    tail = sh(box, "seq 100000", max_output=7, truncate=True)
+
+    assert (raised.value.stdout, tail.stdout, tail.truncated) == (b"y\ny\ny\n", "100000\n", True)
+    assert not sh(box, "printf 1234567", max_output=7).truncated
+
+
+def test_files_are_those_that_commands_see(shared):
+    project, box = shared
+    for path in ("new/deep/file", "/tmp/new/file", "~/new/file"):
+        box.write_file(path, path.encode() * 100_000)
+        assert box.read_file(path) == box.run(f"cat {path}", shell=True, stdout=PIPE).stdout == path.encode() * 100_000
+    project.write("src/file", "edited on the host")
+
+    assert box.read_file("src/file") == b"edited on the host"
+    assert project.read("new/deep/file").startswith("new/")
+    assert "write" in [each.operation for each in box.history.receipts(path="/workspace/new/deep/file")]
+
+
+def test_a_transfer_fails_as_a_commands_call_would(shared):
+    project, box = shared
+    (outside := project.top / "outside").write_text("CANARY")
+    sh(box, f"ln -s {outside} out; ln -s /proc/self/maps own; mkfifo /tmp/fifo")
+    failures = {".env": errno.EACCES, "own": errno.EACCES, "src": errno.EISDIR, "src/file/x": errno.ENOTDIR}
+
+    for path, code in {**failures, "out": errno.ENOENT, "/tmp/fifo": errno.EINVAL, "/dev/zero": errno.EINVAL}.items():
+        with pytest.raises(OSError, match=path) as raised:
+            box.read_file(path)
+        assert raised.value.errno == code
+    for path, code in failures.items():
+        with pytest.raises(OSError, match=path) as raised:
+            box.write_file(path, b"x" * 200_000)
+        assert raised.value.errno == code
+    with pytest.raises(OutputLimitExceeded):
+        box.read_file("src/file", limit=2)
+
+
+def test_a_result_has_the_refusals_of_its_own_time(box):
+    before, refused, after = sh(box, "cat src/file"), sh(box, "cat .env"), sh(box, "true")
+
+    assert [[each.path for each in result.denied] for result in (before, refused, after)] == [
+        [],
+        ["/workspace/.env"],
+        [],
+    ]
+    assert [each.command for each in after.receipts] == [["/bin/sh", "-c", "true"]]
+    assert "/workspace/src/file" in [each.path for each in before.receipts]
+
+
+def test_commands_leave_no_descriptor_open(box):
+    def count():
+        return [len(os.listdir(f"/proc/{pid}/fd")) for pid in ("self", box._supervisor.pid)]
+
+    before = count()
+    for _ in range(30):
+        box.run(["true"], capture_output=True, input=b"x")
+        with pytest.raises(FileNotFoundError):
+            box.read_file("absent")
+
+    assert all(now < then + 10 for now, then in zip(count(), before, strict=True))
+
+
+def test_cancelling_ends_the_tree_in_a_forks_session(computer, project):
+    fork = computer.fork()
+
+    async def main():
+        async with fork.async_session() as box:
+            await box.write_file("made", "in the fork")
+            await box.run(["mkfifo", "/tmp/begun"])
+            task = asyncio.create_task(box.run("(setsid sleep 9005 &); echo > /tmp/begun; sleep 9006", shell=True))
+            await box.run(["cat", "/tmp/begun"])
+            task.cancel()
+            with pytest.raises(asyncio.CancelledError):
+                await task
+            assert (await box.run(SLEEPERS, shell=True, stdout=PIPE)).stdout == b""
+        with pytest.raises(SessionEnded, match="closed"):
+            await box.read_file("made")
+
+    asyncio.run(main())
+
+    assert ("+in the fork" in fork.diff(), (project.workspace / "made").exists()) == (True, False)
+
+
+@pytest.mark.thorough
+def test_cancelling_the_opening_leaves_no_session(computer):
+    async def main():
+        task = asyncio.create_task(computer.async_session().open())
+        await asyncio.sleep(0)
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+    asyncio.run(main())
+
+    assert (computer.ps(), len(computer.history.runs())) == ([], 1)
+
+
+@pytest.mark.thorough
+def test_a_session_outlives_its_thread_and_ends_with_its_grant(computer):
+    grant, opened = computer.grant(to="agent"), []
+    (thread := threading.Thread(target=lambda: opened.append(computer.session(grant=grant)))).start()
+    thread.join()
+    with opened[0] as box:
+        waiting = box.start(["sleep", "9007"])
+        grant.revoke()
+        for use in (waiting.wait, lambda: box.run(["true"])):
+            with pytest.raises(SessionEnded, match="revoked"):
+                use()
+    assert box.ended_by == "revocation"
+
+
+@pytest.mark.thorough
+def test_a_program_list_binds_each_command_and_no_transfer(project, environment):
+    computer = Computer.open(project.workspace, config={"profiles": {"few": {"tools": ["fs.*"], "programs": ["cat"]}}})
+    with computer.session(profile="few") as box:
+        box.write_file("file", "text")
+        listed, unlisted = box.run(["cat", "file"], stdout=PIPE), box.run(["ls"], stderr=PIPE)
+
+    assert (listed.stdout, unlisted.returncode, unlisted.denied[0].operation) == (b"text", 126, "exec")
+
+
+@pytest.mark.parametrize("how", ["session", pytest.param("run", marks=pytest.mark.thorough)])
+def test_it_dies_with_an_owner_that_is_killed(each_user, how):
+    owner = f"""if True:
+        import chio_sandbox
+        project = chio_sandbox.Computer.open()
+        if {how == "session"}:
+            (box := project.session()).run("sleep 9008 &", shell=True, check=True)
+        else:
+            project.start(["sleep", "9008"], owned=True)
+        print(project.ps()[0].pid, flush=True)
+        input()
+    """
+    with each_user.start(sys.executable, "-c", owner, stdin=PIPE) as process:
+        supervisor = descriptors.of_process(int(process.stdout.readline()))
+        process.kill()
+        assert select.select([supervisor], [], [], TIMEOUT)[0]
+        os.close(supervisor)
+    if how == "session":
+        ok(each_user.ctl("verify"))
