@@ -41,6 +41,12 @@ class SandboxError(ChioError):
     code = "sandbox"
 
 
+class SessionEnded(SandboxError):
+    """The run that a command was to join, or had joined, is over."""
+
+    code = "ended"
+
+
 class FormatError(ChioError):
     """A token, receipt or checkpoint is not in the wire format."""
 

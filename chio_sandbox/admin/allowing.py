@@ -40,7 +40,10 @@ def allow(
     options = replace(options, cwd=options.cwd or workspace.current_dir())
     with Store(state) as store, ExitStack() as held:
         actor = manage_grants.acting(store, by, "operator", "add to a run")
-        run = _live_run(store, asked, options.cwd or "/")
+        run = live_run(store, asked, options.cwd or "/", "give the same flags to the next chio-run")
+        if run.parent:
+            cause = f"run {run.id} is a sub-worker, which has only what run {run.parent} passed on"
+            raise InputError(cause, "add to that one")
         request = Request(options, home_dir(os.environ), actor, question, once)
         if options.credential:
             from chio_sandbox.admin import late_credentials  # it loads ssl
@@ -68,28 +71,26 @@ def allow(
     return reply.grant_id
 
 
-def _live_run(store: Store, asked: str, directory: str) -> RunStatus:
+def live_run(store: Store, asked: str, directory: str, otherwise: str) -> RunStatus:
     """The last is the latest live run of the project that holds `directory`, or else the only live one."""
     live = {run.id: run for run in store.runs.unsealed() if store.is_live(run.id)}
     if ids.is_last(asked):
         tops = [run for run in live.values() if not run.parent]
         around = [run for run in tops if paths.is_under(directory, run.computer or "")]
         if not tops:
-            raise InputError("no run is live", "give the same flags to the next chio-run")
+            raise InputError("no run is live", otherwise)
         if not around and tops[1:]:
             names = some_of([run.id for run in tops])
             raise InputError(f"{names} are live, and none in this directory", "name one; 'chioctl ps' lists them")
         return max(reversed(around or tops), key=lambda run: len(run.computer or ""))
     known = list(live) if ids.matching(list(live), asked) else [record.id for record in store.runs.records()]
     if (name := ids.select(known, asked, "run")) not in live:
-        raise InputError(f"run {name} has ended", "give the same flags to the next chio-run")
-    if parent := live[name].parent:
-        raise InputError(f"run {name} is a sub-worker, which has only what run {parent} passed on", "add to that one")
+        raise InputError(f"run {name} has ended", otherwise)
     return live[name]
 
 
 def _exchange(state: StateDir, run: RunStatus, request: Request, fds: list[int], held: ExitStack) -> tuple[Reply, int]:
-    _require_awake(run)
+    require_awake(run)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
         connection.settimeout(_SECONDS_TO_ANSWER)
         try:
@@ -108,7 +109,7 @@ def _exchange(state: StateDir, run: RunStatus, request: Request, fds: list[int],
     return reply, init
 
 
-def _require_awake(run: RunStatus) -> None:
+def require_awake(run: RunStatus) -> None:
     import psutil
 
     with suppress(psutil.Error):

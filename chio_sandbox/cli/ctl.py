@@ -28,6 +28,7 @@ _TOPICS = {
         "key": "Print the public key that verifies this machine's receipts.",
         "gc": "Remove old runs, forks and grants.",
     },
+    ("Inside a live run", "joining"): {"exec": "Run a command in a live run's sandbox."},
     ("Settings", "settings"): {
         "init": "Write a commented chio.toml.",
         "learn": "Print the narrowest settings that cover what a run used.",

@@ -75,6 +75,15 @@ class Confinement(Protocol):
 
     def send_signal(self, number: int) -> None: ...
 
+    def start_command(self, number: int, job: int, caller: int) -> None:
+        """Carry out a `jobs.Job` in a new process, confined as the worker is. `joined.py` has all but the forking.
+
+        A CommandEnded follows. The two descriptors stay the supervisor's.
+        """
+
+    def signal_command(self, number: int, signal: int) -> None:
+        """SIGKILL ends all that the command has started."""
+
     def oom_kill(self) -> Literal["limit", "shortage"] | None:
         """Why Linux has killed a process for memory. Without a cgroup, that may have been another program's."""
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 from chio_sandbox.confine.streams import StreamPlan
 
 HOME = "/home/chio-worker"
+SESSION = ("(session)",)  # in place of the command of a run that only others join
 CONTROL_DIR = "/run/chio"
 CONVERSATIONS = ".conversations"  # in a kept home, with a directory for each
 SHARED_CONVERSATION = "shared"  # for runs that have none of their own, and for what 0.1.0 left
@@ -137,7 +138,7 @@ class BindBeneathMask(Operation, frozen=True):
 
 
 class Launch(Struct, frozen=True):
-    command: tuple[str, ...]
+    command: tuple[str, ...]  # empty for a session, which lives until it is sent a signal to end
     cwd: str
     variables: dict[str, str]
     who: Identity

@@ -85,9 +85,9 @@ def install(may_preallocate: bool = True) -> int | None:
     return listener
 
 
-def allow_only(calls: syscall_policy.Calls) -> None:
-    """Allow only `calls`, in every thread and all that they start. Any other call gets ENOSYS."""
-    _apply(allowing_only(*calls))
+def allow_only(calls: syscall_policy.Calls, all_threads: bool = True) -> None:
+    """Allow only `calls`, in this thread or every one, and in all that they start. Any other call gets ENOSYS."""
+    _apply(allowing_only(*calls), all_threads)
 
 
 @cache
@@ -96,9 +96,9 @@ def allowing_only(*calls: str | syscall_policy.When) -> _Program:
     return _listing(calls, _ALLOW, default=_ERRNO | errno.ENOSYS)
 
 
-def forbid(calls: syscall_policy.Calls) -> None:
+def forbid(calls: syscall_policy.Calls, all_threads: bool = True) -> None:
     """Make `calls` fail with ENOSYS, on which the C library falls back from clone3 to clone."""
-    _apply(_listing(calls, _ERRNO | errno.ENOSYS, default=_ALLOW))
+    _apply(_listing(calls, _ERRNO | errno.ENOSYS, default=_ALLOW), all_threads)
 
 
 def _listing(calls: Iterable[str | syscall_policy.When], action: int, default: int) -> _Program:
@@ -112,8 +112,9 @@ def _listing(calls: Iterable[str | syscall_policy.When], action: int, default: i
     return _Program(len(programs[0]) // _INSTRUCTION_BYTES, programs[0])
 
 
-def _apply(program: _Program) -> None:
-    syscall(number("seccomp"), _SET_MODE_FILTER, _ALL_THREADS | _FAIL_WITH_ESRCH, ctypes.addressof(program))
+def _apply(program: _Program, all_threads: bool) -> None:
+    flags = _ALL_THREADS | _FAIL_WITH_ESRCH if all_threads else 0
+    syscall(number("seccomp"), _SET_MODE_FILTER, flags, ctypes.addressof(program))
 
 
 @cache
@@ -142,14 +143,15 @@ def compiled(on_nesting: int = _NOTIFY) -> list[_Program]:
             rest = _Comparison(2, _GREATER_OR_EQUAL, first_of_the_rest, 0)
             for protocol in (*(_equal(2, each) for each in refused), rest):
                 arguments.add(_ERRNO | errno.EPROTONOSUPPORT, "socket", _equal(0, family), protocol)
-        for thread in (1, *syscall_policy.INIT_THREADS):  # init enforces the limits
+        for thread in (1, syscall_policy.STARTER_THREAD, *syscall_policy.INIT_THREADS):  # init enforces the limits
             arguments.add(_ERRNO | errno.EPERM, "prlimit64", _equal(0, thread))
         # Only a core limit of exactly 1 keeps a crash from the host's handler. Programs that ask for 0, as gpg
         # does, have what they want already, so they are told that it worked.
-        arguments.add(_ERRNO, "setrlimit", _equal(0, resource.RLIMIT_CORE))
-        sets_core = _equal(1, resource.RLIMIT_CORE), _Comparison(2, _NOT_EQUAL, 0, 0)
-        arguments.add(_ERRNO, "prlimit64", _equal(0, 0), *sets_core)
-        arguments.add(_ERRNO | errno.EPERM, "prlimit64", _Comparison(0, _GREATER_OR_EQUAL, 2, 0), *sets_core)
+        for fixed_limit in (resource.RLIMIT_CORE, syscall_policy.TAG_LIMIT):
+            arguments.add(_ERRNO, "setrlimit", _equal(0, fixed_limit))
+            sets_it = _equal(1, fixed_limit), _Comparison(2, _NOT_EQUAL, 0, 0)
+            arguments.add(_ERRNO, "prlimit64", _equal(0, 0), *sets_it)
+            arguments.add(_ERRNO | errno.EPERM, "prlimit64", _Comparison(0, _GREATER_OR_EQUAL, 2, 0), *sets_it)
     with _filter(programs, default=_ERRNO | errno.ENOSYS) as calls:
         for name in (*syscall_policy.ALLOWED, "socket", "socketpair"):
             calls.add(_ALLOW, name)

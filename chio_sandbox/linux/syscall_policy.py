@@ -63,6 +63,8 @@ FORBIDDEN = """
 # TIOCSTI and TIOCLINUX push input into a terminal; TIOCSETD loads a line discipline into Linux.
 FORBIDDEN_IOCTLS = (0x5412, 0x541C, 0x5423)
 
+TAG_LIMIT = 10  # RLIMIT_LOCKS, which Linux ignores. It marks the processes of each command that joins a run.
+
 
 class When(NamedTuple):
     """A call, if these bits of one of its arguments have this value."""
@@ -122,9 +124,10 @@ INIT: Calls = [
     *_ANY_PYTHON,
     *_IP_SOCKETS,
     *"getpgid kill memfd_create process_vm_readv recvfrom sendto statfs uname wait4".split(),
+    When("prlimit64", 1, TAG_LIMIT),
     *(When("ioctl", 1, request) for request in (notifications.RECEIVE, notifications.SEND, notifications.SET_FLAGS)),
 ]
-INIT_THREADS = (3, 4, 5)  # their ids in the sandbox, which follow the command's
+STARTER_THREAD, INIT_THREADS = 2, (3, 4, 5)  # their ids in the sandbox
 
 # A memfd is left only with MFD_NOEXEC_SEAL, which Linux has from 6.3. Programs fall back to a file in /dev/shm.
 # With MFD_HUGETLB, that seal doesn't stop a chmod.

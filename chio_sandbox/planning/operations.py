@@ -10,6 +10,7 @@ from chio_sandbox.confine.launch import (
     CONVERSATIONS,
     HOME,
     LAST_TOOL_LISTS,
+    SESSION,
     SHARED_CONVERSATION,
     TOOL_LISTS,
     TOOL_LISTS_LINK,
@@ -40,7 +41,7 @@ from chio_sandbox.planning.toolchains.runtime import is_system
 def launch_of(plan: Plan, streams: StreamPlan, run: str) -> Launch:
     spec = plan.spec
     return Launch(
-        command=spec.command,
+        command=() if spec.command == SESSION else spec.command,
         cwd=spec.start_in or spec.cwd,
         variables={**plan.all_variables, "CHIO_RUN": run},
         who=plan.who,

@@ -11,7 +11,7 @@ from chio_sandbox.brokers.credentials.credential import Credential
 from chio_sandbox.config import config_file
 from chio_sandbox.config.options import RunOptions
 from chio_sandbox.config.settings import SIGNED_IN, Wiring, error_context, from_options
-from chio_sandbox.confine.launch import Limits
+from chio_sandbox.confine.launch import SESSION, Limits
 from chio_sandbox.errors import InputError
 from chio_sandbox.guards import GUARD_NAMES
 from chio_sandbox.hostfs.worker_writable import WorkerWritable
@@ -170,7 +170,7 @@ def _fork(options: RunOptions, root: str, state: StateDir) -> str | None:
 
 def _command(sources: SettingsSources) -> tuple[str, ...]:
     """With --runner, the words after "--" are further arguments to its command."""
-    if sources.runner and sources.runner.command:
+    if sources.runner and sources.runner.command and sources.typed.command != SESSION:
         return sources.runner.command + sources.typed.command
     command = next((source.command for source in reversed(sources.in_order) if source.command), ())
     if not command and sources.untrusted and sources.untrusted.stated.command:

@@ -2,10 +2,14 @@
 
 import gc
 import os
+import select
+import signal
 import sys
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 
+from chio_sandbox.confine.launch import SESSION
 from chio_sandbox.confine.streams import plan_streams
 from chio_sandbox.diagnostics.summary import summary
 from chio_sandbox.errors import ChioError
@@ -47,12 +51,30 @@ def _run(job: RunJob, send: _Send) -> int:
     prepared = PreparedRun(job.options)
     for notice in prepared.notices:
         send(RunNotice(notice))
-    status = prepared.run(
-        lambda text: send(RunNotice(text)), lambda begun: send(RunLaunched(begun.run, begun.grant_id))
-    )
+
+    def launched(begun: Outcome) -> None:
+        if job.owner:  # a session has no command that could ignore SIGTERM, so its log can be sealed
+            _follow(job.owner, signal.SIGTERM if job.options.command == SESSION else signal.SIGKILL)
+        send(RunLaunched(begun.run, begun.grant_id))
+
+    status = prepared.run(lambda text: send(RunNotice(text)), launched)
     assert prepared.outcome
     send(_ended(prepared.outcome, prepared.ending))
     return status
+
+
+def _follow(parent: int, ending: signal.Signals) -> None:
+    """Signal ourselves once the parent has gone. PR_SET_PDEATHSIG would go by the thread that started us."""
+
+    def wait() -> None:
+        with suppress(ProcessLookupError):
+            (poller := select.poll()).register(descriptors.of_process(parent), select.POLLIN)
+            if os.getppid() == parent:
+                poller.poll()
+        os.kill(os.getpid(), ending)
+
+    signal.signal(signal.SIGTERM, lambda *_: None)  # even if the parent ignores it
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def _run_subworker(job: SubworkerJob, send: _Send) -> int:

@@ -24,6 +24,7 @@ from chio_sandbox.supervisor.tally import Spending
 
 class RunJob(Struct, tag=True):
     options: RunOptions
+    owner: int | None = None  # the parent's pid, if the run is to end with it
 
 
 class SubworkerJob(Struct, tag=True):

@@ -70,7 +70,7 @@ def serve(
     keeper = until_sealed.enter_context(hooks.keeping(plan.spec, outcome.run, store))
     host, provenance = _open_resources(plan, layers, keeper), Provenance()
     routing = Routing(host, provenance, selection.MadeHere(plan, marks))
-    listener = None if plan.spec.parent_run else until_sealed.enter_context(live_socket.listening(state, outcome.run))
+    listener = until_sealed.enter_context(live_socket.listening(state, outcome.run))
     confine_supervisor(plan, layers, sandbox.has_cgroup, hooks.output_dirs)
     quarantining = Quarantining(plan, held, state, routing, outcome, until_sealed)
     quarantining.say = hooks.on_overtaken
@@ -126,8 +126,8 @@ def serve(
         )
 
     if listener:
-        watch.also_read(listener.fileno(), lambda: widening().answer(listener))
-        if plan.spec.ask:
+        watch.take_callers(listener, None if plan.spec.parent_run else lambda caller: widening().answer(caller))
+        if plan.spec.ask and not plan.spec.parent_run:
             watch.on_tick = hooks.asking(widening()).tick
     gc.freeze()  # what start-up made is here to stay, and need never be searched for garbage
     gc.enable()

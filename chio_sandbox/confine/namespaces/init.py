@@ -1,6 +1,5 @@
 """Process 1 of the sandbox: it builds the view, starts the command, and reaps."""
 
-import errno
 import math
 import os
 import resource
@@ -9,26 +8,27 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Literal
 
 from msgspec.structs import replace
 
-from chio_sandbox.confine import events, home, streams
+from chio_sandbox.confine import events, executing, home, streams
+from chio_sandbox.confine.joined import JoinedCommands, deliver
 from chio_sandbox.confine.launch import HOME, Launch, MountScratch
 from chio_sandbox.confine.namespaces import diagnosis, loopback, program_wall, rootfs
 from chio_sandbox.confine.namespaces.channel import Channel, step
-from chio_sandbox.confine.namespaces.messages import Filtered, Runnable, Signal, Started
+from chio_sandbox.confine.namespaces.messages import Filtered, Runnable, Signal, StartCommand, Started
+from chio_sandbox.confine.namespaces.starter import Starter
 from chio_sandbox.confine.namespaces.starts import StartWatchers
-from chio_sandbox.confine.namespaces.watchdog import Watchdog
+from chio_sandbox.confine.namespaces.watchdog import Watchdog, workers
 from chio_sandbox.kernel.network import HOSTNAME
-from chio_sandbox.linux import cgroup, descriptors, landlock, network, process, seccomp, syscall_policy
+from chio_sandbox.linux import cgroup, descriptors, network, process, seccomp, syscall_policy
 from chio_sandbox.linux.memory import Pool
 
 _GRACE_SECONDS = 1
-_HELPERS = 2 + len(syscall_policy.INIT_THREADS)  # our threads and the anchor count towards RLIMIT_NPROC too
-# A terminal sends these to the whole foreground job, and so do we.
-_FOR_THE_GROUP = (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
+_HELPERS = 3 + len(syscall_policy.INIT_THREADS)  # our threads and the anchor count towards RLIMIT_NPROC too
 
 
 class Init:
@@ -71,6 +71,7 @@ class Init:
         with step("make the worker's streams"):
             theirs, ours = streams.make_ends(launch.streams)
         self._channel.hand_over(events.StreamEnds(tuple(ours), fds=tuple(ours.values())))
+        terminals = set(filter(os.isatty, theirs))
         wake, waker = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(waker, warn_on_full_buffer=False)
@@ -82,63 +83,56 @@ class Init:
             kept_home=HOME if launch.kept_home else None,
             on_meeting=lambda limit: self._channel.send(events.LimitMet(limit, self._pids)),
         )
-        from_command, to_init = Channel.pair()
-        pid = os.fork()
-        if pid == 0:
-            with self._channel.ending_process():
-                from_command.close()
-                self._become_command(theirs, to_init, executable)
-        to_init.close()
-        for fd in set(theirs):
-            if not os.isatty(fd):  # keep the pty open: closing it ends the relay, yet /dev/tty can be reopened
-                os.close(fd)
         sys.setswitchinterval(1e-4)  # or a thread that reads a long command line would starve the watchdog
+        with step("set the limits"):
+            _lower_limit(resource.RLIMIT_CORE, 1)  # at 0, Linux would still dump to a piped core_pattern
+            starter = Starter(self._set_limits)
         with step("watch for programs that start"):
             watchers = StartWatchers(self._channel)
+        listener = starter.confine(launch, executable)
         _confine_init()
-        if (filtered := from_command.receive()) and filtered.fds:
-            self._channel.send(filtered)
-            watchers.watch(filtered.fds[0])
-        elif filtered:
+        if listener is None:
             self._channel.send(events.StartsUnseen())
-        from_command.close()
-        self._reap_until_exit(pid, wake, watchdog, broker)
+        else:
+            self._channel.send(Filtered(fds=(listener,)))
+            watchers.watch(listener)
+        pid = 0
+        if launch.command:
+            with step("start the command"):
+                pid, unused = starter.fork(lambda _: self._become_command(theirs))
+            unused.close()
+        for fd in set(theirs) - terminals:  # keep the pty open: closing it ends the relay, yet /dev/tty can be reopened
+            os.close(fd)
+        joined = JoinedCommands(launch, starter.fork, lambda: map(int, workers()), self._channel.send)
+        self._reap_until_exit(pid, joined, wake, watchdog, broker)
 
-    def _become_command(self, stream_fds: list[int], init: Channel, executable: list[str] | None) -> None:
+    def _set_limits(self) -> None:
+        resource.setrlimit(resource.RLIMIT_NOFILE, self._open_files)
+        _lower_limit(resource.RLIMIT_NPROC, self._pids + _HELPERS)
+
+    def _become_command(self, stream_fds: list[int]) -> None:
         launch = self._launch
-        os.setpgid(0, 0)
-        for number, fd in enumerate(stream_fds):
-            os.dup2(fd, number)
-        if "terminal" in launch.streams.kinds:
-            _take_foreground(launch.streams.kinds.index("terminal"))
-        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-            signal.signal(ignored_by_python, signal.SIG_DFL)
-        with step("set the limits"):
-            process.drop_last_capability()
-            resource.setrlimit(resource.RLIMIT_NOFILE, self._open_files)
-            _lower_limit(resource.RLIMIT_NPROC, self._pids + _HELPERS)
-            _lower_limit(resource.RLIMIT_CORE, 1)  # at 0, Linux would still dump to a piped core_pattern
-        with step("apply Landlock"):
-            landlock.restrict(rootfs.landlock_rights(launch))
-        with step("apply the system call filter"):
-            listener = seccomp.install(may_preallocate=not launch.kept_home)  # last, as it forbids much of the above
-            init.hand_over(Filtered(fds=() if listener is None else (listener,)))
-        if executable is not None:
-            program_wall.enforce(executable)
-        with step("write the runner's files into HOME"):
-            home.populate(launch)
-        try:
-            os.chdir(launch.cwd)
-        except OSError as error:
-            self._channel.send(events.NoStart(error.errno or 0))
-            os._exit(125)
-        init.receive()  # until init has its threads and is confined; with no listener, nothing else would wait
-        process.allow_inspection()  # init reads what we execute, and no worker exists yet to read the rest
-        code = _execute(launch.command, launch.variables)
-        self._channel.send(events.NoExec(code))
-        os._exit(127 if code == errno.ENOENT else 126)
+        with self._channel.ending_process():
+            os.setpgid(0, 0)
+            for number, fd in enumerate(stream_fds):
+                os.dup2(fd, number)
+            if "terminal" in launch.streams.kinds:
+                _take_foreground(launch.streams.kinds.index("terminal"))
+            with step("write the runner's files into HOME"):
+                home.populate(launch)
+            try:
+                os.chdir(launch.cwd)
+            except OSError as error:
+                self._channel.send(events.NoStart(error.errno or 0))
+                os._exit(125)
+            code = executing.execute(list(map(os.fsencode, launch.command)), executing.variables_of(launch))
+            self._channel.send(events.NoExec(code))
+            os._exit(executing.status_for(code))
 
-    def _reap_until_exit(self, command: int, wake: int, watchdog: Watchdog, broker: socket.socket) -> None:
+    def _reap_until_exit(
+        self, command: int, joined: JoinedCommands, wake: int, watchdog: Watchdog, broker: socket.socket
+    ) -> None:
+        """A session has no `command`."""
         poller = select.poll()
         for fd in (wake, self._channel.fileno(), broker.fileno()):
             poller.register(fd, select.POLLIN)
@@ -156,17 +150,31 @@ class Init:
                         poller.unregister(fd)
                 elif (message := self._channel.receive()) is None:
                     return
-                elif isinstance(message, Signal):
-                    _deliver(message.number, command)
-            while (reaped := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
-                if reaped[0] != command:
+                elif isinstance(message, StartCommand):
+                    joined.start(message.number, *message.fds)
+                elif not isinstance(message, Signal):
                     continue
-                if not os.WIFSTOPPED(reaped[1]):
-                    watchdog.note_exit()
-                    self._channel.send(events.Exited(os.waitstatus_to_exitcode(reaped[1])))
+                elif message.command is not None:
+                    joined.send_signal(message.command, message.number)
+                elif message.number in (signal.SIGSTOP, signal.SIGCONT):
+                    with suppress(ProcessLookupError):
+                        os.kill(-1, message.number)  # every process but us: none may run on while unwatched
+                elif command:
+                    deliver(message.number, command)
+                else:
+                    self._channel.send(events.Exited(0))
                     return
-                if os.WSTOPSIG(reaped[1]) == signal.SIGTSTP:
-                    self._channel.send(events.Stopped())
+            for pid, status in _reaped():
+                if os.WIFSTOPPED(status):
+                    if pid == command and os.WSTOPSIG(status) == signal.SIGTSTP:
+                        self._channel.send(events.Stopped())
+                elif pid == command:
+                    watchdog.note_exit()
+                    self._channel.send(events.Exited(os.waitstatus_to_exitcode(status)))
+                    return
+                else:
+                    joined.note_reaped(pid, os.waitstatus_to_exitcode(status))
+            joined.sweep()
             if time.monotonic() >= next_watch:
                 if limit := (last_limit if time.monotonic() > deadline else watchdog.exceeded()):
                     self._channel.send(events.LimitExceeded(limit))
@@ -175,19 +183,15 @@ class Init:
 
 
 def _confine_init() -> None:
-    """Landlock would block reading the worker's memory. seccomp leaves init only reads and unused sockets."""
+    """Landlock would block reading the worker's memory. seccomp leaves only reads and unused sockets."""
     with step("confine the sandbox's first process"):
-        seccomp.allow_only(syscall_policy.INIT)
+        seccomp.allow_only(syscall_policy.INIT, all_threads=False)  # the starter has the worker's filter
 
 
-def _deliver(number: int, command: int) -> None:
-    with suppress(ProcessLookupError):
-        if number in (signal.SIGSTOP, signal.SIGCONT):
-            os.kill(-1, number)  # every process in the sandbox but us: none may run on while unwatched
-        elif number in _FOR_THE_GROUP:
-            os.killpg(os.getpgid(command), number)
-        else:
-            os.kill(command, number)
+def _reaped() -> Iterator[tuple[int, int]]:
+    with suppress(ChildProcessError):
+        while (reaped := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
+            yield reaped
 
 
 def _take_foreground(terminal: int) -> None:
@@ -200,22 +204,3 @@ def _lower_limit(which: int, value: int) -> None:
     _, hard = resource.getrlimit(which)
     value = value if hard == resource.RLIM_INFINITY else min(value, hard)
     resource.setrlimit(which, (value, value))
-
-
-def _execute(command: tuple[str, ...], variables: dict[str, str]) -> int:
-    """Search PATH as a shell does. Returns only on failure, with the most telling errno."""
-    name = command[0]
-    candidates = [name] if "/" in name else [f"{directory or '.'}/{name}" for directory in variables["PATH"].split(":")]
-    code = errno.ENOENT
-    for candidate in candidates:
-        try:
-            try:
-                os.execve(candidate, list(command), variables)
-            except OSError as error:
-                if error.errno != errno.ENOEXEC:
-                    raise
-                os.execve("/bin/sh", ["sh", candidate, *command[1:]], variables)
-        except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENOTDIR):
-                code = error.errno or code
-    return code

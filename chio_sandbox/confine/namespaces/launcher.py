@@ -26,6 +26,7 @@ from chio_sandbox.confine.namespaces.messages import (
     Proceed,
     Runnable,
     Signal,
+    StartCommand,
     Started,
     Unshared,
 )
@@ -149,6 +150,14 @@ class NamespacesConfinement:
     def send_signal(self, number: int) -> None:
         with suppress(OSError):  # init has gone
             self._channel.send(Signal(number))
+
+    def start_command(self, number: int, job: int, caller: int) -> None:
+        with suppress(ConnectionError):
+            self._channel.send(StartCommand(number, fds=(job, caller)))
+
+    def signal_command(self, number: int, signal: int) -> None:
+        with suppress(ConnectionError):
+            self._channel.send(Signal(signal, number))
 
     def oom_kill(self) -> Literal["limit", "shortage"] | None:
         if not self._kills.has_killed():

@@ -10,7 +10,7 @@ import stat
 import sys
 import termios
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 _CHUNK = 1 << 16
 _PAGE = 4096
+_HIDDEN_IN_A_PTY = 1 << 17  # more than a terminal holds beyond what it admits to
 _LAST_BYTES = 1 << 14
 _WAIT_SECONDS = 0.05
 # Past this much, a worker is plainly reading its input to the end, and speed matters more than leftovers.
@@ -46,6 +47,7 @@ class Relay:
             self._terminal = terminal.Terminal()
         self._filters: list[EscapeFilter] = []
         self._showing = threading.Lock()  # two streams may lead to one terminal, and must not mix their sequences
+        self._is_finishing = False
         self._stop, self._stopper = os.pipe()
         self._threads: list[threading.Thread] = []
         self.claim_terminal()
@@ -87,6 +89,7 @@ class Relay:
 
     def finish(self, keep_waiting: Callable[[], bool]) -> None:
         """Call when the worker has gone. Returns once all that it wrote is delivered, or waiting is given up."""
+        self._is_finishing = True
         os.close(self._stopper)
         try:
             for thread in self._threads:
@@ -116,7 +119,7 @@ class Relay:
     ) -> None:
         """Closing `source` early gives the worker its SIGPIPE, as in `chio-run -- yes | head`."""
         try:
-            while data := _read_when_ready(source):
+            for data in self._chunks(source):
                 self.output_tails[source] = (self.output_tails.get(source, b"") + data[-_LAST_BYTES:])[-_LAST_BYTES:]
                 data = escapes.passed(data) if escapes else data
                 if self._terminal and target == self._screen:
@@ -133,6 +136,25 @@ class Relay:
             self.failure = error
         finally:
             os.close(source)
+
+    def _chunks(self, source: int) -> Iterator[bytes]:
+        """Once the command has ended, only what was written by then: something that it left running may write on."""
+        os.set_blocking(source, False)
+        left = None
+        with suppress(OSError):  # a pty master gives EIO once its last slave is closed
+            while left is None or left > 0:
+                if left is None and self._is_finishing:
+                    left = pipes.unread_bytes(source) + _HIDDEN_IN_A_PTY
+                try:
+                    if not (data := os.read(source, _CHUNK)):
+                        return
+                except BlockingIOError:
+                    if left is not None:
+                        return
+                    self._is_ready(source, select.POLLIN)
+                else:
+                    left = None if left is None else left - len(data)
+                    yield data
 
     def _copy_keys(self, master: int) -> None:
         os.set_blocking(master, False)
@@ -216,16 +238,6 @@ def _wait_for(fd: int, event: int, milliseconds: int | None = None) -> bool:
     poller = select.poll()
     poller.register(fd, event)
     return bool(poller.poll(milliseconds))
-
-
-def _read_when_ready(source: int) -> bytes:
-    while True:
-        try:
-            return os.read(source, _CHUNK)
-        except BlockingIOError:
-            _wait_for(source, select.POLLIN)
-        except OSError:  # a pty master gives EIO once its last slave is closed
-            return b""
 
 
 def _is_foreground() -> bool:
