@@ -25,8 +25,8 @@ from chio_sandbox.api.typecheck import CALLER, checked
 from chio_sandbox.api.usd import USD
 from chio_sandbox.api.workspace import BaseWorkspace
 from chio_sandbox.changes.apply import applying
+from chio_sandbox.changes.comparison import Change
 from chio_sandbox.changes.forks import fork_commands
-from chio_sandbox.changes.forks.fork_commands import Change
 from chio_sandbox.changes.quarantine.choosing import Chosen, of_project
 from chio_sandbox.changes.review import Review, reviewing
 from chio_sandbox.changes.undo import choosing, undoing

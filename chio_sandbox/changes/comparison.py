@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from chio_sandbox.changes.apply.open_files import database_files
 from chio_sandbox.changes.git import git_files
 from chio_sandbox.changes.source import Source
-from chio_sandbox.changes.versions import Difference, Version, are_alike, dirs_above, in_tree_order
+from chio_sandbox.changes.versions import Difference, Version, are_alike, dirs_above, in_tree_order, is_folder
 from chio_sandbox.errors import InputError
 from chio_sandbox.kernel.calls import Kind
 from chio_sandbox.text import shown
@@ -45,11 +45,7 @@ def chosen(source: Source, found: list[Difference], paths: Sequence[str]) -> lis
             f"{source.name} has no change at {shown(min(unmatched))}", f"'chioctl diff {source.id} --stat' lists them"
         )
     holders = {directory for path, _, after in found if after and path in taken for directory in dirs_above(path)}
-    return [
-        each
-        for each in found
-        if each.path in taken or (each.path in holders and not (each.before and each.before.kind == "folder"))
-    ]
+    return [each for each in found if each.path in taken or (each.path in holders and not is_folder(each.before))]
 
 
 def are_equivalent(path: str, one: Version | None, other: Version | None) -> bool:

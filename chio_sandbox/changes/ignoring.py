@@ -4,9 +4,10 @@ import os
 import re
 from collections.abc import Iterator
 from functools import cache
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from chio_sandbox.changes.git import git_files
+from chio_sandbox.changes.source import Source
 from chio_sandbox.changes.versions import Version, dirs_above
 from chio_sandbox.hostfs import git_repository, git_settings, host_files
 from chio_sandbox.kernel import paths
@@ -38,22 +39,8 @@ class _Rule(NamedTuple):
     dirs_only: bool
 
 
-class Changed(Protocol):
-    """As much of a `Source` as the ignore rules need."""
-
-    workspace: str
-
-    def touched(self) -> list[str]: ...
-
-    def before(self, path: str) -> Version | None: ...
-
-    def after(self, path: str) -> Version | None: ...
-
-    def now(self, path: str) -> Version | None: ...
-
-
 class Ignoring:
-    def __init__(self, source: Changed) -> None:
+    def __init__(self, source: Source) -> None:
         self._source = source
         self._touched = set(source.touched())
         self._rules_in = cache(self._read_rules)

@@ -8,12 +8,12 @@ import string
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import NamedTuple
 
 from chio_sandbox.changes.git import git_files
 from chio_sandbox.changes.hunks import hunks
 from chio_sandbox.changes.versions import Difference, Version, have_same_content
+from chio_sandbox.hostfs import git_repository, host_files
 from chio_sandbox.kernel import paths
 
 MAX_TEXT_BYTES = 8 << 20  # anything larger is streamed as binary
@@ -180,9 +180,7 @@ def _repository_of(workspace: str) -> tuple[str, str]:
     """
     for top in (workspace, *paths.ancestors(workspace)):
         if os.path.isfile(f"{top}/.git/HEAD") or os.path.isfile(f"{top}/.git"):
-            config = b""
-            with suppress(OSError), open(os.open(f"{top}/.git/config", os.O_NONBLOCK), "rb") as file:
-                config = file.read(1 << 20) or b""
+            config = host_files.read_bytes(f"{git_repository.at(top).common}/config")
             digest = "sha256" if re.search(rb"(?im)^\s*objectformat\s*=\s*sha256", config) else "sha1"
             return ("" if top == workspace else os.path.relpath(workspace, top) + "/"), digest
     return "", "sha1"

@@ -9,6 +9,7 @@ from chio_sandbox.changes import patch
 from chio_sandbox.changes.comparison import Change, as_changes, chosen, differences
 from chio_sandbox.changes.git import git_files
 from chio_sandbox.changes.git.history import HistoryChanges
+from chio_sandbox.changes.ignoring import Ignoring
 from chio_sandbox.changes.patch import FileStat, Patch
 from chio_sandbox.changes.source import Source
 from chio_sandbox.changes.versions import Difference, dirs_above
@@ -66,14 +67,15 @@ class Review:
             named = ", ".join(f"{shown(entry)} ({_counted(entry, found)})" for entry, found in self._ignored.items())
             source = self._source
             way = f"; {source.command} takes them too, and 'chioctl diff {source.id} --ignored' shows them"
-            yield f"{source.summed_up_as}: {named}{way if details else ''}"
+            yield f"{source.summed_up_as or 'ignored by git'}: {named}{way if details else ''}"
 
     @cached_property
     def _ignored(self) -> dict[str, list[Difference]]:
-        entries = defaultdict(list)
+        entries, source = defaultdict(list), self._source
+        entry_of = source.entry_of if source.summed_up_as else Ignoring(source).entry_of
         for each in () if self._spells_ignored else self.found:
             is_dir = all(version.kind == "folder" for version in (each.before, each.after) if version)
-            entry = None if git_files.is_in_git(each.path) else self._source.entry_of(each.path, is_dir)
+            entry = None if git_files.is_in_git(each.path) else entry_of(each.path, is_dir)
             # Whoever names an ignored path wants to see it.
             if entry and not any(entry.rstrip("/") in (asked, *dirs_above(asked)) for asked in self._paths):
                 entries[entry].append(each)

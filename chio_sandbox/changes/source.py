@@ -8,7 +8,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING
 
 from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.host import Pinned
@@ -18,9 +17,6 @@ from chio_sandbox.errors import InputError, StateError
 from chio_sandbox.linux import files
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.text import shown
-
-if TYPE_CHECKING:
-    from chio_sandbox.changes.ignoring import Ignoring
 
 # Tools make these anew, and would run or believe what they find there. Nobody reviews them.
 CACHES = frozenset(("__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache", ".import_linter_cache"))
@@ -33,8 +29,7 @@ class Source(ABC):
     may_remove_repositories = False  # without being forced to
     command, done = "apply", "applied"  # the one that acts on its changes, and its participle
     caveats: Sequence[str] = ()  # about its patch, once it has been opened
-    summed_up_as = "ignored by git"
-    _ignoring: "Ignoring | None" = None
+    summed_up_as = ""  # its word for what `entry_of` sums up. Without one, a review sums up what git ignores
     made_at = math.inf  # a `before` that was changed later than this may never have been seen by the worker
 
     def __init__(self, state: StateDir, workspace: str, directory: str, id: str, name: str) -> None:
@@ -86,11 +81,7 @@ class Source(ABC):
 
     def entry_of(self, path: str, is_dir: bool) -> str | None:
         """The path under which a review only counts this one. A directory's ends in a slash."""
-        if self._ignoring is None:
-            from chio_sandbox.changes.ignoring import Ignoring
-
-            self._ignoring = Ignoring(self)
-        return self._ignoring.entry_of(path, is_dir)
+        return None
 
     def notes(self) -> Iterator[str]:
         """Further lines for the top of its patch."""
@@ -104,7 +95,6 @@ class Source(ABC):
     def opened(self) -> Iterator[None]:
         with self.explained(), ExitStack() as stack:
             self.project = stack.enter_context(self.pin_project()).fd
-            self._ignoring = None
             self.load(stack)
             yield
 

@@ -48,10 +48,17 @@ class Version(NamedTuple):
         return b"".join(self.read()) if self.read else b""
 
 
+BLANK_FILE, BLANK_DIR = Version("file", 0o644, 0, (0, 0, 0), 0, None), Version("folder", 0o755, 0, (0, 0, 0), 0, None)
+
+
 class Difference(NamedTuple):
     path: str
     before: Version | None
     after: Version | None
+
+
+def is_folder(version: Version | None) -> bool:
+    return version is not None and version.kind == "folder"
 
 
 def are_alike(one: Version | None, other: Version | None) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from typing import Protocol
 
+from chio_sandbox.guards.git.pointers import Made
 from chio_sandbox.guards.packages import is_in_package
 from chio_sandbox.guards.secret_names import CODE, HOLDERS, Suspicion, suspicion_of
 from chio_sandbox.guards.secret_text import credentials_in, holds_credential, random_values_in
@@ -39,20 +40,12 @@ class SecondNames(Protocol):
     def reached_by(self, link: str) -> Collection[str]: ...
 
 
-class Memory(Protocol):
-    """The contents that earlier workers wrote."""
-
-    def note(self, path: str, content: bytes) -> None: ...
-
-    def has(self, path: str, content: bytes) -> bool: ...
-
-
 class SecretsGuard(Guard):
     """`opened` holds the files that the user has granted one by one."""
 
     name = NAME
 
-    def __init__(self, second_names: SecondNames, memory: Memory, opened: Rights) -> None:
+    def __init__(self, second_names: SecondNames, memory: Made, opened: Rights) -> None:
         self._second_names = second_names
         self._memory = memory
         self._opened = opened

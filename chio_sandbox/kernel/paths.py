@@ -1,7 +1,7 @@
 """Paths as grants and receipts spell them: absolute, normalised, and split on "/" alone."""
 
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterable, Iterator
 
 WORKSPACE = "/workspace"
 
@@ -29,6 +29,21 @@ def ancestors(path: str) -> Iterator[str]:
     while path != "/":
         path = split(path)[0]
         yield path
+
+
+def with_ancestors(names: Iterable[str]) -> set[str]:
+    found: set[str] = set()
+    for name in names:
+        while name not in found:
+            found.add(name)
+            name = split(name)[0]
+    return found
+
+
+def outermost(names: Iterable[str]) -> list[str]:
+    """Those that lie under no other, in order."""
+    known = set(names)
+    return sorted(name for name in known if known.isdisjoint(ancestors(name)))
 
 
 def is_under_any(path: str, prefixes: Container[str]) -> bool:

@@ -185,7 +185,7 @@ def _runtime(
     mounted.layered += cached.layers
     for layer, masks in cached.layers.items():
         absent = {*masks, *(path for path in (*masked, *watched) if path.startswith(f"{layer}/"))}
-        mounted.masks[layer] = sorted(path for path in absent if absent.isdisjoint(paths.ancestors(path)))
+        mounted.masks[layer] = paths.outermost(absent)
     mounted.symlinks |= {link: text for link, text in cached.symlinks.items() if not mounted.covers(link)}
     return mounted, cached
 

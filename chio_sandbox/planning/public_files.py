@@ -112,11 +112,7 @@ class PublicFiles:
 
     @cached_property
     def _packaged_dirs(self) -> set[str]:
-        return {
-            above
-            for directory in {paths.split(p)[0] for p in self._owners}
-            for above in (directory, *paths.ancestors(directory))
-        }
+        return paths.with_ancestors(paths.split(path)[0] for path in self._owners)
 
     @cached_property
     def _language_dirs(self) -> set[str]:

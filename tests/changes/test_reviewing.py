@@ -7,6 +7,7 @@ import pytest
 
 from chio_sandbox import ChioError, Computer
 from chio_sandbox.changes.forks import fork_commands
+from chio_sandbox.changes.review import reviewing
 from support.forking import GIT, forked, inside, native, state_of
 from support.project import ok
 
@@ -71,7 +72,7 @@ def test_what_is_ignored_is_what_git_ignores(project, monkeypatch, top):
     monkeypatch.setattr(os, "environ", project.env)
     source = fork_commands.source_of(state_of(project), "last")
 
-    with fork_commands.reviewing(source) as review:
+    with reviewing(source) as review:
         listed = {change.path for change in review.listed()}
 
     fork_commands.apply(state_of(project), "last")

@@ -21,6 +21,7 @@ from chio_sandbox.changes.apply import journal
 from chio_sandbox.changes.forks import fork_commands
 from chio_sandbox.changes.forks.trees import ForkSource
 from chio_sandbox.linux import files
+from chio_sandbox.store import forks
 from support.forking import picture
 
 NAMES = ("rename", "mkdir", "rmdir", "unlink", "chmod", "symlink", "fchmod", "fsync", "sendfile")
@@ -103,7 +104,7 @@ def main(fault, staging):
 
     for applying in count():
         status = failing(apply, fault, applying)
-        if os.path.exists(f"{state.path}/forks/{fork.id}/applied.json") or not fork_commands.exists(state, fork):
+        if os.path.exists(f"{state.path}/forks/{fork.id}/applied.json") or not forks.exists(state, fork.id):
             assert status != REFUSED, "it said that it had failed"
             break
         assert status not in (RETURNED, NOT_REACHED), "it said that it had succeeded"
@@ -116,7 +117,7 @@ def main(fault, staging):
         if status == NOT_REACHED:
             break
         assert without_staging(picture(".")) == wanted
-    assert picture(".") == wanted and not fork_commands.exists(state, fork)
+    assert picture(".") == wanted and not forks.exists(state, fork.id)
     print(json.dumps([applying, undoing, tidying]))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from chio_sandbox.changes.comparison import are_equivalent
 from chio_sandbox.changes.git import git_files
 from chio_sandbox.changes.source import Source, is_cache
-from chio_sandbox.changes.versions import Difference, Version, dirs_above, in_tree_order
+from chio_sandbox.changes.versions import Difference, Version, dirs_above, in_tree_order, is_folder
 from chio_sandbox.errors import ChioError
 from chio_sandbox.text import some_of
 
@@ -25,7 +25,8 @@ class ForkConflict(ChioError):
 
 def obstacle(source: Source, reasons: Mapping[str, str], cause: str, remedy: str) -> ForkConflict:
     ordered = dict(sorted(reasons.items(), key=lambda item: (git_files.is_in_git(item[0]), item[0])))
-    return ForkConflict(f"nothing was {source.done}: {cause} {_named(ordered)}", remedy, source.id, ordered)
+    named = some_of([f"{path} ({reason})" for path, reason in ordered.items()])
+    return ForkConflict(f"nothing was {source.done}: {cause} {named}", remedy, source.id, ordered)
 
 
 def changed_since(source: Source, reasons: Mapping[str, str], force_helps: bool = True) -> ForkConflict:
@@ -52,25 +53,25 @@ def edits(source: Source, found: list[Difference], force: bool, known: Mapping[s
     reasons = dict(known)
     for path, before, after in found:
         now = source.now(path)
-        if are_equivalent(path, now, after) or (_is_dir(now) and _is_dir(after) and not _is_dir(before)):
+        if are_equivalent(path, now, after) or (is_folder(now) and is_folder(after) and not is_folder(before)):
             continue
         reason = _reason(path, before, now, source.made_at)
         if reason and git_files.is_note(path):
             continue
-        takes_dir = _is_dir(now) and not (_is_dir(before) or _is_dir(after))
+        takes_dir = is_folder(now) and not (is_folder(before) or is_folder(after))
         if reason and (not force or takes_dir or git_files.is_in_git(path)):
             reasons.setdefault(path, reason)
         planned[path] = Difference(path, now, after)
 
     checked = set(planned)
     for path, now, after in list(planned.values()):
-        if _is_dir(now) and not _is_dir(after) and path not in reasons:
+        if is_folder(now) and not is_folder(after) and path not in reasons:
             _empty(source, path, planned, reasons)
         for directory in dirs_above(path) if after else ():
             if directory in checked:
                 break
             checked.add(directory)
-            if _is_dir(present := source.now(directory)):
+            if is_folder(present := source.now(directory)):
                 break
             if present is None and (force or git_files.is_in_git(directory)):  # git removes its own when they are empty
                 planned[directory] = Difference(directory, None, source.after(directory))
@@ -81,10 +82,6 @@ def edits(source: Source, found: list[Difference], force: bool, known: Mapping[s
         force_helps = not force and _force_helps(source, found)
         raise changed_since(source, {path: reasons[path] for path in outermost}, force_helps)
     return [planned[path] for path in sorted(planned, key=in_tree_order)]
-
-
-def _named(reasons: Mapping[str, str]) -> str:
-    return some_of([f"{path} ({reason})" for path, reason in reasons.items()])
 
 
 def _force_helps(source: Source, found: list[Difference]) -> bool:
@@ -119,7 +116,3 @@ def _empty(source: Source, top: str, planned: dict[str, Difference], reasons: di
                 pending += [path] if now.kind == "folder" else []
             else:
                 reasons[path] = "created in a directory that is to go"
-
-
-def _is_dir(version: Version | None) -> bool:
-    return version is not None and version.kind == "folder"

@@ -194,12 +194,17 @@ def _unless_gone_or_closed() -> Iterator[None]:
 
 def write(directory: JournalDir, journal: ApplyJournal) -> None:
     staging, workspace = paths.to_wire(journal.staging), paths.to_wire(journal.workspace)
-    with open(f"{directory.journal}.new", "wb") as file:
-        file.write(msgspec.json.encode(replace(journal, staging=staging, workspace=workspace)))
+    replace_file(directory.journal, msgspec.json.encode(replace(journal, staging=staging, workspace=workspace)))
+
+
+def replace_file(path: str, content: bytes) -> None:
+    """Whole or not at all, and so that it outlasts a power cut."""
+    with open(f"{path}.new", "wb") as file:
+        file.write(content)
         file.flush()
         os.fsync(file.fileno())
-    os.rename(file.name, directory.journal)
-    sync_path(directory.path)
+    os.rename(file.name, path)
+    sync_path(os.path.dirname(path))
 
 
 def read(state: StateDir, directory: JournalDir, path: str) -> ApplyJournal | None:

@@ -9,13 +9,10 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from chio_sandbox.changes.apply import applying, recovery
-from chio_sandbox.changes.apply.conflicts import ForkConflict
 from chio_sandbox.changes.apply.journal import Progress
 from chio_sandbox.changes.apply.recovery import Say
 from chio_sandbox.changes.comparison import Change
-from chio_sandbox.changes.forks.recheck import ForkRefused
 from chio_sandbox.changes.forks.trees import ForkSource
-from chio_sandbox.changes.patch import FileStat
 from chio_sandbox.changes.review import reviewing
 from chio_sandbox.changes.source import Source
 from chio_sandbox.errors import ChioError, InputError
@@ -25,30 +22,6 @@ from chio_sandbox.store.forks import ForkDir, ForkRecord
 from chio_sandbox.store.journals import JournalDir
 from chio_sandbox.store.state_dir import StateDir, home_dir
 from chio_sandbox.text import shown
-
-__all__ = [
-    "Change",
-    "FileStat",
-    "ForkConflict",
-    "ForkRefused",
-    "NothingKept",
-    "Overview",
-    "apply",
-    "changes",
-    "choose",
-    "diff",
-    "discard",
-    "exists",
-    "give_up",
-    "is_named",
-    "orphaned_by_discarding",
-    "overviews",
-    "paths_in",
-    "recover",
-    "source_of",
-    "state_of",
-    "stream_diff",
-]
 
 Paths = Iterable[str | os.PathLike[str]]  # relative to the project, or absolute
 
@@ -66,14 +39,6 @@ class NothingKept(InputError):
     """For diff, apply and discard this is no failure: they have nothing to do."""
 
 
-def state_of(environ: Mapping[str, str]) -> StateDir:
-    return StateDir.from_environment(environ)
-
-
-def exists(state: StateDir, fork: ForkRecord) -> bool:
-    return forks.exists(state, fork.id)
-
-
 def choose(asked: str | None, environ: Mapping[str, str]) -> tuple[StateDir, ForkRecord]:
     """By default, and for "last", the latest fork of the innermost project that the current directory lies in."""
     state = StateDir.from_environment(environ)
@@ -84,11 +49,8 @@ def choose(asked: str | None, environ: Mapping[str, str]) -> tuple[StateDir, For
     cwd = workspace.current_dir()
     here, newest = cwd, None
     with suppress(InputError):
-        here = workspace.find(cwd, home_dir(environ))
-        around = [fork for fork in forks.listing(state) if os.path.commonpath((cwd, fork.workspace)) == fork.workspace]
-        # A fork of a directory further up is another project's, unless nothing marks this directory as a project.
-        is_marked = any(os.path.lexists(f"{here}/{marker}") for marker in (workspace.FILE_NAME, ".git"))
-        around = [fork for fork in around if len(fork.workspace) >= len(here) or not is_marked]
+        here, tops = workspace.enclosing(cwd, home_dir(environ), state)
+        around = [fork for fork in forks.listing(state) if fork.workspace in tops]
         newest = max(around, key=lambda fork: (len(fork.workspace), fork.created_at), default=None)
     if any(forks.last_was_unkept(state, top, newest) for top in {cwd, newest.workspace if newest else here}):
         raise NothingKept("this project's last fork had no changes, and was not kept", "'chioctl forks' lists others")
@@ -203,5 +165,5 @@ def recover(state: StateDir, say: Say = lambda news: None) -> list[str]:
             source = ForkSource(state, fork)
             # A held lock is an apply that is still going.
             with source.explained(), suppress(BlockingIOError, InputError), source.held(wait=False):
-                finished += [fork.id] if applying.settle(source, say) and not exists(state, fork) else []
+                finished += [fork.id] if applying.settle(source, say) and not forks.exists(state, fork.id) else []
     return finished

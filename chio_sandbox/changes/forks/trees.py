@@ -17,14 +17,7 @@ from chio_sandbox.changes.apply import applying, journal
 from chio_sandbox.changes.forks import removal
 from chio_sandbox.changes.quarantine.of_forks import ForkQuarantine
 from chio_sandbox.changes.source import Source
-from chio_sandbox.changes.versions import (
-    PIECE_BYTES,
-    Difference,
-    Version,
-    are_alike,
-    carried_mode,
-    dirs_above,
-)
+from chio_sandbox.changes.versions import PIECE_BYTES, Difference, Version, are_alike, carried_mode, dirs_above
 from chio_sandbox.errors import InputError, StateError
 from chio_sandbox.kernel.paths import to_wire
 from chio_sandbox.linux import files
@@ -122,12 +115,8 @@ class ForkSource(Source):
                 kept[path] = originals.Original(to_wire(path), mode, after.size, stamp[0], stamp[2], 0, offset)
             contents.flush()
             os.fsync(contents.fileno())
-        with open(f"{self._directory.originals}.new", "wb") as lines:
-            lines.writelines(b"\n" + msgspec.json.encode(original) for original in kept.values())
-            lines.flush()
-            os.fsync(lines.fileno())
-        os.rename(lines.name, self._directory.originals)
-        journal.sync_path(self.directory)
+        lines = (b"\n" + msgspec.json.encode(original) for original in kept.values())
+        journal.replace_file(self._directory.originals, b"".join(lines))
 
     def _is_still_special(self, path: str) -> bool:
         kept, status = self._originals.get(path), self._entries.get(path)

@@ -57,7 +57,7 @@ class RefFiles:
         )
 
     def logs(self, name: str) -> Sides[list[ReflogEntry]]:
-        return Sides(*map(entries, self._versions(f"logs/{name}")))
+        return Sides(*(entries_in(text_of(each)) for each in self._versions(f"logs/{name}")))
 
     def files(self, values: dict[str, str | None], logs: dict[str, list[ReflogEntry]]) -> dict[str, bytes | None]:
         """What to write in the git directory, or with None to delete."""
@@ -91,12 +91,8 @@ def packed(version: Version | None) -> dict[str, str]:
     return {os.fsdecode(name): value.decode() for value, name in _PACKED.findall(text_of(version))}
 
 
-def entries(version: Version | None) -> list[ReflogEntry]:
-    """Of a reflog, oldest first."""
-    return entries_in(text_of(version))
-
-
 def entries_in(log: bytes) -> list[ReflogEntry]:
+    """Oldest first."""
     found = _ENTRY.finditer(log)
     return [ReflogEntry(each[1].decode(), each[2].decode(), os.fsdecode(each[3]), each[0] + b"\n") for each in found]
 

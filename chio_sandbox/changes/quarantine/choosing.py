@@ -18,13 +18,9 @@ Chosen = list[tuple[QuarantineSource, list[str]]]
 def here(asked: Iterable[str], environ: Mapping[str, str]) -> Chosen:
     """Of the project that the current directory lies in, even if that was named with --workspace."""
     state, cwd = StateDir.from_environment(environ), workspace.current_dir()
-    top = cwd
+    top, around = cwd, [cwd, *paths.ancestors(cwd)]
     with suppress(InputError):
-        top = workspace.find(cwd, home_dir(environ), state)
-    is_marked = any(os.path.lexists(f"{top}/{marker}") for marker in (workspace.FILE_NAME, ".git"))
-    around = (
-        directory for directory in (cwd, *paths.ancestors(cwd)) if not is_marked or paths.is_under(directory, top)
-    )
+        top, around = workspace.enclosing(cwd, home_dir(environ), state)
     used = (directory for directory in around if QuarantineDir.of(state.path, directory).has_content())
     return of_project(state, next(used, top), asked, cwd)
 

@@ -19,7 +19,7 @@ from chio_sandbox.brokers.files.quarantine.layer import SIDECAR, Layer, dir_of, 
 from chio_sandbox.brokers.files.quarantine.routing import Routing
 from chio_sandbox.changes.forks import recheck
 from chio_sandbox.changes.source import Source
-from chio_sandbox.changes.versions import Difference, Version, dirs_above
+from chio_sandbox.changes.versions import Difference, Version, dirs_above, is_folder
 from chio_sandbox.guards.quarantine.zone import VETTED, Zone, ZoneRule
 from chio_sandbox.guards.quarantine.zones import QuarantinePolicy, Zones
 from chio_sandbox.kernel import paths
@@ -41,9 +41,8 @@ class ForkQuarantine:
         if not os.path.exists(self._directory.bases):
             return []
         with self._layer(self._directory) as layer:
-            roots = {base.root for base in self._recent(layer) if not base.quiet}
-            outermost = (paths.from_wire(root) for root in sorted(roots) if roots.isdisjoint(paths.ancestors(root)))
-            return [root[1:] for root in outermost if upkeep.has_changes(layer, root)]
+            roots = paths.outermost(base.root for base in self._recent(layer) if not base.quiet)
+            return [root[1:] for root in map(paths.from_wire, roots) if upkeep.has_changes(layer, root)]
 
     def divert(self, source: Source, edits: list[Difference]) -> list[Difference]:
         """Returns the edits that may reach the project, and puts the others in the fork's quarantine.
@@ -70,7 +69,7 @@ class ForkQuarantine:
             }
             # A directory can't go, or become a file, while the project keeps something in it.
             holders = {directory for path in diverted for directory in dirs_above(path)}
-            diverted |= {path for path, before, after in edits if path in holders and before and not _is_dir(after)}
+            diverted |= {path for path, before, after in edits if path in holders and before and not is_folder(after)}
             bases = Bases(layer, self._directory.bases)
             for path, before, after in (edit for edit in edits if edit.path in diverted):
                 bases.note(f"/{path}", held.get(path) or Zone(ZoneRule.HELD, f"/{path}"))
@@ -89,7 +88,7 @@ class ForkQuarantine:
             bases, changed = Bases(target, project.bases), {f"/{path}" for path in taken}
             theirs = {base.root for base in bases.read() if base.at >= self._fork.created_at and not base.quiet}
             roots = {base.root for base in self._recent(source)}
-            for spelt in (root for root in roots if roots.isdisjoint(paths.ancestors(root))):
+            for spelt in paths.outermost(roots):
                 root = paths.from_wire(spelt)
                 if spelt in theirs and target.in_layer(root):  # another run has changed it since the fork was made
                     upkeep.set_aside(target, root, project.aside)
@@ -194,7 +193,3 @@ def _is_beside(base: Base, changed: set[str]) -> bool:
     """Whether the apply itself has changed what the host has there."""
     path = paths.from_wire(base.path or "")
     return path in changed or (base.is_listing and any(dir_of(each) == path for each in changed))
-
-
-def _is_dir(version: Version | None) -> bool:
-    return version is not None and version.kind == "folder"

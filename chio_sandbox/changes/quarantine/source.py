@@ -15,7 +15,7 @@ from chio_sandbox.brokers.files.quarantine.layer import SIDECAR, TABLES, Layer, 
 from chio_sandbox.changes.apply import applying
 from chio_sandbox.changes.git import git_files
 from chio_sandbox.changes.source import Source
-from chio_sandbox.changes.versions import Version
+from chio_sandbox.changes.versions import BLANK_DIR, BLANK_FILE, Version
 from chio_sandbox.errors import InputError
 from chio_sandbox.guards.quarantine import git_config, names
 from chio_sandbox.guards.quarantine.zone import Zone, ZoneRule
@@ -72,15 +72,12 @@ class QuarantineSource(Source):
 
     def after(self, path: str) -> Version | None:
         if path in self._tables and path not in self._entries:
-            return Version("file", 0o644, 0, (0, 0, 0), 0, None).holding(self._tables[path])
+            return BLANK_FILE.holding(self._tables[path])
         if path in self._sidecars and path not in self._entries:
-            held, now = (
-                sidecars.held_entries(self._layer, f"/{path}"),
-                self.now(path) or Version("file", 0o644, 0, (0, 0, 0), 0, None),
-            )
+            held, now = sidecars.held_entries(self._layer, f"/{path}"), self.now(path) or BLANK_FILE
             return now.holding(sidecars.with_held(self._layer, f"/{path}", now.content(), held))
         if path not in self._entries:  # a directory above, which the host has removed
-            return Version("folder", 0o755, 0, (0, 0, 0), 0, None)
+            return BLANK_DIR
         status = self._entries[path]
         return status and Version.on_disk(status, partial(self._pin, path))
 
@@ -101,7 +98,7 @@ class QuarantineSource(Source):
         bases = Bases(self._layer, self._directory.bases)
         entries, spelt = upkeep.standing(self._layer, bases.read()), {paths.to_wire(f"/{path}") for path in taken}
         found = upkeep.overtaken(bases, entries)
-        above = {directory for path in taken for directory in (f"/{path}", *paths.ancestors(f"/{path}"))}
+        above = paths.with_ancestors(f"/{path}" for path in taken)
         roots = (root[1:] for root, base in found.items() if root in above and not base.quiet)
         refs = (ref[1:] for ref, _ in upkeep.overtaken_refs(self._layer, [b for b in entries if b.root in spelt], None))
         return {root: "changed" for root in roots if not force or git_files.is_in_git(root)} | dict.fromkeys(
@@ -133,7 +130,7 @@ class QuarantineSource(Source):
                 if not is_dir(layer.in_layer(path)) or not layer.on_host(path):
                     upper.drop(layer, path)
             upkeep.drop_unchanged(layer, {f"/{path}" for path in taken})
-            roots = {directory for path in taken for directory in (f"/{path}", *paths.ancestors(f"/{path}"))}
+            roots = paths.with_ancestors(f"/{path}" for path in taken)
             entries = upkeep.standing(layer, bases.read())
             bases.rewrite([bases.restamped(base) if paths.from_wire(base.root) in roots else base for base in entries])
 

@@ -93,11 +93,8 @@ def find(state: StateDir, asked: str) -> UndoRecord:
 
 
 def _project_around(state: StateDir, cwd: str, environ: Mapping[str, str]) -> str:
-    """The run may have been given its workspace by a flag, or have deleted what marked that as a project."""
-    here = workspace.find(cwd, home_dir(environ), state)
-    is_marked = any(os.path.lexists(f"{here}/{marker}") for marker in (workspace.FILE_NAME, ".git"))
-    tops = [record.workspace for record in stored.listing(state) if names.is_under(cwd, record.workspace)]
-    return next((top for top in reversed(tops) if names.is_under(top, here) or not is_marked), here)
+    here, tops = workspace.enclosing(cwd, home_dir(environ), state)
+    return next((record.workspace for record in reversed(stored.listing(state)) if record.workspace in tops), here)
 
 
 def _has_fork(environ: Mapping[str, str]) -> bool:

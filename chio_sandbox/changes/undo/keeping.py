@@ -9,7 +9,8 @@ from functools import partial
 from chio_sandbox.brokers.files.undo import UndoRecorder
 from chio_sandbox.brokers.files.undo_log import UndoHistory, has_content
 from chio_sandbox.config import units
-from chio_sandbox.errors import ChioError, InputError, at_origin
+from chio_sandbox.config.settings import error_context
+from chio_sandbox.errors import ChioError
 from chio_sandbox.planning.spec import RunSpec
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.store.store import Store
@@ -25,10 +26,8 @@ def size_bound(environ: Mapping[str, str]) -> int:
     """0 if nothing is to be kept."""
     if not (asked := environ.get(SIZE_VARIABLE, "").strip()):
         return DEFAULT_SIZE
-    try:
+    with error_context(SIZE_VARIABLE):
         return 0 if asked == "0" else units.size(asked)
-    except InputError as error:
-        raise at_origin(SIZE_VARIABLE, error) from None
 
 
 @contextmanager

@@ -14,12 +14,10 @@ from chio_sandbox.changes.git import git_files
 from chio_sandbox.changes.source import Source
 from chio_sandbox.changes.undo.effects import UNKNOWN, Effects
 from chio_sandbox.changes.undo.showing import name_of
-from chio_sandbox.changes.versions import Difference, Version
+from chio_sandbox.changes.versions import BLANK_DIR, Difference, Version
 from chio_sandbox.kernel import paths as names
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.store.undo import UndoDir, UndoRecord
-
-_DIRECTORY = Version("folder", 0o755, 0, (0, 0, 0), 0, None)  # for one that the user has deleted since
 
 
 class Redo:
@@ -85,7 +83,7 @@ class Reversal(Source):
 
     def after(self, path: str) -> Version | None:
         on_host = _on_host(self.workspace, path)
-        return self._found.get(on_host) or (None if on_host in self._left else _DIRECTORY)
+        return self._found.get(on_host) or (None if on_host in self._left else BLANK_DIR)  # the user has deleted it
 
     def require_harmless(self, edits: list[Difference], guarded: bool) -> None:
         """An earlier worker may have written a file while it was harmless, and the user's settings may name it now.

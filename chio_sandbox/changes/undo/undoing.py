@@ -130,10 +130,9 @@ def _by_root(state: StateDir, record: UndoRecord, effects: Effects, wanted: list
 def _roots(record: UndoRecord) -> set[str]:
     """The roots to apply separately. An apply renames files into place, so each mount needs its own."""
     granted = set(record.roots)
-    outermost = {root for root in granted if not any(directory in granted for directory in names.ancestors(root))}
     points = (mount.path for mount in mounts.host_mounts())
     mounted = {point for point in points if names.is_under_any(point, granted) and os.path.isdir(point)}
-    return {record.workspace, *outermost, *mounted}
+    return {record.workspace, *names.outermost(granted), *mounted}
 
 
 def _settle(state: StateDir, record: UndoRecord) -> None:

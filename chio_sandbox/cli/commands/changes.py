@@ -10,8 +10,12 @@ from functools import partial
 import click
 
 from chio_sandbox.changes.apply import applying
+from chio_sandbox.changes.apply.conflicts import ForkConflict
+from chio_sandbox.changes.comparison import Change
 from chio_sandbox.changes.forks import fork_commands
-from chio_sandbox.changes.forks.fork_commands import FileStat, ForkConflict, ForkRefused, NothingKept
+from chio_sandbox.changes.forks.fork_commands import NothingKept
+from chio_sandbox.changes.forks.recheck import ForkRefused
+from chio_sandbox.changes.patch import FileStat
 from chio_sandbox.changes.quarantine import choosing as quarantines
 from chio_sandbox.changes.review import Review, reviewing
 from chio_sandbox.changes.source import Source
@@ -20,7 +24,7 @@ from chio_sandbox.cli import options
 from chio_sandbox.cli.common import FAILED, print_table, tell
 from chio_sandbox.cli.progress import ProgressBar
 from chio_sandbox.policy.workspace import current_dir
-from chio_sandbox.store.state_dir import home_dir
+from chio_sandbox.store.state_dir import StateDir, home_dir
 from chio_sandbox.text import plural, shown
 
 _QUARANTINE = "quarantine"
@@ -63,7 +67,7 @@ def forks(as_json: bool) -> None:
       chio-run --fork -- make fix && chioctl forks
     """
     _recover()
-    listed = list(fork_commands.overviews(fork_commands.state_of(os.environ)))
+    listed = list(fork_commands.overviews(StateDir.from_environment(os.environ)))
     rows = []
     for fork in listed:
         made = time.strftime("%Y-%m-%d %H:%M", time.localtime(fork.created_at))
@@ -155,9 +159,7 @@ def _apply(source: Source, chosen: list[str], no_git: bool, force: bool, no_guar
     except (ForkConflict, ForkRefused) as refusal:
         tell(str(refusal))
         return False
-    in_git = sum(change.in_git for change in made)
-    counts = plural(len(made) - in_git, "change") + (f", and {in_git:,} under .git" if in_git else "")
-    click.echo("\n".join([*lines, shown(f"applied {source.name} to {source.workspace}: {counts}")]))
+    click.echo("\n".join([*lines, shown(f"applied {source.name} to {source.workspace}: {_counted(made)}")]))
     if not is_whole:
         tell(f"the rest is kept: 'chioctl diff {source.id}' shows it, and 'chioctl discard {source.id}' removes it")
     return True
@@ -177,7 +179,7 @@ def discard(fork: tuple[str, ...]) -> None:
     named: list[Source] = []
     for word in fork:
         with _unless_unkept():
-            named += _quarantines([]) if word == _QUARANTINE else [_source(word)]
+            named += dict(quarantines.here([], os.environ)) if word == _QUARANTINE else [_source(word)]
     for source in {source.directory: source for source in named}.values():
         fork_commands.give_up(source, tell)
         for line in fork_commands.orphaned_by_discarding(source):
@@ -214,20 +216,22 @@ def undo(words: tuple[str, ...], no_git: bool, force: bool, no_guard: str | None
     if undone.id is None:
         click.echo(f"nothing to undo: the files are as {undone.run} found them")
         return 0
-    files = [change for change in undone.changes if not change.in_git]
-    for change in files:
+    for change in (each for each in undone.changes if not each.in_git):
         click.echo(f"{_UNDONE[change.status]} {shown(change.path)}{'/' if change.kind == 'folder' else ''}")
-    in_git = len(undone.changes) - len(files)
-    counts = plural(len(files), "change") + (f", and {in_git:,} under .git" if in_git else "")
-    click.echo(f"undid {undone.run}: {counts}; to take that back: chioctl undo {undone.id}")
+    click.echo(f"undid {undone.run}: {_counted(undone.changes)}; to take that back: chioctl undo {undone.id}")
     return 0
+
+
+def _counted(changes: list[Change]) -> str:
+    in_git = sum(change.in_git for change in changes)
+    return plural(len(changes) - in_git, "change") + (f", and {in_git:,} under .git" if in_git else "")
 
 
 def _targets(first: str | None, others: tuple[str, ...], or_latest_run: bool = False) -> list[tuple[Source, list[str]]]:
     """Each source with the paths that were asked of it. A quarantine can have several directories."""
     is_path = click.get_current_context().meta[_AFTER_DASHES] == len(others) + 1
     if first == _QUARANTINE and not is_path:
-        return list(_quarantines(others).items())
+        return [*quarantines.here(others, os.environ)]
     with _unless_unkept():
         return [_source_and_paths(first, others, or_latest_run)]
     return []
@@ -239,10 +243,6 @@ def _unless_unkept() -> Iterator[None]:
         yield
     except NothingKept as nothing:
         tell(str(nothing))
-
-
-def _quarantines(paths: Iterable[str]) -> dict[Source, list[str]]:
-    return dict(quarantines.here(paths, os.environ))
 
 
 def _source(word: str | None) -> Source:
@@ -257,7 +257,7 @@ def _source_and_paths(
     after_dashes = click.get_current_context().meta[_AFTER_DASHES]
     if run := choosing.to_show(words, after_dashes or 0, os.environ, or_latest_run):
         return run
-    state = fork_commands.state_of(os.environ)
+    state = StateDir.from_environment(os.environ)
     is_named = words and (
         fork_commands.is_named(state, words[0]) if after_dashes is None else len(words) > after_dashes
     )
@@ -267,7 +267,7 @@ def _source_and_paths(
 
 def _recover() -> list[str]:
     """The forks whose interrupted apply has now been finished."""
-    return fork_commands.recover(fork_commands.state_of(os.environ), tell)
+    return fork_commands.recover(StateDir.from_environment(os.environ), tell)
 
 
 def _print_for_reading(pieces: Iterable[bytes]) -> None:

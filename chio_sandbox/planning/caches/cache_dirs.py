@@ -36,8 +36,7 @@ def for_builds(state_directory: str, spec: RunSpec, layer: str, fork: str | None
 
 def readable(spec: RunSpec) -> list[str]:
     """The outermost parts of the workspace that the grant lets it read."""
-    granted = set(filter(_is_in_workspace, spec.granted("read")))
-    return sorted(prefix for prefix in granted if granted.isdisjoint(paths.ancestors(prefix)))
+    return paths.outermost(filter(_is_in_workspace, spec.granted("read")))
 
 
 def hidden(spec: RunSpec) -> tuple[str, ...]:

@@ -9,7 +9,7 @@ from collections import deque
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.globs import is_pattern
-from chio_sandbox.records.learn.narrowing import Narrowing, with_ancestors
+from chio_sandbox.records.learn.narrowing import Narrowing
 from chio_sandbox.records.learn.toml_text import is_spellable
 
 _MAX_IN_A_DIR = 40
@@ -25,11 +25,13 @@ class Exceptions:
         self.unused = self._find("read", touched["read"] | touched["write"], whole["read"] | whole["write"])
         shut = {path.removesuffix("/*") for path in self.unused}
         unchanged = self._find("write", touched["write"], whole["write"])
-        self.unchanged = [path for path in unchanged if path not in self.unused and not _is_inside(path, shut)]
+        self.unchanged = [
+            path for path in unchanged if path not in self.unused and shut.isdisjoint(paths.ancestors(path))
+        ]
 
     def _find(self, operation: str, touched: set[str], whole: set[str]) -> list[str]:
         """Nearest the top first, since those cover most."""
-        used = with_ancestors(touched)
+        used = paths.with_ancestors(touched)
         holders = {paths.split(path)[0] for path in used}
         pending, found = deque(sorted(self._narrowing.needed[operation])), list[str]()
         for _ in range(_MAX_DIRS_READ):
@@ -68,7 +70,3 @@ class Exceptions:
             and not any(paths.is_under(resource.host, entry.path) for resource in view.resources)
         ]
         return sorted(fit), len(fit) == len(entries)
-
-
-def _is_inside(path: str, directories: set[str]) -> bool:
-    return paths.is_under_any(paths.split(path)[0], directories)

@@ -3,7 +3,6 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable
 from functools import cached_property
 
 from chio_sandbox.config.allowances import FILE_OPERATIONS, is_brokered
@@ -97,7 +96,7 @@ class Narrowing:
             for prefix, operations in self._granted.items():
                 self._need("read" if "read" in operations else "write", prefix, "the run may have looked at any of it")
         present = self.needed["read"] | self.needed["write"]
-        ways = with_ancestors(present)
+        ways = paths.with_ancestors(present)
         for path in usage.looked_up - {refusal.resource for refusal in usage.refusals}:
             self.touched["read"].add(path)
             if _UNIT.search(path):
@@ -156,8 +155,8 @@ class Narrowing:
         return path
 
     @cached_property
-    def _movers(self) -> set[str]:
-        return _outermost(paths.split(end)[0] for end in self._usage.moved)
+    def _movers(self) -> list[str]:
+        return paths.outermost(paths.split(end)[0] for end in self._usage.moved)
 
     def _common_to_moves(self, operation: str, path: str) -> str:
         """Two host paths are two resources, and a rename can't cross from one to the other."""
@@ -167,7 +166,7 @@ class Narrowing:
 
     def _few(self, operation: str, prefixes: set[str]) -> set[str]:
         """Many siblings become their directory. Then the deepest do, until the list can be read."""
-        prefixes = _outermost(prefixes)
+        prefixes = set(paths.outermost(prefixes))
         deepest = max((prefix.count("/") for prefix in prefixes), default=0)
         for is_forced in (False, True):
             for depth in range(deepest, 1, -1):
@@ -179,19 +178,5 @@ class Narrowing:
                         siblings[paths.split(prefix)[0]].append(prefix)
                 crowded = [directory for directory, held in siblings.items() if is_forced or len(held) > _MAX_SIBLINGS]
                 if directories := {directory for directory in crowded if self.scope.covers(directory, operation)}:
-                    prefixes = _outermost(prefixes | directories)
+                    prefixes = set(paths.outermost(prefixes | directories))
         return prefixes
-
-
-def with_ancestors(names: Iterable[str]) -> set[str]:
-    found: set[str] = set()
-    for name in names:
-        while name not in found and name != "/":
-            found.add(name)
-            name = paths.split(name)[0]
-    return found
-
-
-def _outermost(prefixes: Iterable[str]) -> set[str]:
-    known = set(prefixes)
-    return {prefix for prefix in known if prefix == "/" or not paths.is_under_any(paths.split(prefix)[0], known)}

@@ -132,6 +132,7 @@ def test_a_granted_name_that_leads_to_loopback_needs_its_address_granted(project
             return ok(run_with_names(project, hosts, server.port, "--", "curl", "-s", url)).stdout
 
         assert f"must be granted too; permit with --net {REMOTE}:{server.port}," in fetch("*.example.test", "*")
+        assert f"permit with --net {REMOTE}:{server.port}" in project.ctl("why", "last").stdout
         assert server.connections == 0
         assert fetch("*.example.test", REMOTE) == "hello"
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from chio_sandbox import ChioError
+from chio_sandbox import ChioError, ForkConflict
 from chio_sandbox.changes.forks import fork_commands
 from chio_sandbox.changes.git import git_files
 from chio_sandbox.store import forks as stored
@@ -74,7 +74,7 @@ def test_each_conflict_is_named_before_anything_changes(project):
     fork = diverge(project, CONFLICTS)
     before = [picture(project.top / name, exact=True) for name in ("workspace", "outside")]
 
-    with pytest.raises(fork_commands.ForkConflict) as raised:
+    with pytest.raises(ForkConflict) as raised:
         fork_commands.apply(state_of(project), fork)
     refused, forced = project.ctl("apply"), project.ctl("apply", "--force")
 
@@ -112,7 +112,7 @@ def test_force_is_not_advised_where_it_cannot_help(project):
     directory.symlink_to(project.top / "moved")
 
     for force in (False, True):
-        with pytest.raises(fork_commands.ForkConflict, match="move aside") as caught:
+        with pytest.raises(ForkConflict, match="move aside") as caught:
             fork_commands.apply(state_of(project), fork, force=force)
         assert "--force" not in str(caught.value)
 
@@ -123,7 +123,7 @@ def test_an_edit_made_the_instant_after_forking_is_a_conflict(project):
     file.write_text("user\n")
     inside(project, "echo fork > file")
 
-    with pytest.raises(fork_commands.ForkConflict, match="changed before the fork wrote to it"):
+    with pytest.raises(ForkConflict, match="changed before the fork wrote to it"):
         fork_commands.apply(state_of(project), fork)
 
 
@@ -136,7 +136,7 @@ def test_an_edit_made_during_the_apply_is_not_lost(project):
         if done == total - 1:
             project.write("c", "the user's\n")
 
-    with pytest.raises(fork_commands.ForkConflict, match="just now"):
+    with pytest.raises(ForkConflict, match="just now"):
         fork_commands.apply(state_of(project), fork, interfere)
     assert [project.read(name) for name in "abc"] == ["old\n", "old\n", "the user's\n"]
 
@@ -149,7 +149,7 @@ def test_of_forks_applied_at_once_from_threads_only_one_gets_the_file(project):
         attempts = [pool.submit(fork_commands.apply, state_of(project), fork) for fork in made]
 
     (winner,) = [number for number, attempt in enumerate(attempts) if not attempt.exception()]
-    assert sum(isinstance(attempt.exception(), fork_commands.ForkConflict) for attempt in attempts) == 2
+    assert sum(isinstance(attempt.exception(), ForkConflict) for attempt in attempts) == 2
     assert sorted(os.listdir(project.workspace)) == [str(winner), "file"] and project.read("file") == f"{winner}\n"
 
 

@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
+from chio_sandbox import ForkConflict
 from chio_sandbox.changes.forks import fork_commands
 from support.forking import forked, picture, state_of
 from support.project import ok
@@ -66,7 +67,7 @@ def test_only_writers_and_locks_hold_up_an_apply(project, name, how):
     fork = forked(project, "echo new > store/data; rm store/gone; touch store/LOCK")
     before = picture(project.workspace)
 
-    with holding(project, f"import fcntl, mmap; {how}"), pytest.raises(fork_commands.ForkConflict) as refused:
+    with holding(project, f"import fcntl, mmap; {how}"), pytest.raises(ForkConflict) as refused:
         fork_commands.apply(state_of(project), fork, force=True)
 
     assert refused.value.paths == [f"store/{name}"] and picture(project.workspace) == before
@@ -78,7 +79,7 @@ def test_a_file_that_is_opened_during_the_apply_stays(project):
     file = project.write("file", "old\n")
     fork, opened = forked(project, "echo new > file"), []
 
-    with pytest.raises(fork_commands.ForkConflict):
+    with pytest.raises(ForkConflict):
         fork_commands.apply(state_of(project), fork, lambda *_: opened.append(file.open("a")))
 
     for each in opened:
@@ -91,7 +92,7 @@ def test_the_callers_own_transaction_keeps_its_lock(project):
 
     with closing(sqlite3.connect(project.workspace / "app.db", isolation_level=None)) as mine:
         mine.execute("BEGIN EXCLUSIVE")
-        with pytest.raises(fork_commands.ForkConflict, match=r"app\.db"):
+        with pytest.raises(ForkConflict, match=r"app\.db"):
             fork_commands.apply(state_of(project), "last")
         other = project.native(sys.executable, "-c", f"{CONNECT[:-1]}, timeout=0); db.execute('BEGIN EXCLUSIVE')")
 
@@ -103,7 +104,7 @@ def test_a_log_is_never_put_with_the_other_sides_database(project, in_fork, on_h
     with_a_forked_database(project, "wal", in_fork)
     ok(project.native(sys.executable, "-c", f"{CONNECT}; db.execute('INSERT INTO t VALUES (2)'); {on_host}"))
 
-    with pytest.raises(fork_commands.ForkConflict, match="wrong database"):
+    with pytest.raises(ForkConflict, match="wrong database"):
         fork_commands.apply(state_of(project), "last", force=True)
 
     assert rows(project) == [(2,)]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from chio_sandbox import ForkConflict
 from chio_sandbox.changes.forks import fork_commands
 from support import workload
 from support.forking import GIT, forked, inside, native, picture, settled_picture, state_of
@@ -235,7 +236,7 @@ def test_the_user_can_edit_the_project_during_a_run(project):
         assert ask(worker, "open('edited').read()") == repr("the user's\n")
         ask(worker, "[open(name, 'w').write('from memory') for name in ('edited', 'replaced', 'theirs')]")
 
-    with pytest.raises(fork_commands.ForkConflict) as raised:
+    with pytest.raises(ForkConflict) as raised:
         fork_commands.apply(state_of(project), "last")
     assert raised.value.paths == ["edited", "replaced"]
 

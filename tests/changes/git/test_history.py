@@ -2,6 +2,7 @@
 
 import pytest
 
+from chio_sandbox import ForkConflict
 from chio_sandbox.changes.forks import fork_commands
 from chio_sandbox.changes.git import refs
 from chio_sandbox.changes.versions import Version
@@ -95,7 +96,7 @@ def test_packing_on_either_side_makes_no_difference_to_an_apply(repository):
     )
     wanted = native(repository, REFS)
 
-    with pytest.raises(fork_commands.ForkConflict, match=r"refs/heads/plain \(changed\)"):
+    with pytest.raises(ForkConflict, match=r"refs/heads/plain \(changed\)"):
         fork_commands.apply(state_of(repository), committing, force=True)
     fork_commands.apply(state_of(repository), tidying)
 

@@ -107,7 +107,7 @@ class Changes:
             )
             if is_settings or path in self._included or self.zone(path, "file").rule is ZoneRule.CONFIG:
                 return self.shadows.pin(path)
-        return self.shadows.pin(path) if self._shadows is not None and self._shadows.has_passed(path) else None
+        return self.shadows.pin(path) if self._has_passed(path) else None
 
     def _has_passed(self, path: str) -> bool:
         return self._shadows is not None and self._shadows.has_passed(path)
@@ -119,7 +119,7 @@ class Changes:
             upper.drop(layer, path)  # the host's entry that it hid or mirrored is gone
             present = None
         if zone.passes and present is None and not isinstance(directory, Held):
-            self.run.broker.creating(self.top + path)
+            self.run.broker.host.creating(self.top + path)
             made = make(directory.fd)
             if kind == "folder":
                 self.made_dirs.add(path)
@@ -199,9 +199,9 @@ class Changes:
         """Whether a worker put this very file or git directory on the host, in a work tree or clone of its own."""
         with suppress(OSError), self.layer.pin_on_host(path) as pinned:
             content = REPOSITORY if is_dir(pinned.status) else facts.read_small_file(pinned, MAX_GUARDED_BYTES)
-            if self.run.broker.was_made(self.top + path, content):
+            if self.run.broker.made.has(self.top + path, content):
                 if moving_to:
-                    self.run.broker.note_made(moving_to, content)
+                    self.run.broker.made.note(moving_to, content)
                 return True
         return False
 
@@ -254,7 +254,7 @@ class Changes:
     def copy_in(self, path: str, pinned: Pinned, zone: Zone) -> None:
         self.claim(path, zone)
         if not stat.S_ISDIR(pinned.status.st_mode):
-            upper.copy_in(self.layer, path, pinned, self.run.broker.require_live)
+            upper.copy_in(self.layer, path, pinned, self.run.broker.host.require_live)
             return
         with upper.pin_mirror(self.layer, path) as directory:
             os.chmod(directory.path, stat.S_IMODE(pinned.status.st_mode) & ~stat.S_ISUID)
@@ -272,7 +272,8 @@ class Changes:
         """Hand a file of the layer's to the host, if its zone or its content passes. If not, it stays held."""
         with suppress(OSError), self.layer.pin_in_layer(path) as held:
             zone = self.zone(path, host.kind_of(held.status.st_mode))
-            if zone.rule in VETTED and not is_mark(held.status) and not self.run.broker.is_being_written(held.status):
+            is_being_written = host.inode_of(held.status) in self.run.broker.provenance.writers
+            if zone.rule in VETTED and not is_mark(held.status) and not is_being_written:
                 self.vetting.settle(path, zone, held)
             elif (
                 zone.rule is ZoneRule.CACHE
@@ -321,7 +322,7 @@ class Changes:
                     copies.append((path, host.inode_of(pinned.status)))
         for path, inode in copies:
             with layer.pin_in_layer(path) as copy:
-                self.run.broker.copied(self.top + path, inode, copy)
+                self.run.broker.host.on_copied(self.top + path, inode, copy)
         self.host_writer.remove(top)
         self.made_dirs.discard(top)
         self.bases.renew(top)

@@ -39,7 +39,7 @@ def is_plain(source: Changes, old: str, target: Changes, new: str, moved: Pinned
         with source.pin(directory := pending.pop()) as pinned:
             entries = source.layer.entries(directory, pinned)
         for name, _, mode in entries:
-            source.run.broker.require_live()
+            source.run.broker.host.require_live()
             path, kind = f"{directory}/{name}", host.kind_of(mode)
             was, will_be = source.zone(path, kind), after.of(new + path[len(old) :], kind)
             if was.rule is not will_be.rule or was.root[len(old) :] != will_be.root[len(new) :]:
@@ -85,7 +85,7 @@ def move(changes: Changes, old: str, new: str, rename: Rename) -> None:
             changes.take_away(new, changes.zone(new, "folder"))
     pending: list[tuple[str, int | None]] = [("", None)]
     while pending:
-        changes.run.broker.require_live()
+        changes.run.broker.host.require_live()
         below, mode = pending.pop()
         source, target = old + below, new + below
         with changes.pin(source) as moved:
@@ -118,10 +118,10 @@ def _move_file(changes: Changes, old: str, new: str, moved: Pinned) -> None:
         if isinstance(moved, Held):
             _rename_in_layer(changes, old, new)
         else:
-            upper.copy_in(layer, new, moved, changes.run.broker.require_live)
+            upper.copy_in(layer, new, moved, changes.run.broker.host.require_live)
     with changes.pin(new) as now:
         if host.inode_of(now.status) != host.inode_of(moved.status):
-            changes.run.broker.copied(changes.top + old, host.inode_of(moved.status), now)
+            changes.run.broker.host.on_copied(changes.top + old, host.inode_of(moved.status), now)
     changes.rezone_if_marker(new)
     changes.settle(new)  # before removing `old`, which may be git's lock file
     changes.take_away(old, was)

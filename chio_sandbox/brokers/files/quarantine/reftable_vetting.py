@@ -71,7 +71,7 @@ class ReftableVetting:
             writer.remove(f"{path}.lock")
 
     def _table(self, git: str, name: str, present: Stack) -> Table:
-        self._changes.run.broker.require_live()
+        self._changes.run.broker.host.require_live()
         path = f"{git}/{DIRECTORY}/{name}"
         if name in present.tables and not self._layer.in_layer(path):
             return present.tables[name]
@@ -140,7 +140,7 @@ class ReftableVetting:
             found |= {key: why for key, ids in named.items() if not ids <= repository.remembered}
         fellows = {os.fsdecode(key) for key in named if fresh[key]}
         for key in sorted((key for key in named if fresh[key] and key not in found), key=_heads_last):
-            self._changes.run.broker.require_live()
+            self._changes.run.broker.host.require_live()
             path, (first, *rest) = f"{git}/{stacks.entry_of(key)}", fresh[key]
             if key.endswith(LOG):
                 added = set(fresh[key]).difference(present.get(key, ()))

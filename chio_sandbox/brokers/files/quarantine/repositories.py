@@ -42,7 +42,7 @@ class HostRepository:
         self._layer = changes.layer
         self.common = common
         self.digest = sidecars.digest_of(changes.layer, common)
-        self.history = GitQueries(run.git(), run.new_draft(), self.digest, lambda: run.broker.require_live())
+        self.history = GitQueries(run.git(), run.new_draft(), self.digest, lambda: run.broker.host.require_live())
         self.remembered: set[bytes] = set()  # what its refs have named during this run
         self._known: set[bytes] | None = None  # the commits among those
         self._kept_alive: set[bytes] = set()
@@ -97,7 +97,7 @@ class HostRepository:
                     path = f"{self.common}/objects/pack/{os.path.basename(made)}"
                     changes.bases.note(path, Zone(ZoneRule.HELD, path, quiet=True))
                     with Pinned(os.open(made, os.O_PATH)) as pinned:
-                        upper.copy_in(self._layer, path, pinned, changes.run.broker.require_live)
+                        upper.copy_in(self._layer, path, pinned, changes.run.broker.host.require_live)
 
     def is_held(self, git: str, altered: Alteration) -> bool:
         """Whether a worker could not have written that path itself, in any work tree that would check it out."""

@@ -36,7 +36,7 @@ class Staging:
         changed |= dict.fromkeys(present.table.keys() - wanted.keys(), ())
         passed, kept, earlier = {}, {}, sidecars.held_entries(layer, path)
         for name, entries in changed.items():
-            changes.run.broker.require_live()
+            changes.run.broker.host.require_live()
             before = present.table.get(name, ())
             is_judged = earlier.get(name) == (before, entries)
             if (allowed := before if is_judged else self._allowed(repository, git, name, entries, before)) != before:
@@ -133,7 +133,7 @@ class Staging:
                 content = facts.read_small_file(held, MAX_GUARDED_BYTES)
                 if repository.holds(content, altered):
                     if _is_settings(path) or (path != f"/{os.fsdecode(name)}" and not changes.layer.on_host(path)):
-                        changes.run.broker.note_made(changes.top + path, content)
+                        changes.run.broker.made.note(changes.top + path, content)
                     changes.hand_over(path, content, held.status.st_mode)
 
     def _places(self, repository: HostRepository, git: str, name: bytes) -> "list[tuple[Changes, str]]":

@@ -157,7 +157,7 @@ class Vetting:
                 self._hold_ref(path, zone, why)
                 return
             if path == f"{zone.git}/HEAD" and not self._layer.on_host(path):
-                changes.run.broker.note_made(changes.top + dir_of(path), REPOSITORY)
+                changes.run.broker.made.note(changes.top + dir_of(path), REPOSITORY)
         elif zone.rule is ZoneRule.POINTER:
             if not self._pointer_passes(path, content, present):
                 return
@@ -193,7 +193,7 @@ class Vetting:
         if name_of(path).lower() != ".git":
             return sidecars.common_of(self._layer, dir_of(path)) != dir_of(path)
         if not self._layer.on_host(path) or changes.is_workers_own(path):
-            changes.run.broker.note_made(changes.top + path, content)
+            changes.run.broker.made.note(changes.top + path, content)
             return True
         return git_texts.lead_alike(content, present)
 
@@ -235,7 +235,7 @@ class Vetting:
         """A ref with the same short name as a new one, such as a tag `main`, changes what `git diff main` shows."""
         common = sidecars.common_of(self._layer, git)
         for name in names:
-            self._changes.run.broker.require_live()
+            self._changes.run.broker.host.require_live()
             if not ref_on_host(self._layer, common, name):
                 for rival in git_texts.rivals_of(name):
                     if rival in names or rival in fellows or ref_on_host(self._layer, common, rival):
@@ -250,7 +250,7 @@ class Vetting:
             os.lseek(draft.fd, 0, os.SEEK_SET)
             with suppress(zlib.error):
                 while not inflater.eof and (piece := inflater.unconsumed_tail or os.read(draft.fd, _PIECE_BYTES)):
-                    self._changes.run.broker.require_live()
+                    self._changes.run.broker.host.require_live()
                     digest.update(inflater.decompress(piece, _PIECE_BYTES))
                 digest.update(inflater.flush())
             if not inflater.eof or digest.hexdigest() != name:
@@ -301,7 +301,7 @@ class Vetting:
         self, path: str, key: bytes, values: tuple[bytes, ...], present: git_config.Table | None
     ) -> bool:
         changes, git = self._changes, dir_of(path)
-        changes.run.broker.require_live()
+        changes.run.broker.host.require_live()
         if not changes.zones.policy.holds:
             return True
         if present is None or name_of(path) != "config":  # a work tree's own file overrides what is judged here
