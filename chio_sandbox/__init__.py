@@ -28,7 +28,9 @@ if TYPE_CHECKING:
     from chio_sandbox.api.receipts import History, Receipt
     from chio_sandbox.api.session import Session
     from chio_sandbox.api.usd import USD
-    from chio_sandbox.changes.forks.fork_commands import Change, ForkConflict, ForkRefused
+    from chio_sandbox.changes.apply.conflicts import ForkConflict
+    from chio_sandbox.changes.comparison import Change
+    from chio_sandbox.changes.forks.recheck import ForkRefused
     from chio_sandbox.diagnostics.why import Explanation
 else:
 
@@ -56,7 +58,9 @@ _LOADED_LATE = {
     "api.usd": ("USD",),
     "admin.manage_approvals": ("WaitingCall",),
     "admin.manage_consent": ("GivenConsent",),
-    "changes.forks.fork_commands": ("Change", "ForkConflict", "ForkRefused"),
+    "changes.apply.conflicts": ("ForkConflict",),
+    "changes.comparison": ("Change",),
+    "changes.forks.recheck": ("ForkRefused",),
     "admin.manage_homes": ("KeptHome",),
     "admin.live": ("LiveRun",),
     "diagnostics.why": ("Explanation",),

@@ -92,6 +92,17 @@ def find(cwd: str, home: str, state: StateDir | None = None) -> str:
     return cwd
 
 
+def enclosing(cwd: str, home: str, state: StateDir) -> tuple[str, list[str]]:
+    """The workspace, and the directories that an earlier run here may have had as its own, nearest first.
+
+    That run may have been given one by a flag, or have deleted what marked it. One further up is another project's,
+    unless nothing marks this one as a project.
+    """
+    root = find(cwd, home, state)
+    is_marked = any(os.path.lexists(f"{root}/{marker}") for marker in (FILE_NAME, ".git"))
+    return root, [top for top in (cwd, *paths.ancestors(cwd)) if not is_marked or paths.is_under(top, root)]
+
+
 def skipped(cwd: str, root: str, home: str, state: StateDir) -> Iterator[str]:
     """A notice for each chio.toml that `find` passed over on its way to `root`."""
     for directory in (cwd, *paths.ancestors(cwd)):

@@ -47,7 +47,7 @@ def lines(resolved: Resolved, plan: Plan, outcome: Outcome) -> Iterator[str]:
     remedies, refusals = Remedies(resolved, plan, advice), list(outcome.tally.refusals.values())
     # A socket has had its own line, and showing its directory would not bring it in reach.
     sockets = missed.named_sockets(plan, outcome) if outcome.status else []
-    on_the_way = {plan.view.outside_name(step) for path in sockets for step in (path, *paths.ancestors(path))}
+    on_the_way = set(map(plan.view.outside_name, paths.with_ancestors(sockets)))
     for refusal in refusals[:_MAX_SHOWN]:
         remedy = "" if refusal.path in on_the_way and refusal.term == "scope" else remedies.of(refusal)
         unnamed = "a sub-worker" if refusal.operation == "delegate" else "further calls"

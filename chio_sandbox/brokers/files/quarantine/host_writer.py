@@ -32,24 +32,26 @@ class HostWriter:
 
     def create_empty(self, path: str) -> None:
         with self._layer.pin_on_host(dir_of(path)) as directory:
-            self._broker.creating(self._top + path)
+            self._broker.host.creating(self._top + path)
             os.mknod(name_of(path), stat.S_IFREG | 0o644, dir_fd=directory.fd)
-            self._broker.written(os.stat(name_of(path), dir_fd=directory.fd, follow_symlinks=False))
+            self._broker.provenance.note_written(os.stat(name_of(path), dir_fd=directory.fd, follow_symlinks=False))
 
     def make_dir(self, path: str, mode: int) -> None:
         with self._layer.pin_on_host(dir_of(path)) as directory:
-            self._broker.creating(self._top + path)
+            self._broker.host.creating(self._top + path)
             os.mkdir(name_of(path), mode & 0o777, dir_fd=directory.fd)
 
     def remove(self, path: str) -> None:
         """Remove `path` recursively."""
-        upper.remove_tree(self._layer.base, path, lambda each, pinned: self._broker.removing(self._top + each, pinned))
+        upper.remove_tree(
+            self._layer.base, path, lambda each, pinned: self._broker.host.removing(self._top + each, pinned)
+        )
 
     def copy(self, path: str, original: Pinned) -> None:
         with self._layer.pin_on_host(dir_of(path)) as directory:
             self._announce(path)
-            host.replace_with_copy(original, directory, name_of(path), self._broker.require_live)
-            self._broker.written(os.stat(name_of(path), dir_fd=directory.fd, follow_symlinks=False))
+            host.replace_with_copy(original, directory, name_of(path), self._broker.host.require_live)
+            self._broker.provenance.note_written(os.stat(name_of(path), dir_fd=directory.fd, follow_symlinks=False))
 
     def write(self, path: str, content: bytes, mode: int, is_synced: bool = False) -> None:
         with self.draft(path, mode) as draft:
@@ -64,20 +66,20 @@ class HostWriter:
         """Make a temporary file beside `path`. No worker has it open, so it can't change after it is vetted."""
         name = f"{names.DRAFT}{os.urandom(8).hex()}.lock"  # git never reads a .lock file as a ref
         with self._layer.pin_on_host(dir_of(path)) as directory:
-            self._broker.drafting_in(self._top + dir_of(path) or "/")
+            self._broker.host.prepare_change(self._top + dir_of(path) or "/")
             fd = os.open(name, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode & 0o777, dir_fd=directory.fd)
             try:
                 if original:
                     DISK_RESERVE.require(fd, original.status.st_blocks * 512)
                     with facts.open_file(original) as opened:
-                        host.copy_data(opened.fd, fd, self._broker.require_live)
+                        host.copy_data(opened.fd, fd, self._broker.host.require_live)
 
                 def commit() -> None:
                     if original and original.status.st_size > MAX_GUARDED_BYTES:
                         os.fsync(fd)  # as git does for a pack, before it removes those that this one replaces
                     self._announce(path)
                     os.rename(name, name_of(path), src_dir_fd=directory.fd, dst_dir_fd=directory.fd)
-                    self._broker.written(os.fstat(fd))
+                    self._broker.provenance.note_written(os.fstat(fd))
 
                 yield Draft(fd, commit)
             finally:
@@ -87,7 +89,7 @@ class HostWriter:
 
     def _announce(self, path: str) -> None:
         if not self._layer.on_host(path):
-            self._broker.creating(self._top + path)
+            self._broker.host.creating(self._top + path)
             return
         with self._layer.pin_on_host(path) as present:
-            self._broker.replacing(self._top + path, present)
+            self._broker.host.changing(self._top + path, present, may_write=True)

@@ -64,9 +64,9 @@ def on_host(layer: Layer, path: str, limit: int = MAX_GUARDED_BYTES) -> bytes:
         return b""
 
 
-def mode_on_host(layer: Layer, path: str, otherwise: int = 0o644) -> int:
+def mode_on_host(layer: Layer, path: str) -> int:
     status = layer.on_host(path)
-    return (status.st_mode if status else otherwise) & 0o666
+    return (status.st_mode if status else 0o644) & 0o666
 
 
 def common_of(layer: Layer, git: str) -> str:
