@@ -3,21 +3,22 @@
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from msgspec.structs import replace
 
 from chio_sandbox import text
+from chio_sandbox.admin import manage_fleet
 from chio_sandbox.config.options import RunOptions
 from chio_sandbox.config.settings import from_options
 from chio_sandbox.errors import AuthorityError, InputError, RoleError
-from chio_sandbox.kernel import paths
+from chio_sandbox.kernel import fleet, paths
 from chio_sandbox.kernel.accounts import ROLES, Account
 from chio_sandbox.kernel.receipts.canonical import Json
 from chio_sandbox.planning.spec import NEW_FORK
-from chio_sandbox.policy.grants import children, further, presented, stored_grants
+from chio_sandbox.policy.grants import children, fleet_grants, further, presented, stored_grants
 from chio_sandbox.policy.resolve import resolve
 from chio_sandbox.records import grant_facts, output_file
 from chio_sandbox.store import forks
@@ -43,6 +44,20 @@ def issue(state: StateDir, options: RunOptions) -> tuple[Json, tuple[str, ...]]:
     return token, resolved.notices
 
 
+def issue_for_fleet(state: StateDir, options: RunOptions) -> tuple[Json, tuple[str, ...]]:
+    """As `issue`, for any project: on every joined machine, or with no shared ledger on this one."""
+    with fleet_grants.in_no_project(options) as given:
+        resolved = resolve(given, os.environ, state, "issue")
+    fleet_grants.require_real_paths(resolved.spec, options)
+    with Store(state) as store:
+        token = stored_grants.root_for(store, resolved.spec, anywhere=True)
+        if fleet.is_shared(token["id"]):
+            manage_fleet.share_accounts(store, [token["subject"]], token["expires_at"])
+        store.registry.register(token)
+    unsigned = () if options.config else fleet_grants.notices_of_issue(options.cwd or os.getcwd(), home_dir(os.environ))
+    return token, (*resolved.notices, *unsigned)
+
+
 def delegate(state: StateDir, parent: str, options: RunOptions, inherits: str | None = paths.WORKSPACE) -> Json:
     typed = from_options(options, "/", home_dir(os.environ))
     with Store(state) as store:
@@ -51,6 +66,11 @@ def delegate(state: StateDir, parent: str, options: RunOptions, inherits: str | 
         if "agent" in typed.values:
             stored_grants.child_of(store, lineage, terms)  # so that a refusal makes no key
             terms = replace(terms, subject=store.agent_signer(typed.values["agent"]).public_key)
+        if fleet.is_shared(terms.id):
+            token = lineage[-1].token
+            agent = stored_grants.holder(store, token.id, token.subject)
+            keys = [terms.subject, *([store.agent_signer(agent).public_key] if agent else [])]
+            manage_fleet.share_accounts(store, keys, token.expires_at)
         return store.registry.register_child(lineage[0].token.id, lambda: stored_grants.child_of(store, lineage, terms))
 
 
@@ -63,8 +83,17 @@ def revoke(state: StateDir, asked: str, by: str | None = None) -> list[str]:
             raise InputError(
                 f"this state directory did not issue {text.shown(grant_id)}", "revoke it where it was issued"
             )
+        if fleet.is_shared(grant_id):
+            manage_fleet.joined(store)
+            actor += f" on {store.host.setting(stored_grants.MACHINE_NAME)}"
         store.registry.revoke(grant_id, actor, int(time.time()))
         return list(_subtree(store, grant_id))
+
+
+def remove_machine(state: StateDir, name: str, by: str | None = None) -> fleet.Machine:
+    with Store(state) as store:
+        acting(store, by, "superuser", "remove a machine")
+        return manage_fleet.remove(store, name)
 
 
 def run_added_to(state: StateDir, grant_id: str) -> RunStatus | None:
@@ -88,6 +117,8 @@ def listing(state: StateDir, ended_too: bool = False) -> Iterator[Json]:
     """Oldest first, with each child after its parent. A run's own grant counts as ended once that run has."""
     with Store(state) as store:
         now, records = time.time(), store.registry.grants()
+        if store.fleet and not manage_fleet.is_joined(store):
+            records = [record for record in records if not fleet.is_shared(record.token["id"])]
         below: dict[str | None, list[Json]] = {}
         for record in records:
             if ended_too or (record.revoked_at is None and record.token["expires_at"] > now):
@@ -99,7 +130,7 @@ def listing(state: StateDir, ended_too: bool = False) -> Iterator[Json]:
             token = pending.pop()
             with suppress(AuthorityError):
                 facts = grant_facts.of(store, stored_grants.verified(store, token))
-                if ended_too or facts["status"] not in ("ended", "used"):
+                if ended_too or facts["status"] not in ("ended", "used", "revoked"):
                     yield facts
             pending += reversed(below.get(token["id"], []))
 
@@ -126,10 +157,10 @@ def account(state: StateDir, name: str, changes: Mapping[str, Any], by: str | No
         raise InputError(f"unknown role {changes['role']!r}", text.choices(str(changes["role"]), list(ROLES)))
     if changes.get("profile") is not None:
         checked_name(changes["profile"])
-    if changes.get("hosts") is not None:
-        changes["hosts"] = _directories(changes["hosts"])
-    more_hosts = _directories(changes.pop("more_hosts", ()))
     with Store(state) as store:
+        if changes.get("hosts") is not None:
+            changes["hosts"] = manage_fleet.host_scope(store, changes["hosts"])
+        more_hosts = manage_fleet.host_scope(store, changes.pop("more_hosts", ()))
         if changes or more_hosts:
             acting(store, by, "superuser", "change an account")
         if more_hosts and "hosts" not in changes:
@@ -138,7 +169,10 @@ def account(state: StateDir, name: str, changes: Mapping[str, Any], by: str | No
                 raise InputError(f"--add-host: {name} may use any computer already", "give it a scope with --host")
         key = store.agent_signer(name).public_key
         if changes or more_hosts:
+            ledger = manage_fleet.ledger_with_account(store, key, name)
             store.registry.change_account(key, name, changes, more_hosts)
+            if ledger:
+                ledger.share_account(key, store.registry.account(key) or Account(name))
         return key, store.registry.account(key) or Account(name)
 
 
@@ -168,13 +202,6 @@ def acting(store: Store, by: str | None, role: str, deed: str) -> str:
             str(error), f"act as another, or have a superuser run: chioctl account {by} --role {role}"
         ) from None
     return by
-
-
-def _directories(hosts: Sequence[str]) -> tuple[str, ...]:
-    for host in hosts:
-        if not os.path.isdir(os.path.expanduser(host)):
-            raise InputError(f"{host}: no such directory", "a host scope names projects, or directories that hold them")
-    return tuple(dict.fromkeys(os.path.realpath(os.path.expanduser(host)) for host in hosts))
 
 
 def _subtree(store: Store, grant_id: str) -> Iterator[str]:

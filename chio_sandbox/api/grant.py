@@ -12,6 +12,7 @@ from chio_sandbox.api.typecheck import checked
 from chio_sandbox.api.usd import USD
 from chio_sandbox.config.options import RunOptions
 from chio_sandbox.diagnostics.describe import table
+from chio_sandbox.kernel import fleet
 from chio_sandbox.records import grant_facts
 from chio_sandbox.store.state_dir import StateDir
 
@@ -52,6 +53,16 @@ class Grant:
     @property
     def agent(self) -> str | None:
         return self._fact("agent", str)
+
+    @property
+    def is_fleet(self) -> bool:
+        """Whether it holds in any project."""
+        return fleet.holds_anywhere(self.token)
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether it is kept in the shared ledger, and not in one state directory."""
+        return fleet.is_shared(self.id)
 
     @property
     def parent(self) -> "Grant | None":

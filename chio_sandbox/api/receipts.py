@@ -137,7 +137,8 @@ class History:
         with Store(self._state) as store:
             for run in self._runs(store):
                 is_live = store.is_live(run)
-                (verdict,) = verification.check_file(self._state.log(run), store.kernel_signer().public_key)
+                key = None if store.fleet and not is_live else store.kernel_signer().public_key  # None asks the ledger
+                (verdict,) = verification.check_file(self._state.log(run), key, state=self._state)
                 if verdict.run not in (None, run):
                     raise StateError(f"{verdict.log}: this is the log of run {verdict.run}", "restore the right one")
                 if verdict.problem and not (is_live and verdict.status == "unfinished"):

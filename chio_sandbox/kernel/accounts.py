@@ -11,17 +11,21 @@ ROLES = ("user", "operator", "superuser")  # each may do all that those before i
 class Account(Struct, frozen=True):
     name: str
     role: str = "user"
-    hosts: tuple[str, ...] | None = None  # directories that hold its computers; None until it is narrowed
+    hosts: tuple[str, ...] | None = None  # each a directory, a machine or MACHINE:DIRECTORY; None until it is narrowed
     profile: str | None = None
 
     def is_at_least(self, role: str) -> bool:
         return self.role in ROLES[ROLES.index(role) :]
 
-    def objection_to(self, computer: str) -> str | None:
+    def objection_to(self, computer: str, machine: str | None = None) -> str | None:
         if self.role not in ROLES:
             return f"the role of {self.name} is unknown"
-        if self.hosts is None or self.is_at_least("operator") or paths.is_under_any(computer, self.hosts):
+        if self.hosts is None or self.is_at_least("operator"):
             return None
+        for host in self.hosts:
+            name, _, directory = (machine, "", host) if host.startswith("/") else host.partition(":")
+            if name == machine and paths.is_under(computer, directory or "/"):
+                return None
         return f"this computer is outside the host scope of {self.name}"
 
     def require(self, role: str, deed: str) -> None:

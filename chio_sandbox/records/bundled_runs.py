@@ -22,7 +22,7 @@ from chio_sandbox.records.listing import Entry
 from chio_sandbox.records.progress import Progress, Reading
 from chio_sandbox.records.query import Query
 from chio_sandbox.records.verified_runs import PastRun
-from chio_sandbox.records.verify import verification
+from chio_sandbox.records.verify import verification, witness
 from chio_sandbox.records.verify.verdict import LogVerdict
 from chio_sandbox.store import logs
 from chio_sandbox.store.commands import Commands
@@ -73,7 +73,6 @@ def names_a_file(asked: str | None) -> bool:
 @contextmanager
 def opened(path: str, key: str | None, progress: Progress | None, with_commands: bool = True) -> Iterator[Bundle]:
     """Raises AuthorityError if it does not verify."""
-    key = verification.key_to_use(key)
     with tempfile.TemporaryFile() as copy:
         verdicts = []
         for verdict in verification.check_file(path, key, progress, copy.write):
@@ -82,6 +81,8 @@ def opened(path: str, key: str | None, progress: Progress | None, with_commands:
                     f"{path} does not verify: {verdict.problem}", "check the file and --key, or ask for a new copy"
                 )
             verdicts.append(verdict)
+        copy.seek(0)
+        key = witness.claims(next(logs.read_lines(copy), b""))[0] or verification.key_to_use(key)
         copy.seek(0)
         try:
             yield _indexed(Bundle(path, key, [], {}, {}), copy, verdicts, with_commands)

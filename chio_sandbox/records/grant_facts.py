@@ -6,10 +6,11 @@ import time
 from collections.abc import Iterator
 
 from chio_sandbox.ids import shortened
-from chio_sandbox.kernel import budget, budget_shares, money, paths
+from chio_sandbox.kernel import budget, budget_shares, fleet, money, paths
 from chio_sandbox.kernel.receipts.canonical import Json
 from chio_sandbox.kernel.tokens import grant_rules, issuing, rights
 from chio_sandbox.kernel.tokens.lineage import Lineage
+from chio_sandbox.policy.grants import stored_grants
 from chio_sandbox.store.store import Store
 from chio_sandbox.text import plural, shown
 
@@ -22,7 +23,10 @@ def of(store: Store, lineage: Lineage) -> Json:
     calls = issuing.max_calls_of(grant)
     is_own_cap = any(permit.max_calls is not None for permit in grant.scope.permits)
     counter = budget.calls_counter(token.id, calls or 0) if is_own_cap else budget.family_counter(lineage[0].token.id)
-    is_revoked = store.registry.revoked([each.token.id for each in lineage])
+    is_revoked = bool(store.registry.revoked([each.token.id for each in lineage]))
+    shared = stored_grants.membership(store, token.id)
+    issuers = [shared.machines.machine(each.token.issuer) for each in lineage] if shared else []
+    is_revoked = is_revoked or any(each and each.removed_at is not None for each in issuers)
     facts, status = (
         stated(lineage),
         "revoked" if is_revoked else "live" if time.time() < token.expires_at else "expired",
@@ -30,7 +34,8 @@ def of(store: Store, lineage: Lineage) -> Json:
     if facts["added_to"] and status == "live":
         status = "used" if calls and ledger.used(counter) else status if store.is_live(facts["added_to"]) else "ended"
     return facts | {
-        "agent": store.agents().get(token.subject),
+        "agent": stored_grants.holder(store, token.id, token.subject),
+        "issued_on": issuers[-1].name if issuers and issuers[-1] else None,
         "spent": money.as_text(ledger.used(budget_shares.counter(token.id))),
         "reserved": money.as_text(budget_shares.BudgetTree(ledger, int(time.time())).reserved_below(lineage)),
         "calls_used": None if calls is None else ledger.used(counter),
@@ -50,6 +55,7 @@ def stated(lineage: Lineage) -> Json:
         "depth": len(lineage) - 1,
         "computer": place.get("computer"),
         "fork": place.get("fork"),
+        "fleet": fleet.holds_anywhere(grant.wire),
         "added_to": place.get("run"),
         "resources": {name: sorted(ops, key=_ORDER.index) for name, ops in rights.of_scope(grant.scope).items()},
         "rules": [rule.record() for rule in rules],
@@ -65,8 +71,9 @@ def stated(lineage: Lineage) -> Json:
 
 def rows(facts: Json) -> Iterator[tuple[str, list[str]]]:
     width = max((18, *map(len, facts["resources"])))
-    computer = os.path.basename(facts["computer"] or "any computer")
-    yield "grant", [f"{shortened(facts['id'])}, signed by your kernel" if facts["id"] else "a new one for each run"]
+    computer = os.path.basename(place_in_words(facts))
+    signer = shown(facts.get("issued_on") or "your kernel")
+    yield "grant", [f"{shortened(facts['id'])}, signed by {signer}" if facts["id"] else "a new one for each run"]
     yield "from", [shortened(facts["parent"])] if facts["parent"] else []
     yield "to", [f"{facts['agent'] or 'an agent with no key here'}, {short_identity(facts['subject'])}"]
     yield "on", [computer + (f", fork {facts['fork']}" if facts["fork"] else "")]
@@ -96,11 +103,17 @@ def as_row(facts: Json) -> tuple[str, ...]:
         "  " * facts["depth"] + shortened(facts["id"]),
         facts["agent"] or "?",
         f"{in_words(left)} left" if facts["status"] == "live" else facts["status"],
-        (facts["computer"] or "any computer") + (f", fork {facts['fork']}" if facts["fork"] else ""),
+        place_in_words(facts) + (f", fork {facts['fork']}" if facts["fork"] else ""),
         " ".join(f"{name}:{','.join(operations)}" for name, operations in facts["resources"].items())
         + "".join(f"; rule {rule['name']}" for rule in facts["rules"])
         + (f"; added to run {facts['added_to']}" if facts["added_to"] else ""),
     )
+
+
+def place_in_words(facts: Json) -> str:
+    if facts["fleet"]:
+        return f"any project on {'any joined' if fleet.is_shared(facts['id']) else 'this'} machine"
+    return facts["computer"] or "any computer"
 
 
 def in_words(seconds: float) -> str:

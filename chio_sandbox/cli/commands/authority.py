@@ -24,10 +24,11 @@ _out = click.option("-o", "--out", metavar="FILE", help="Also write it to a file
 
 @click.command()
 @_to
+@click.option("--fleet", is_flag=True, help="Let it hold in any project, and with CHIO_LEDGER on any joined machine.")
 @options.shared("workspace", "in_fork", *options.GRANTED, *options.HOST_PATHS, *options.BOUNDS, "config")
 @_out
 @options.as_json
-def grant(out: str | None, as_json: bool, **given: Any) -> None:
+def grant(fleet: bool, out: str | None, as_json: bool, **given: Any) -> None:
     """Issue a grant, for later runs to use with --grant.
 
     \b
@@ -36,7 +37,10 @@ def grant(out: str | None, as_json: bool, **given: Any) -> None:
     """
     if out is not None:
         manage_grants.require_exportable(out)
-    token, notices = manage_grants.issue(manage_grants.own_state(), RunOptions(**given))
+    if fleet and given["workspace"] is not None:
+        raise click.UsageError("A --fleet grant holds in every project; leave --workspace out.")
+    issue = manage_grants.issue_for_fleet if fleet else manage_grants.issue
+    token, notices = issue(manage_grants.own_state(), RunOptions(**given))
     for notice in notices:
         tell(notice)
     _show(token["id"], out, as_json)
@@ -120,9 +124,7 @@ def revoke(asked: str, by: str | None) -> None:
 @click.command()
 @click.argument("name", required=False)
 @click.option("--role", metavar="ROLE", help="user, operator or superuser.")
-@click.option(
-    "--host", "hosts", multiple=True, metavar="DIR", help="Set the host scope: projects, or their directories."
-)
+@click.option("--host", "hosts", multiple=True, metavar="DIR", help="Set the host scope: DIR, MACHINE or MACHINE:DIR.")
 @click.option("--add-host", "more_hosts", multiple=True, metavar="DIR", help="Add to the host scope.")
 @click.option("--any-host", is_flag=True, help="Lift the host scope.")
 @click.option("--profile", metavar="NAME", help="Bind every run of the agent to this profile.")

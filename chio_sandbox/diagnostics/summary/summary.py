@@ -7,12 +7,13 @@ from collections.abc import Iterator
 
 from chio_sandbox.config import units
 from chio_sandbox.diagnostics.summary import spending
+from chio_sandbox.kernel import fleet
 from chio_sandbox.kernel.checks import ANOTHER_PLACE, PARENT_REVOKED, REVOKED
 from chio_sandbox.planning.plan import Plan
 from chio_sandbox.planning.spec import RunSpec
 from chio_sandbox.policy.resolve import Resolved
 from chio_sandbox.supervisor.outcome import Outcome
-from chio_sandbox.text import plural, quoted, shown
+from chio_sandbox.text import plural, shown
 
 _MAX_SHOWN = 10
 _MEMORY_REMEDY = "use less (files in /tmp and HOME count), or make more available"
@@ -45,6 +46,8 @@ def ending(spec: RunSpec, outcome: Outcome) -> str | None:
             return f"{outcome.detail}; a signed lifetime can't be extended, so issue a new grant"
         case "revocation" if outcome.detail in (REVOKED, PARENT_REVOKED):
             return f"{outcome.detail}; issue a new grant to go on"
+        case "revocation" | "refused" if outcome.detail in fleet.REMEDIES:
+            return f"{outcome.detail}; {fleet.REMEDIES[outcome.detail]}"
         case "revocation":
             return f"{outcome.detail}; see 'chioctl account {spec.agent}'"
         case "refused":
@@ -128,7 +131,9 @@ def _launch_remedy(spec: RunSpec, outcome: Outcome) -> str:
         case "subject":
             return f"{spec.agent} needs a grant of its own, from 'chioctl grant' or 'chioctl delegate'"
         case "host scope":
-            return f"permit with: chioctl account {spec.agent} --add-host {quoted(spec.workspace)}"
+            from chio_sandbox.diagnostics.summary import remedies
+
+            return remedies.for_host_scope(spec)
         case "profile":
             known = f" (there is {', '.join(spec.profiles)})" if spec.profiles else ""
             return f"define it under [profiles] in trusted settings, or correct its name{known}"

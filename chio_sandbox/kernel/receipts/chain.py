@@ -155,6 +155,11 @@ class Recorder:
         with self._lock:
             self._sign_waiting(len(self.waiting))
 
+    def position(self) -> tuple[int, str]:
+        """How many receipts are in the log, and the hash of the last."""
+        with self._lock:
+            return self.chain.receipts, self.chain.head or ""
+
     def seal(self, now: int) -> None:
         with self._lock:
             self._sign_waiting(len(self.waiting))

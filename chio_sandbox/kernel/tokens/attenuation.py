@@ -46,8 +46,8 @@ def proof(parent: Json, scope: Json) -> Json | None:
     }
 
 
-def link_body(parent: Json, child: Json) -> Json:
-    """What the parent's subject signs."""
+def link_body(parent: Json, child: Json, acting: str | None = None) -> Json:
+    """What the parent's subject signs, or the key that is `acting` for it on another machine."""
     binding = {
         "capabilityId": child["id"],
         "issuedAt": child["issued_at"],
@@ -57,7 +57,7 @@ def link_body(parent: Json, child: Json) -> Json:
     }
     return {
         "capability_id": parent["id"],
-        "delegator": parent["subject"],
+        "delegator": acting or parent["subject"],
         "delegatee": child["subject"],
         "timestamp": child["issued_at"],
         "scope_hash": sha256_hex(canonical(parent["scope"])),

@@ -3,10 +3,10 @@
 import math
 from collections.abc import Iterable, Mapping
 
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 
 from chio_sandbox.errors import DelegationError, FormatError, ShareError
-from chio_sandbox.kernel import budget_shares, money
+from chio_sandbox.kernel import budget_shares, fleet, money
 from chio_sandbox.kernel.interfaces import Balances, Registry
 from chio_sandbox.kernel.receipts.canonical import Json, canonical
 from chio_sandbox.kernel.receipts.signing import Signer
@@ -51,7 +51,7 @@ def issue_child(
 ) -> Json:
     """Raises DelegationError. Call it within the store's `register_child`, or siblings could race for a share."""
     parent = lineage[-1]
-    if delegator.public_key != parent.token.subject:
+    if delegator.public_key != parent.token.subject and not fleet.is_shared(parent.token.id):
         raise DelegationError("only the agent that holds a grant can delegate it")
     if registry.revoked([each.token.id for each in lineage]):
         raise DelegationError("the grant has been revoked, so it can't be delegated", "issue a new one")
@@ -87,7 +87,7 @@ def issue_child(
         )
     if "aggregate_invocation_budget" in parent.wire:
         body["aggregate_invocation_budget"] = parent.wire["aggregate_invocation_budget"]
-    link = attenuation.link_body(parent.wire, body)
+    link = attenuation.link_body(parent.wire, body, delegator.public_key)
     link["signature"] = delegator.sign("link", canonical(link))
     child = token_format.sign({**body, "delegation_chain": [*parent.token.delegation_chain, link]}, issuer)
     try:
@@ -146,7 +146,7 @@ def _narrowed(right: Right, parent: Verified, terms: Terms) -> Json:
             cents = cents * min(terms.share_bps, parent.token.share_bps) // max(parent.token.share_bps, 1)
     calls = permit.max_calls if terms.max_calls is None else terms.max_calls
     grant = _tool_grant(right, terms.needs_proof or permit.needs_proof, calls, cents)
-    inherited = list(parent.wire["scope"]["grants"][permit.position].get("constraints", ()))
+    inherited = [to_builtins(each) for each in parent.token.scope.grants[permit.position].constraints]
     if constraints := inherited + [each for each in right.constraints() if each not in inherited]:
         grant["constraints"] = constraints
     return grant

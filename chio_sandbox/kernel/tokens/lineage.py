@@ -1,11 +1,12 @@
 """A token with all its ancestors, verified once, since none of them ever changes."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Container
 from itertools import pairwise
 
 from msgspec import Struct
 
 from chio_sandbox.errors import AuthorityError, FormatError
+from chio_sandbox.kernel import fleet
 from chio_sandbox.kernel.receipts.canonical import Json
 from chio_sandbox.kernel.scope import Scope
 from chio_sandbox.kernel.tokens import attenuation, families, token_format
@@ -21,7 +22,7 @@ class Verified(Struct, frozen=True):
 Lineage = tuple[Verified, ...]  # the root comes first, and the presented token last
 
 
-def verify(wire: Json, trusted_issuers: Collection[str], registered: Callable[[str], Json | None]) -> Lineage:
+def verify(wire: Json, trusted_issuers: Container[str], registered: Callable[[str], Json | None]) -> Lineage:
     """Raises AuthorityError. Only a registered token has its counts and its share on record."""
     presented = _verified(wire, trusted_issuers)
     ancestors = []
@@ -38,7 +39,7 @@ def verify(wire: Json, trusted_issuers: Collection[str], registered: Callable[[s
     return lineage
 
 
-def _verified(wire: Json, trusted_issuers: Collection[str]) -> Verified:
+def _verified(wire: Json, trusted_issuers: Container[str]) -> Verified:
     try:
         token = token_format.decode(wire)
     except FormatError as error:
@@ -66,7 +67,8 @@ def _root_defect(root: Verified) -> str | None:
 
 
 def _chain_defect(lineage: Lineage) -> str | None:
-    if not token_format.chain_shape_valid(lineage[-1].token):
+    token = lineage[-1].token
+    if not token_format.chain_shape_valid(token, must_join=not fleet.is_shared(token.id)):
         return "a link in the grant's chain is unsigned, or out of order"
     if len({each.token.id for each in lineage}) < len(lineage):
         return "the grant's chain repeats an id"
@@ -76,7 +78,10 @@ def _chain_defect(lineage: Lineage) -> str | None:
 def _step_defect(parent: Verified, child: Verified) -> str | None:
     wider, narrower = parent.token, child.token
     links = narrower.delegation_chain
-    if not links or links[:-1] != wider.delegation_chain or narrower.issuer != wider.issuer:
+    # In a shared ledger any joined machine may issue a child, and vouches for the key that acted for the subject.
+    is_shared = fleet.is_shared(wider.id)
+    is_kin = is_shared == fleet.is_shared(narrower.id) and (is_shared or narrower.issuer == wider.issuer)
+    if not links or links[:-1] != wider.delegation_chain or not is_kin:
         return "the grant does not descend from the parent that it names"
     if not wider.issued_at <= narrower.issued_at < narrower.expires_at <= wider.expires_at:
         return "the grant's lifetime is not within its parent's"
@@ -91,6 +96,7 @@ def _step_defect(parent: Verified, child: Verified) -> str | None:
     proof = attenuation.proof(parent.wire, child.wire["scope"])
     if proof is None or proof != narrower.attenuation_proof:
         return "the grant is not within what its parent may delegate"
-    if {**attenuation.link_body(parent.wire, child.wire), "signature": links[-1]["signature"]} != links[-1]:
+    acting = links[-1]["delegator"] if is_shared else None
+    if {**attenuation.link_body(parent.wire, child.wire, acting), "signature": links[-1]["signature"]} != links[-1]:
         return "the parent's subject did not sign for this grant"
     return None

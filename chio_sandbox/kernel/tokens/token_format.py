@@ -108,14 +108,15 @@ def time_status(token: Token, now: float) -> Literal["valid", "not_yet_valid", "
     return "valid" if now < token.expires_at else "expired"
 
 
-def chain_shape_valid(token: Token, max_depth: int = MAX_DELEGATION_DEPTH) -> bool:
+def chain_shape_valid(token: Token, max_depth: int = MAX_DELEGATION_DEPTH, must_join: bool = True) -> bool:
     """Whether the links are signed, joined and in time order. It says nothing of what they delegate."""
     links = token.delegation_chain
     return (
         len(links) <= max_depth
         and all(_link_signed(link) for link in links)
         and all(
-            earlier.get("delegatee") == later["delegator"] and earlier["timestamp"] <= later["timestamp"]
+            (earlier.get("delegatee") == later["delegator"] or not must_join)
+            and earlier["timestamp"] <= later["timestamp"]
             for earlier, later in pairwise(links)
         )
     )

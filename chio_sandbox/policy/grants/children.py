@@ -5,7 +5,7 @@ from chio_sandbox.config.options import RunOptions
 from chio_sandbox.config.settings import Settings, error_context
 from chio_sandbox.errors import InputError
 from chio_sandbox.guards.git.work_trees import OUTSIDE_GIT
-from chio_sandbox.kernel import paths
+from chio_sandbox.kernel import fleet, paths
 from chio_sandbox.kernel.tokens import rights, token_format
 from chio_sandbox.kernel.tokens.issuing import Terms
 from chio_sandbox.kernel.tokens.lineage import Verified
@@ -26,7 +26,9 @@ def terms(parent: Verified, typed: Settings, options: RunOptions, inherits: str 
         asked = {name: operations | {DELEGATE} for name, operations in asked.items()}
     values = typed.values
     limits = values.get("expires"), values.get("max_calls"), values.get("budget"), _share(options)
-    return Terms(stored_grants.new_id(), parent.token.subject, asked, *limits, typed.needs_proof)
+    return Terms(
+        stored_grants.new_id(fleet.is_shared(parent.token.id)), parent.token.subject, asked, *limits, typed.needs_proof
+    )
 
 
 def _outside_git(parent: Verified, asked: rights.Rights) -> rights.Rights:

@@ -10,7 +10,7 @@ from chio_sandbox.brokers.credentials.credential import Unlocked
 from chio_sandbox.brokers.files.view import View
 from chio_sandbox.config.settings import Settings
 from chio_sandbox.errors import AuthorityError, InputError
-from chio_sandbox.kernel import paths
+from chio_sandbox.kernel import fleet, paths
 from chio_sandbox.kernel.further import joined
 from chio_sandbox.kernel.receipts.canonical import Json
 from chio_sandbox.kernel.tokens import issuing, rights
@@ -80,7 +80,9 @@ def decide(store: Store, spec: RunSpec, typed: Settings, credentials: Mapping[st
 def issue(store: Store, addition: Addition, own: Token, run: str, now: int, once: bool) -> Json:
     """Signed, and not yet registered. It expires with the run's own grant, and can't be delegated."""
     bounds = own.expires_at - now, 1 if once else None, addition.cents
-    terms = Terms(stored_grants.new_id(), own.subject, addition.rights, *bounds, openings=addition.openings)
+    # It is counted together with the run's own grant, so it is kept in the same place.
+    grant_id, agent = stored_grants.new_id(fleet.is_shared(own.id)), store.agent_signer(addition.spec.agent)
+    terms = Terms(grant_id, agent.public_key, addition.rights, *bounds, openings=addition.openings)
     place = stored_grants.place(replace(addition.spec, grant=addition.rights))
     return issuing.issue_root(store.kernel_signer(), terms, place | {RUN: paths.to_wire(run)}, now)
 

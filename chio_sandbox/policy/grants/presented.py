@@ -12,12 +12,13 @@ from chio_sandbox.errors import AuthorityError, FormatError, InputError
 from chio_sandbox.hostfs.symlinks import trace
 from chio_sandbox.hostfs.worker_writable import WorkerWritable
 from chio_sandbox.ids import is_last, select
-from chio_sandbox.kernel import paths
+from chio_sandbox.kernel import fleet, paths
 from chio_sandbox.kernel.receipts.canonical import Json, parse
 from chio_sandbox.kernel.tokens import issuing, rights, token_format
 from chio_sandbox.policy.grants import stored_grants
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.store.store import Store
+from chio_sandbox.text import shown
 
 _SIGNED_RIGHTS = ("allow", "read", "write", "model", "tool", "credential", "net")
 _SIGNED_BOUNDS = ("budget", "expires", "max_calls", "delegable", "require_proof")
@@ -27,6 +28,7 @@ class Presented(NamedTuple):
     rights: rights.Rights
     signed: dict[str, Any]  # members of a RunSpec
     defaults: dict[str, Any]
+    is_for_fleet: bool = False
 
     def overriding(self, values: Mapping[str, Any]) -> dict[str, Any]:
         return {**values, **self.signed, **{name: value for name, value in self.defaults.items() if value}}
@@ -45,7 +47,7 @@ def present(asked: str, options: RunOptions, typed: Settings, state: StateDir) -
     with Store(state) as store:
         with error_context(origin):
             token = load(store, asked, typed.base, remembers=True)
-        holder = store.agents().get(token["subject"])
+        holder = stored_grants.holder(store, token["id"], token["subject"])
         with suppress(AuthorityError):
             grant = stored_grants.verified(store, token)[-1]
             place = {paths.from_wire(name): paths.from_wire(text) for name, text in issuing.place_of(grant).items()}
@@ -61,7 +63,7 @@ def present(asked: str, options: RunOptions, typed: Settings, state: StateDir) -
             }
             is_elsewhere = options.in_fork or options.fork or options.from_api
             defaults = {"agent": typed.values.get("agent", holder), "fork": None if is_elsewhere else place.get("fork")}
-            return Presented(rights.of_scope(grant.scope), signed, defaults)
+            return Presented(rights.of_scope(grant.scope), signed, defaults, fleet.holds_anywhere(token))
     return Presented({}, {"token": token}, {})
 
 
@@ -70,14 +72,13 @@ def load(store: Store, asked: str, directory: str = ".", remembers: bool = False
     path = os.path.abspath(os.path.join(directory, os.path.expanduser(asked)))
     if "/" not in asked and "." not in asked.replace("...", ""):
         try:
-            known = store.registry.token(asked) or store.registry.token(
-                select(store.registry.grant_ids(by_people=is_last(asked)), asked, "grant")
-            )
-            return known or {}
+            _require_ledger_for(store, asked)
+            return store.registry.token(asked) or store.registry.token(select(_ids(store, asked), asked, "grant")) or {}
         except InputError:
             if not os.path.exists(path):
                 raise
     token = _read(path, asked)
+    _require_ledger_for(store, token["id"])
     earlier, writable = store.host.grant_in(path), WorkerWritable(store.host.past().writable)
     if earlier not in (None, token["id"]) and writable.controls(trace(path)):
         raise InputError(
@@ -87,6 +88,21 @@ def load(store: Store, asked: str, directory: str = ".", remembers: bool = False
     if remembers:
         store.host.note_grant_file(path, token["id"])
     return token
+
+
+def _ids(store: Store, asked: str) -> list[str]:
+    """ "last" is never a grant that another machine has just issued."""
+    known = store.registry.grant_ids(by_people=is_last(asked))
+    while is_last(asked) and known and fleet.is_shared(known[-1]):
+        if (store.registry.token(known[-1]) or {}).get("issuer") == store.kernel_signer().public_key:
+            break
+        known.pop()
+    return known
+
+
+def _require_ledger_for(store: Store, grant_id: str) -> None:
+    if fleet.is_shared(grant_id) and store.fleet is None:
+        raise InputError(f"{shown(grant_id[:80])} is kept in a shared ledger", "set CHIO_LEDGER to that ledger's URL")
 
 
 def _read(path: str, asked: str) -> Json:
@@ -106,6 +122,11 @@ def _read(path: str, asked: str) -> Json:
 
 def _declare(place: Mapping[str, str], typed: Settings, origin: str) -> None:
     for name, directory in place.items():
+        if "fleet" in place and name.startswith("/") and (real := os.path.realpath(directory)) != directory:
+            raise InputError(
+                f"{origin}: the grant names {directory}, which here is a symlink to {real}",
+                "put the directory itself there, or issue a grant without it",
+            )
         if name in (directory, f"/host{directory}"):
             typed.host_paths.append((HostPath(directory, origin), frozenset()))
         elif name.startswith("/"):

@@ -11,7 +11,7 @@ from chio_sandbox.kernel.receipts.canonical import Json
 from chio_sandbox.kernel.tokens import lineage
 from chio_sandbox.kernel.tokens.lineage import Lineage
 from chio_sandbox.policy.grants import stored_grants
-from chio_sandbox.records import grant_facts
+from chio_sandbox.records import bundles, grant_facts
 from chio_sandbox.records.bundled_runs import Bundle
 from chio_sandbox.records.report.activity import Activity
 from chio_sandbox.records.report.formats import dollars, moment
@@ -62,7 +62,8 @@ class BundledGrants:
 
     def verified(self, token: Json) -> Lineage:
         added = {each["grant"]["id"]: each["grant"] for run in self._bundle.runs for each in run.added.values()}
-        return lineage.verify(token, [self._bundle.key], lambda name: self._tokens.get(name) or added.get(name))
+        issuers = bundles.issuers(self._bundle.key, self._tokens.values(), str(token.get("id")))
+        return lineage.verify(token, issuers, lambda name: self._tokens.get(name) or added.get(name))
 
     def facts(self, token: Json, runs: Sequence[PastRun]) -> Json:
         revoked_at = self._bundle.revoked_at.get(token["id"])
@@ -110,6 +111,8 @@ def grant_tree(grants: StoredGrants | BundledGrants, runs: Sequence[PastRun], ac
 
 def _terms(node: GrantNode, activity: Activity) -> Iterator[str]:
     facts = node.facts
+    if facts["fleet"] and not facts["parent"]:
+        yield "a fleet grant, whose budget and calls other projects share"
     if facts["added_to"]:
         yield f"added during the run at {moment(facts['issued_at'])}"
     if any("serves" in run.launch for run in node.runs):

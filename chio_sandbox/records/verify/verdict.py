@@ -12,3 +12,4 @@ class LogVerdict(NamedTuple):
     status: Status
     receipts: int
     problem: str | None
+    machine: str | None = None  # the name in the fleet of whoever signed it

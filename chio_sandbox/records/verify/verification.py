@@ -6,8 +6,9 @@ import re
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack
 from itertools import islice
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from chio_sandbox.errors import AuthorityError, FormatError, InputError, StateError
 from chio_sandbox.kernel.receipts.chain import MAX_LINE_BYTES
@@ -18,6 +19,7 @@ from chio_sandbox.records.progress import Progress, Reading
 from chio_sandbox.records.recovery import journal_entries
 from chio_sandbox.records.verify.parallel import audit_file
 from chio_sandbox.records.verify.verdict import LogVerdict, Status
+from chio_sandbox.records.verify.witness import Witness, claims, heads
 from chio_sandbox.store import lengths, logs
 from chio_sandbox.store.interfaces import RunRecord
 from chio_sandbox.store.lengths import Length
@@ -28,19 +30,24 @@ from chio_sandbox.text import plural
 _MAX_VALUES = 1_500_000  # more than the longest manifest or command line has
 
 
-def public_key() -> str:
-    with Store(StateDir.from_environment(os.environ)) as store:
+def public_key(state: StateDir | None = None) -> str:
+    with Store(state or StateDir.from_environment(os.environ)) as store:
         return store.kernel_signer().public_key
 
 
 def check_file(
-    path: str, key: str | None, progress: Progress | None = None, copy: Callable[[bytes], object] = len
+    path: str,
+    key: str | None,
+    progress: Progress | None = None,
+    copy: Callable[[bytes], object] = len,
+    state: StateDir | None = None,
+    complete: bool = False,
 ) -> Iterator[LogVerdict]:
-    """A log or a bundle from anywhere. With a key, this needs no state directory and makes none.
+    """A log or a bundle from anywhere. With a key, this needs no state directory or ledger, and makes none.
 
-    `copy` is given each line as it is read.
+    `copy` is given each line as it is read. `complete` requires every run that the ledger has of its machine.
     """
-    path, key = os.path.expanduser(path), key_to_use(key)
+    path, own = os.path.expanduser(path), key_to_use(key, state)
 
     def take(line: bytes) -> None:
         if _has_too_many_values(line):
@@ -50,33 +57,66 @@ def check_file(
         copy(line)
 
     try:
-        with open(path, "rb") as file:
+        with open(path, "rb") as file, ExitStack() as stack:
             if file.peek().startswith(codecs.BOM_UTF8):  # an editor may have added it to a copy
                 file.read(len(codecs.BOM_UTF8))
-            watched = Reading(progress, [path]).watched(file, take)
-            if file.peek().startswith(bundles.START):
-                yield from bundles.verify(path, watched, key)
-            else:
-                result = audit_file(watched, key)
-                status: Status = "ok" if result.problem is None else "unfinished" if result.unfinished else "tampered"
-                yield LogVerdict(path, result.run, status, result.receipts, result.problem)
+            lines = _Ahead(Reading(progress, [path]).watched(file, take))
+            ledger = None if key else stack.enter_context(Store(state or StateDir.from_environment(os.environ))).fleet
+            if complete and ledger is None:
+                raise InputError("--complete compares with the shared ledger", "set CHIO_LEDGER, and leave --key out")
+            signer, run = claims(lines.first) if ledger else (None, None)
+            witness, source = Witness(ledger, own, signer), cast(BinaryIO, lines)
+            awaited = witness.runs() if complete else set()
+            is_bundle = lines.first.startswith(bundles.START)
+            for verdict in (
+                bundles.verify(path, source, witness) if is_bundle else [_of_log(path, source, witness, run)]
+            ):
+                awaited.discard(verdict.run or "")
+                yield verdict._replace(machine=witness.name if signer == witness.key else None)
+            yield from witness.missing(awaited, path, "unfinished")  # `chioctl gc` may have removed them
     except OSError as error:
         raise InputError(f"{path}: can't read the log ({error.strerror})", "check the path, or use --run") from None
+
+
+class _Ahead:
+    """A file whose first line has been looked at. It may be a pipe, so it is read only once."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self.first = self._unread = file.readline(MAX_LINE_BYTES)
+
+    def readline(self, limit: int = -1) -> bytes:
+        line, self._unread = self._unread, b""
+        return line or self._file.readline(limit)
+
+
+def _of_log(path: str, file: BinaryIO, witness: Witness, run: str | None) -> LogVerdict:
+    recorded = witness.checkpoints(run)
+    result = audit_file(file, witness.key, Auditor(witness.key, heads=heads(recorded)))
+    status: Status = "ok" if result.problem is None else "unfinished" if result.unfinished else "tampered"
+    if status != "tampered" and (objection := witness.objection(result, recorded)):
+        return LogVerdict(path, result.run, "tampered", result.receipts, objection)
+    return LogVerdict(path, result.run, status, result.receipts, result.problem)
 
 
 def check_stored(run: str | None, key: str | None, progress: Progress | None = None) -> Iterator[LogVerdict]:
     """Nothing, if every run has been pruned."""
     with history.open_history() as store:
+        witness = Witness(store.fleet, key_to_use(key)) if store.fleet else None
+        # In this order, since a run is stored here before the ledger hears of it, and leaves a note when it is removed.
+        dropped = witness.runs() if witness and run is None else set()
         runs = history.stored_runs(store)
-        if not runs and run is None and not removed_runs():
+        dropped -= {each.id for each in runs} | {each.run for each in store.runs.removals()}
+        if not (runs or dropped) and run is None and not removed_runs():
             raise history.no_runs(store)
         chosen = runs if run is None else [history.select_stored(store, runs, run)]
         key = key_to_use(key)
         reading = Reading(progress, [store.directory.log(record.id) for record in chosen])
         for record in chosen:
-            verdict = verdict_on_stored(store, record, key, reading)
+            verdict = verdict_on_stored(store, record, key, reading, witness=witness)
             if verdict.receipts or record.id in (each.id for each in history.stored_runs(store)):  # else just pruned
-                yield verdict
+                yield verdict._replace(machine=witness.name if witness else None)
+        yield from witness.missing(dropped, store.directory.logs, "tampered") if witness else ()
 
 
 def removed_runs() -> str | None:
@@ -98,12 +138,15 @@ def conclusion(verdicts: Sequence[LogVerdict], file: str | None) -> str | None:
     return f"not whole: the end is missing from {short:,} of {plural(len(verdicts), 'log')}" if short else None
 
 
-def verdict_on_stored(store: Store, record: RunRecord, key: str, reading: Reading, quickly: bool = False) -> LogVerdict:
+def verdict_on_stored(
+    store: Store, record: RunRecord, key: str, reading: Reading, quickly: bool = False, witness: Witness | None = None
+) -> LogVerdict:
     """The state directory knows how far each run came, and so tells a cut tail from an interruption.
 
     `quickly` takes the checkpoints' word for a log that they show to be whole.
     """
-    path, auditor = store.directory.log(record.id), Auditor(key)
+    recorded = witness.checkpoints(record.id) if witness else []
+    path, auditor = store.directory.log(record.id), Auditor(key, heads=heads(recorded))
     problem: str | None
     try:
         # In this order, since a receipt is counted after it is stored, and moves from the journal to the log.
@@ -121,12 +164,12 @@ def verdict_on_stored(store: Store, record: RunRecord, key: str, reading: Readin
                 problem = f"the log breaks off in zeros after receipt {result.receipts}, and nothing further is checked"
                 result = result._replace(problem=problem, unfinished=True)
     except FileNotFoundError:
-        is_cut = record.head or _least(length)
+        is_cut = record.head or _least(length) or any(each.receipts for each in recorded)
         return LogVerdict(path, record.id, "tampered" if is_cut else "unfinished", 0, "the log is missing")
     except OSError as error:
         raise StateError(f"{path}: can't read the log ({error.strerror})", "check its permissions") from None
     problem = result.problem if result.problem and not result.unfinished else _mismatch(result, record)
-    if problem:
+    if problem := problem or (witness.objection(result, recorded) if witness else None):
         return LogVerdict(path, record.id, "tampered", result.receipts, problem)
     if result.problem is None:
         return LogVerdict(path, record.id, "ok", result.receipts, None)
@@ -203,14 +246,15 @@ def _mismatch(result: Audit, record: RunRecord) -> str | None:
     return None
 
 
-def key_to_use(asked: str | None) -> str:
+def key_to_use(asked: str | None, state: StateDir | None = None) -> str:
     if asked is None:
+        state = state or StateDir.from_environment(os.environ)
         # Making a new key here would have every log look forged.
-        if not os.path.lexists(path := StateDir.from_environment(os.environ).kernel_key):
+        if not os.path.lexists(path := state.kernel_key):
             raise InputError(
                 f"no key is stored at {path}", "pass --key with what 'chioctl key' printed where the run was"
             )
-        return public_key()
+        return public_key(state)
     key = asked.strip().lower().removeprefix("did:chio:")
     if not is_public_key(key):
         raise InputError(
