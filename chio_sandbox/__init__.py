@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from chio_sandbox.api.async_session import AsyncSession
     from chio_sandbox.api.command import Command, CompletedCommand, OutputLimitExceeded
     from chio_sandbox.api.computer import Computer, Fork, Quarantine
+    from chio_sandbox.api.fleet import Fleet
     from chio_sandbox.api.grant import Grant
     from chio_sandbox.api.people import Agent, Person
     from chio_sandbox.api.process import CompletedRun, Process
@@ -32,6 +33,8 @@ if TYPE_CHECKING:
     from chio_sandbox.changes.comparison import Change
     from chio_sandbox.changes.forks.recheck import ForkRefused
     from chio_sandbox.diagnostics.why import Explanation
+    from chio_sandbox.kernel.fleet import Machine
+    from chio_sandbox.records.verify.verdict import LogVerdict
 else:
 
     def __getattr__(name: str) -> object:
@@ -48,6 +51,9 @@ else:
 
 _LOADED_LATE = {
     "api.computer": ("Computer", "Fork", "Quarantine"),
+    "api.fleet": ("Fleet",),
+    "kernel.fleet": ("Machine",),
+    "records.verify.verdict": ("LogVerdict",),
     "api.grant": ("Grant",),
     "api.people": ("Agent", "Person"),
     "api.process": ("CompletedRun", "Process"),
@@ -79,6 +85,7 @@ __all__ = [
     "ConsentError",
     "DelegationError",
     "Explanation",
+    "Fleet",
     "Fork",
     "ForkConflict",
     "ForkRefused",
@@ -88,6 +95,8 @@ __all__ = [
     "InputError",
     "KeptHome",
     "LiveRun",
+    "LogVerdict",
+    "Machine",
     "OutputLimitExceeded",
     "Person",
     "Process",

@@ -203,9 +203,13 @@ class Computer(BaseWorkspace):
         return Grant(self._state, manage_grants.token_of(self._state, os.fspath(file_or_id))["id"])
 
     def grants(self) -> list[Grant]:
-        """Those on this computer and its forks that still hold."""
+        """Those that still hold on this computer and its forks, with the fleet grants."""
         listed = manage_grants.listing(self._state)
-        return [Grant(self._state, facts["id"]) for facts in listed if facts["computer"] == self._workspace]
+        return [
+            Grant(self._state, facts["id"])
+            for facts in listed
+            if facts["fleet"] or facts["computer"] == self._workspace
+        ]
 
     def ps(self) -> list[LiveRun]:
         return [run for run in live.runs(self._state) if run.computer == self._workspace]

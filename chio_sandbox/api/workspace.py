@@ -89,9 +89,13 @@ class BaseWorkspace:
 
         return History(self._state, runs)
 
-    def grant(self, *, to: Agent | str, **bounds: Unpack[Bounds]) -> Grant:
-        """A grant that holds here alone. Without `resources`, it has what chio-run would grant."""
-        token, _ = manage_grants.issue(self._state, with_bounds(replace(self._options, agent=name_of(to)), bounds))
+    def grant(self, *, to: Agent | str, fleet: bool = False, **bounds: Unpack[Bounds]) -> Grant:
+        """A grant that holds here alone. Without `resources`, it has what chio-run would grant.
+
+        With `fleet` it holds in any project, and takes nothing from this one's chio.toml.
+        """
+        issue = manage_grants.issue_for_fleet if fleet else manage_grants.issue
+        token, _ = issue(self._state, with_bounds(replace(self._options, agent=name_of(to)), bounds))
         return Grant(self._state, token["id"])
 
     def start(self, command: Words = (), **options: Unpack[RunArguments]) -> Process:

@@ -53,6 +53,7 @@ _TOPICS = {
         "approve": "List the calls that wait for approval, or answer one.",
         "consent": "Let an agent touch what is private to you.",
     },
+    ("Several machines", "fleet"): {"fleet": "Join, list or remove the machines that share a ledger."},
     ("This machine", "machine"): {
         "doctor": "Build a real sandbox, and say how to fix what is missing.",
         "selftest": "Check that real sandboxes hold.",

@@ -13,7 +13,7 @@ from chio_sandbox.store.store import Store
 
 run_option = click.option("--run", metavar="ID", help="One run: 'last', or the start or end of its id.")
 key_option = click.option(
-    "--key", metavar="HEX", help="The public key that a FILE is signed with. Default: this machine's."
+    "--key", metavar="HEX", help="The public key that a FILE is signed with. Default: this or a joined machine's."
 )
 with_commands_option = click.option(
     "--with-commands", is_flag=True, help="Include whole command lines, with any prompts and tokens."

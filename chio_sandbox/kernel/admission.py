@@ -12,6 +12,8 @@ import threading
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 
+from msgspec.structs import replace
+
 from chio_sandbox.errors import BusyError, StateError
 from chio_sandbox.kernel import further, money, paths
 from chio_sandbox.kernel.approvals import Approvals
@@ -248,7 +250,8 @@ class Kernel:
     def _proof_objection(self, call: Call, notes: Json) -> str | None:
         """If any of a token's grants asks for proofs, all its calls need one."""
         proof = self._prove(call)
-        reason = proofs.objection(proof, self.judge.token, call, int(self._clock()), self._ledger)
+        token = replace(self.judge.token, subject=self.judge.caller)  # in a fleet, the caller acts for the subject
+        reason = proofs.objection(proof, token, call, int(self._clock()), self._ledger)
         if reason is None:
             notes["proof"] = proof
         return reason

@@ -1,11 +1,11 @@
 """The terms of admission. Each can only refuse, and judging changes nothing, so `chioctl why` can ask them all."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
 
 from msgspec import Struct
 
-from chio_sandbox.errors import AuthorityError
-from chio_sandbox.kernel import credentials, further, models, network, profiles, tool_rules
+from chio_sandbox.errors import AuthorityError, StateError
+from chio_sandbox.kernel import credentials, fleet, further, models, network, profiles, tool_rules
 from chio_sandbox.kernel.budget import Budget
 from chio_sandbox.kernel.calls import (
     Action,
@@ -26,6 +26,7 @@ from chio_sandbox.kernel.scope import Scope
 from chio_sandbox.kernel.system_limits import SystemLimits
 from chio_sandbox.kernel.tokens import lineage, token_format
 from chio_sandbox.kernel.tokens.grant_rules import Rule
+from chio_sandbox.kernel.tokens.rights import Rights
 from chio_sandbox.kernel.touches import TouchJudge, describe
 
 KERNEL = "kernel"
@@ -41,7 +42,7 @@ Term = Callable[[Call], Refusal | None]
 
 
 class AdmissionPolicy(Struct, frozen=True):
-    trusted_issuers: Collection[str]
+    trusted_issuers: Container[str]
     guards: Sequence[Guard] = ()
     computer: str = "/"
     profile_names: Sequence[str] = ()  # the run's own; each account in the chain may add one
@@ -56,6 +57,10 @@ class AdmissionPolicy(Struct, frozen=True):
     models: Mapping[str, Collection[str]] = {}  # for each route, the patterns of the models that it allows
     credentials: Mapping[str, Rules] = {}
     published: Mapping[int, int] = {}  # the worker's port for each of the host's
+    machine: str | None = None  # its name in a fleet
+    agent: str = ""  # the caller's name
+    membership: fleet.Membership | None = None  # only under a grant in the shared ledger
+    within: Rights | None = None  # what this project leaves of a fleet grant
 
 
 class Judge:
@@ -86,6 +91,9 @@ class Judge:
             self.lineage = lineage.verify(token, policy.trusted_issuers, registry.token)
         except AuthorityError as error:
             self._defect = str(error)
+        if self.lineage and policy.within is not None:
+            narrowed = fleet.narrowed(self.lineage[-1].token, policy.within)
+            self.lineage = (*self.lineage[:-1], lineage.Verified(token, narrowed, Scope(narrowed.scope)))
         # A child's scope and lifetime were shown to lie within its ancestors', so its own are the ones to check.
         self.token = self.lineage[-1].token if self.lineage else _placeholder(token)
         self.scope = self.lineage[-1].scope if self.lineage else Scope(self.token.scope)
@@ -103,6 +111,8 @@ class Judge:
         self.profile_names: list[str] = []
         self._revocation: str | None = None
         self._outside_hosts: str | None = None
+        self._is_subject = self.token.subject == caller
+        self._outage: Refusal | None = None
         self.ended: Refusal | None = None
         for guard in policy.guards:
             guard.set_read_check(self.may_read)
@@ -119,9 +129,14 @@ class Judge:
         if self._has_stale_guards:  # a failure recurs until it reaches the supervisor's loop, which ends the run
             self.rescope(self.policy_without(self.further))
             self._has_stale_guards = False
-        keys = dict.fromkeys((*(each.token.subject for each in self.lineage), self.caller))
+        acting = (link["delegator"] for link in self.token.delegation_chain)
+        keys = dict.fromkeys((*(each.token.subject for each in self.lineage), *acting, self.caller))
         accounts = list(filter(None, map(registry.account, keys)))
-        self._outside_hosts = next(filter(None, (each.objection_to(self.policy.computer) for each in accounts)), None)
+        if membership := self.policy.membership:
+            accounts += filter(None, map(membership.machines.shared_account, keys))
+            self._ask_the_fleet(membership)
+        where = self.policy.computer, self.policy.machine
+        self._outside_hosts = next(filter(None, (each.objection_to(*where) for each in accounts)), None)
         named = (account.profile for account in accounts if account.profile is not None)
         self.profile_names = list(dict.fromkeys((*self.policy.profile_names, *named)))
         if self.policy.private:
@@ -130,6 +145,17 @@ class Judge:
         standing = (refusal for _, refusal in self._standing() if refusal and refusal.reason != NOT_YET_VALID)
         self.ended = self.ended or next(standing, None)
         self._terms = [term for _, term, applies in self._call_terms() if applies]
+
+    def _ask_the_fleet(self, membership: fleet.Membership) -> None:
+        self._is_subject = self._is_subject or membership.agent_of(self.token.subject) == self.policy.agent
+        try:
+            objection, self._outage = membership.objection(each.token.issuer for each in self.lineage), None
+        except StateError as error:  # nothing is admitted until the ledger is back
+            objection, self._outage = None, _refusal("ledger", error.cause)
+        if objection == fleet.NOT_JOINED:
+            self._defect = objection
+        else:
+            self._revocation = self._revocation or objection
 
     def _drop(self, revoked: lineage.Verified) -> None:
         """With the used-up grants for the same things, which would keep its files and connections open."""
@@ -171,7 +197,7 @@ class Judge:
             if (refusal := self._time()) and refusal.reason == NOT_YET_VALID:
                 return refusal
             self.ended = refusal
-        return self.ended
+        return self.ended or self._outage
 
     def refusal(self, call: Call) -> Refusal | None:
         if refusal := self.ending():
@@ -184,6 +210,8 @@ class Judge:
     def verdicts(self, call: Call) -> Iterator[tuple[str, Refusal | None]]:
         """Yield every term's verdict in order, even after a refusal."""
         yield from self._standing()
+        if self.policy.membership:
+            yield "ledger", self._outage
         for name, term, _ in self._call_terms():
             if name not in ("model", "credential") or call.server.startswith(name):
                 yield name, term(call)
@@ -234,7 +262,7 @@ class Judge:
         if self.lineage:
             yield "time", self._time()
             yield "revocation", _refusal("revocation", self._revocation)
-            yield "subject", _refusal("subject", None if self.token.subject == self.caller else ANOTHER_AGENT)
+            yield "subject", _refusal("subject", None if self._is_subject else ANOTHER_AGENT)
         yield "host scope", _refusal("host scope", self._outside_hosts)
 
     def _call_terms(self) -> list[tuple[str, Term, bool]]:

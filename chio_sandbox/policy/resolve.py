@@ -69,10 +69,14 @@ def resolve(options: RunOptions, environ: Mapping[str, str], state: StateDir, pu
     granting = [typed] if options.ignores_granting_files else ordered
     in_fork = bool(options.fork or options.in_fork or (presented and presented.defaults.get("fork")))
     grant = presented.rights if presented else git.added_to(merging.grant(granting, resources), in_fork)
+    rules, said = _rules(sources, resources)
+    if presented and presented.is_for_fleet:
+        from chio_sandbox.policy.grants import fleet_grants
+
+        grant = fleet_grants.in_project(grant, sources, resources, said)
     resources.refuse_symlinks_writable_by(grant)
     values = _values(sources, resources)
     values |= {"fork": _fork(options, root, state), "openings": merging.openings(granting, resources)}
-    rules, said = _rules(sources, resources)
     user_dir = os.path.dirname(config_file.user_file(environ))
     files = (source.source for source in (sources.user, sources.runner, sources.chosen) if source)
     spec = RunSpec(

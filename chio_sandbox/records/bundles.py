@@ -7,12 +7,13 @@
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import BinaryIO, Literal, cast
 
 import msgspec
 
 from chio_sandbox.errors import AuthorityError, FormatError, InputError
+from chio_sandbox.kernel import fleet
 from chio_sandbox.kernel.receipts.canonical import Json, canonical, parse, sha256_hex
 from chio_sandbox.kernel.receipts.chain import MAX_LINE_BYTES
 from chio_sandbox.kernel.receipts.signing import is_public_key, signature_holds
@@ -20,6 +21,7 @@ from chio_sandbox.kernel.receipts.verifier import Auditor, without_end
 from chio_sandbox.kernel.tokens import lineage
 from chio_sandbox.records.verify.parallel import audit_file
 from chio_sandbox.records.verify.verdict import LogVerdict
+from chio_sandbox.records.verify.witness import Witness, heads
 from chio_sandbox.store import logs
 
 START = b'{"bundle":'
@@ -55,9 +57,9 @@ class Manifest(msgspec.Struct):
     runs: list[ListedRun]
 
 
-def verify(name: str, file: BinaryIO, key: str) -> Iterator[LogVerdict]:
+def verify(name: str, file: BinaryIO, witness: Witness) -> Iterator[LogVerdict]:
     """One verdict for each run, and one for each fault that belongs to no run."""
-    lines = _Lines(file)
+    lines, key = _Lines(file), witness.key
     try:
         manifest = _read_manifest(name, lines.take(), key)
     except FormatError as error:
@@ -72,7 +74,7 @@ def verify(name: str, file: BinaryIO, key: str) -> Iterator[LogVerdict]:
     awaited = {log_heading(run.id): run for run in manifest.runs}
     while heading := lines.take():
         if run := awaited.pop(without_end(heading), None):
-            yield _verify_run(name, run, lines, key)
+            yield _verify_run(name, run, lines, witness)
         else:
             yield LogVerdict(
                 name, None, "tampered", 0, f"line {lines.number}: a log that is repeated, or is not listed"
@@ -114,23 +116,30 @@ def _grants_problem(manifest: Manifest, lines: "_Lines", key: str) -> str | None
             return f"line {lines.number}: grant {listed.id} was edited, removed or moved"
         tokens[listed.id] = parse(spelled[1])
         try:
-            lineage.verify(tokens[listed.id], [key], tokens.get)
+            lineage.verify(tokens[listed.id], issuers(key, tokens.values(), listed.id), tokens.get)
         except AuthorityError as error:
             return f"line {lines.number}: grant {listed.id}: {error}"
     return None
 
 
-def _verify_run(name: str, run: ListedRun, lines: "_Lines", key: str) -> LogVerdict:
+def issuers(key: str, tokens: Iterable[Json], grant_id: str) -> list[str]:
+    """Other machines issue shared grants too. The bundle's key vouches for those, by listing their hashes."""
+    others = (each.get("issuer") for each in tokens if isinstance(each, dict)) if fleet.is_shared(grant_id) else ()
+    return [key, *map(str, others)]
+
+
+def _verify_run(name: str, run: ListedRun, lines: "_Lines", witness: Witness) -> LogVerdict:
     heading = lines.number
     lines.command_hashes.clear()
-    result = audit_file(cast(BinaryIO, lines), key, Auditor(key, heading))
+    recorded = witness.checkpoints(run.id)
+    result = audit_file(cast(BinaryIO, lines), witness.key, Auditor(witness.key, heading, heads(recorded)))
     problem = result.problem or ""
     if result.problem is None or result.unfinished:
         if result.run not in (None, run.id):
             problem = f"line {heading + 1}: this is the log of run {result.run}"
         elif (result.receipts, result.head) != (run.receipts, run.head) or (problem and run.status == "ok"):
             problem = f"{problem or f'line {heading}: the last receipt differs'}, yet {run.receipts} were exported"
-        elif fault := _commands_problem(run, lines):
+        elif fault := _commands_problem(run, lines) or witness.objection(result, recorded, run.status == "running"):
             problem = fault
         else:
             status = run.status if problem else "ok"

@@ -69,6 +69,11 @@ class Authority:
         store.runs.begin(status, own_grant=self._token if spec.token is None else None)
         ledger = store.ledger(run)
         judge = stored_grants.judge(store, spec, self._token, ledger, files, guards, clock)
+        self._tell_ledger: Callable[..., None] | None = None
+        if judge.policy.membership and store.fleet:
+            from chio_sandbox.supervisor.checkpoints import Checkpoints
+
+            self._tell_ledger = Checkpoints(store.fleet, run, signer.public_key).tell
         writable = [plan.view.host_path_of(path) for path, ops in spec.grant.items() if "write" in ops]
         store.host.note_places(spec.workspace, writable)
         self._length = lengths.LengthWriter(store.directory, run)
@@ -93,7 +98,7 @@ class Authority:
             on_decision=tally.note,
             on_settled=tally.spending.note_settled,
         )
-        self._syncing = Syncing(self.recorder, self.log, self._length)
+        self._syncing = Syncing(self.recorder, self.log, self._length, self._tell_ledger)
 
     def admit_launch(self, memory_limiter: str) -> None:
         """The launch receipt holds the grant and the policy, so that a log can be understood on its own."""
@@ -175,6 +180,8 @@ class Authority:
             self.log.sync()
             chain = self.recorder.chain
             self.store.runs.finish(self.run, chain.receipts, chain.head, self._counts())
+            if self._tell_ledger:
+                self._tell_ledger(*self.recorder.position(), is_last=True)
             lengths.remove(self.store.directory, self.run)
             if self._syncing.failure:  # Linux reports a failed flush only once
                 raise self._syncing.failure

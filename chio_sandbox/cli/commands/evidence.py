@@ -63,8 +63,9 @@ def report(
 @click.argument("file", required=False)
 @sources.run_option
 @sources.key_option
+@click.option("--complete", is_flag=True, help="Require that FILE has every run that the ledger has of its machine.")
 @options.as_json
-def verify(file: str | None, run: str | None, key: str | None, as_json: bool) -> int:
+def verify(file: str | None, run: str | None, key: str | None, complete: bool, as_json: bool) -> int:
     """Check that FILE, or every stored log, is whole and untouched.
 
     FILE is a log, a bundle, or 'last'. Exits 0 if so, 1 if a log was tampered with, and 3 if one only stops early.
@@ -78,14 +79,19 @@ def verify(file: str | None, run: str | None, key: str | None, as_json: bool) ->
         raise click.UsageError("Give a FILE or --run, not both.")
     if file == "last" and not os.path.isfile(file):
         file, run = None, file
+    if complete and file is None:
+        raise click.UsageError("--complete is for a FILE.")
     verdicts = []
     with ProgressBar("verifying") as bar:
         for verdict in (
-            verification.check_stored(run, key, bar) if file is None else verification.check_file(file, key, bar)
+            verification.check_stored(run, key, bar)
+            if file is None
+            else verification.check_file(file, key, bar, complete=complete)
         ):
             bar.clear()
             verdicts.append(verdict)
-            whole = f"ok: run {verdict.run}: {plural(verdict.receipts, 'receipt')} verified, whole and untouched"
+            whose = f" on {verdict.machine}" if verdict.machine else ""
+            whole = f"ok: run {verdict.run}{whose}: {plural(verdict.receipts, 'receipt')} verified, whole and untouched"
             line = whole if verdict.problem is None else f"{verdict.status}: {verdict.log}: {verdict.problem}"
             click.echo(json.dumps(verdict._asdict()) if as_json else shown(line))
     removed = verification.removed_runs() if file is None and run is None else None

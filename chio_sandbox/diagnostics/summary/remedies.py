@@ -16,12 +16,12 @@ from chio_sandbox.diagnostics.summary.advice import Advice
 from chio_sandbox.guards import GUARD_NAMES, secrets
 from chio_sandbox.guards.git import git_history
 from chio_sandbox.hostfs.symlinks import trace
-from chio_sandbox.kernel import budget, checks, paths
+from chio_sandbox.kernel import budget, checks, fleet, paths
 from chio_sandbox.kernel.calls import Action, Files, Guard, Touch
 from chio_sandbox.kernel.scope import Scope
 from chio_sandbox.kernel.tokens import token_format
-from chio_sandbox.kernel.tokens.grant_rules import Rule
 from chio_sandbox.planning.plan import SPECIAL_DIRS, Plan
+from chio_sandbox.planning.spec import RunSpec
 from chio_sandbox.policy import workspace
 from chio_sandbox.policy.guards.selection import build_guards
 from chio_sandbox.policy.program_files import ProgramFiles
@@ -63,6 +63,12 @@ class Flags(str):
     """A remedy that names the flags which would admit the call."""
 
 
+def for_host_scope(spec: RunSpec) -> str:
+    if spec.token and fleet.is_shared(spec.token["id"]):
+        return f"permit on the machine that has that account, with: chioctl account {spec.agent} --add-host MACHINE"
+    return f"permit with: chioctl account {spec.agent} --add-host {quoted(spec.workspace)}"
+
+
 class Remedies:
     def __init__(self, resolved: Resolved, plan: Plan, advice: Advice | None = None) -> None:
         """`advice` is for paths that a worker chose, and not the user."""
@@ -92,7 +98,7 @@ class Remedies:
         objectors = dict.fromkeys([*([] if is_ungranted else [refusal.guard]), *self._objectors(refusal)])
         if rules := [rule for rule in self._plan.spec.rules if rule.name in objectors]:
             origins = shown(" and ".join(dict.fromkeys(rule.origin for rule in rules)))
-            is_carried = any(rule.covers(carried) for carried in self._carried_rules for rule in rules)
+            is_carried = any(rule.covers(carried) for carried in self._signed.rules for rule in rules)
             return (
                 f"{_NO_FLAG}: change the rule in {origins}"
                 + is_carried * ", and issue a new grant, as this one carries it"
@@ -121,6 +127,8 @@ class Remedies:
         if spec.system and ceiling in spec.system.ceilings:
             permit = f"{spec.system.file} has a ceiling; below that, {permit}"
         match refusal.term:
+            case "token" | "revocation" if refusal.reason in fleet.REMEDIES:
+                return fleet.REMEDIES[refusal.reason]
             case "system":
                 return f"{_NO_FLAG}: ask an administrator"
             case "calls":
@@ -140,7 +148,7 @@ class Remedies:
             case "subject":
                 return "permit with a grant issued to this agent"
             case "host scope":
-                return f"permit with: chioctl account {spec.agent} --add-host {quoted(spec.workspace)}"
+                return for_host_scope(spec)
             case "profile" if refusal.operation == "exec":
                 return ProgramFiles(self._plan).cure(resource)
             case "profile":
@@ -167,16 +175,21 @@ class Remedies:
                 is_lookup = refusal.operation == "connect" and ":" not in resource
                 hint = "for port 80 or 443 (else add :PORT), " if is_lookup else ""
                 return "" if resource.endswith((":0", "/-")) else Flags(f"{hint}{permit} {flag_for(resource)}")
+            case "scope" if self._signed.covers(resource, "write" if refusal.writes else "read"):
+                return (
+                    f"the fleet grant has it; add it to [grant.resources] in {workspace.FILE_NAME} or --config's file"
+                )
             case "scope" if spec.token and self._plan.view.holder_of(resource):
                 path = self._stable_name(resource, refusal.writes)
                 flag = f"--allow {quoted(f'{path}:{refusal.operation}')}"
                 return self._warning_in_resource(path) or Flags(f"{permit} {flag}")
         return None
 
-    @property
-    def _carried_rules(self) -> tuple[Rule, ...]:
+    @cached_property
+    def _signed(self) -> Scope:
+        """What a presented grant says."""
         token = self._plan.spec.token
-        return Scope(token_format.decode(token).scope).rules if token else ()
+        return Scope(token_format.decode(token).scope if token else token_format.TokenScope())
 
     def _opening(self, path: str, writes: bool) -> str:
         with suppress(OSError):  # the worker may have removed the directory that we started in

@@ -7,12 +7,12 @@ A log is whole when:
 4. it ends with the run's exit receipt, then a checkpoint.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from chio_sandbox.errors import FormatError
 from chio_sandbox.kernel.receipts import receipt_format
-from chio_sandbox.kernel.receipts.canonical import Json, canonical, canonical_plain, parse, parse_plain
+from chio_sandbox.kernel.receipts.canonical import Json, canonical, canonical_plain, parse, parse_plain, sha256_hex
 from chio_sandbox.kernel.receipts.chain import LOG_VERSION, MAX_LINE_BYTES, Chain
 from chio_sandbox.kernel.receipts.signing import is_public_key, signature_holds
 
@@ -58,8 +58,9 @@ def _position_of(receipt: Json) -> ChainPosition:
 
 
 class Auditor:
-    def __init__(self, public_key: str, lines_before: int = 0) -> None:
+    def __init__(self, public_key: str, lines_before: int = 0, heads: Mapping[int, set[str]] | None = None) -> None:
         self._lines_before = lines_before  # in the file that holds the log
+        self._heads = heads or {}  # the hashes that a shared ledger was told of, by the receipt's number
         self.chain = Chain()
         self.good_bytes = 0  # the offset after the last valid line, without its line ending
         self._has_exit = False
@@ -144,6 +145,8 @@ class Auditor:
             raise FormatError(f"receipt {expected} does not follow from the receipt before it")
         if self.chain.needs_checkpoint:
             raise FormatError(f"the checkpoint before receipt {expected} was removed or moved")
+        if expected in self._heads and self._heads[expected] != {sha256_hex(line)}:
+            raise FormatError(f"the log was rewritten: receipt {expected} is not the one that the ledger was told of")
         self.chain.add_receipt(line)
         self._has_exit = position.is_exit
 
