@@ -63,14 +63,15 @@ def main():
     from chio_sandbox.linux import own_python
 
     where, source = sys.argv.pop(1), sys.argv.pop(1)
-    if PLACES[where][0].startswith("brokers."):
-        with open(__file__) as file:
-            itself = f"{file.read()}\nrun_here({where!r}, {source!r})"
-        module = "chio_sandbox." + PLACES[where][1].partition(":")[0]
-        run = f"exec({itself!a}, {{'__name__': ''}})\n".replace("{", "{{").replace("}", "}}")
-        inject = f"if {module!r} in (*sys.argv, '{{module}}'): {run}"
+    is_apart = PLACES[where][0].startswith("brokers.")
+    with open(__file__) as file:
+        itself = f"{file.read()}\nrun_here({where!r}, {source!r})"
+    module = PLACES[where][1].partition(":")[0] if is_apart else "confine.namespaces.afresh"
+    run = f"exec({itself!a}, {{'__name__': ''}})\n".replace("{", "{{").replace("}", "}}")
+    if not where.startswith("supervisor"):
+        inject = f"if 'chio_sandbox.{module}' in (*sys.argv, '{{module}}'): {run}"
         own_python._START = own_python._START.replace("from {module}", inject + "from {module}")
-    else:
+    if not is_apart:  # the anchor and init are forked from here, unless they start afresh
         run_here(where, source)
     chio_run()
 
