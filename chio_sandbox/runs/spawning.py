@@ -95,7 +95,11 @@ class SupervisorChannel:
         with self.passing(job) as fds:
             yield {
                 "args": [*own_python.command("chio_sandbox.runs.spawned"), *map(str, fds)],
-                "env": {**host_variables(state), "CHIO_HOME": state.path},
+                "env": {
+                    **host_variables(state),
+                    "CHIO_HOME": state.path,
+                    "CHIO_LEDGER": os.environ.get("CHIO_LEDGER", ""),
+                },
                 "pass_fds": fds,
             }
 
