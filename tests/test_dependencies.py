@@ -14,6 +14,7 @@ OPTIONAL = [each for extra in SETTINGS["project"]["optional-dependencies"].value
 
 
 def modules_of(requirements):
+    requirements = [each.replace("pynacl", "nacl") for each in requirements]
     return {re.match(r"opentelemetry|graphql|[\w-]+", each)[0].replace("-", "_") for each in requirements}
 
 

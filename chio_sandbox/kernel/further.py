@@ -15,6 +15,11 @@ def is_for_one_call(grant: Verified) -> bool:
     return grant.token.aggregate_invocation_budget is not None
 
 
+def for_one_call(grants: Iterable[Verified]) -> list[str]:
+    """The ids of those that a call uses up by relying on them."""
+    return [grant.token.id for grant in grants if is_for_one_call(grant)]
+
+
 def joined(grants: Iterable[Verified]) -> Scope:
     """One scope for all, so that admission takes no longer than it does under one grant."""
     return Scope(TokenScope(tuple(each for grant in grants for each in grant.token.scope.grants)))

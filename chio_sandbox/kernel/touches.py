@@ -42,7 +42,11 @@ class TouchJudge:
         return None
 
     def withheld(self, path: str) -> Sequence[tuple[int, int]]:
-        return sorted(part for guard in self._withholding for part in guard.withheld(path)) if self._withholding else ()
+        parts: Sequence[tuple[int, int]] = ()
+        for guard in self._withholding:
+            if more := guard.withheld(path):
+                parts = sorted((*parts, *more))
+        return parts
 
     def implied_by(self, touch: Touch) -> Iterator[Touch]:
         """A new name must give no more access than the old one, to the thing moved and to all beneath it."""

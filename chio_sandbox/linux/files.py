@@ -43,18 +43,22 @@ class RangeLock(NamedTuple):
     end: int = END_OF_FILE  # inclusive
 
 
-def pin_beneath(directory: int, path: str) -> int:
-    """An O_PATH descriptor for what `path` names under `directory`. No symlink is followed; a last one is pinned."""
+def pin_beneath(directory: int, path: str, may_be_absent: bool = False) -> int:
+    """An O_PATH descriptor for what `path` names under `directory`. No symlink is followed; a last one is pinned.
+
+    With `may_be_absent`, ENOENT gives -1, since an exception would cost more than the call.
+    """
     encoded = path.encode(_NAME_ENCODING, "surrogateescape")
     if len(encoded) < _PATH_MAX:
         fd: int = libc.syscall(_OPENAT2_NUMBER, directory, encoded, _HOW_BENEATH, _HOW_SIZE)
-        return fd if fd >= 0 else checked(fd)
+        return fd if fd >= 0 or (may_be_absent and ctypes.get_errno() == errno.ENOENT) else checked(fd)
     cut = encoded.rfind(b"/", 0, _PATH_MAX)
     if cut <= 0:
         raise OSError(errno.ENAMETOOLONG, os.strerror(errno.ENAMETOOLONG))
-    middle = pin_beneath(directory, os.fsdecode(encoded[:cut]))
+    if (middle := pin_beneath(directory, os.fsdecode(encoded[:cut]), may_be_absent)) < 0:
+        return middle
     try:
-        return pin_beneath(middle, os.fsdecode(encoded[cut + 1 :]))
+        return pin_beneath(middle, os.fsdecode(encoded[cut + 1 :]), may_be_absent)
     finally:
         os.close(middle)
 

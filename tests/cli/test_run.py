@@ -136,7 +136,7 @@ def test_a_plain_run_loads_no_heavy_library(project):
     source = "from chio_sandbox.cli.start import main; main()"
     run = ok(project.native(sys.executable, "-X", "importtime", "-c", source, "-q", "--timeout=60", "true"))
     loaded = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
-    heavy = "click asyncio httpx2 jinja2 psutil pydantic dataclasses json logging ssl subprocess tomllib"
+    heavy = "click asyncio cryptography httpx2 jinja2 psutil pydantic dataclasses json logging ssl subprocess tomllib"
     assert "msgspec" in loaded and not loaded & set(heavy.split())
 
 

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from msgspec import Struct
 
 from chio_sandbox.guards.secrets import has_secret_name
-from chio_sandbox.hostfs.host_files import expand, names_in
+from chio_sandbox.hostfs.host_files import names_in
 from chio_sandbox.hostfs.symlinks import Trace
 from chio_sandbox.kernel import paths
 
@@ -17,8 +17,9 @@ _ETC = """
     alternatives ld.so.cache ld.so.conf ld.so.conf.d os-release debian_version lsb-release localtime timezone
     locale.alias locale.conf protocols services gai.conf host.conf mime.types magic shells inputrc terminfo fonts
     ssl/certs ssl/cert.pem ssl/openssl.cnf ca-certificates pki/ca-trust pki/tls/certs pki/tls/cert.pem
-    pki/tls/openssl.cnf crypto-policies python3* java* perl xml vim manpath.config groff maven/m2.conf maven/logging
+    pki/tls/openssl.cnf crypto-policies perl xml vim manpath.config groff maven/m2.conf maven/logging
 """.split()  # noqa: SIM905
+_ETC_BY_VERSION = ("python3", "java")
 _ELSEWHERE = (
     "/var/cache/fontconfig",
     "/var/lib/ca-certificates",
@@ -53,7 +54,8 @@ class Runtime(Struct):
 
 
 def system_paths() -> list[str]:
-    return [*filter(os.path.exists, (*_SYSTEM, *_ELSEWHERE)), *expand("/etc", _ETC)]
+    tables = (*_ETC, *(name for name in names_in("/etc") if name.startswith(_ETC_BY_VERSION)))
+    return list(filter(os.path.exists, (*_SYSTEM, *_ELSEWHERE, *(f"/etc/{name}" for name in tables))))
 
 
 def is_system(path: str) -> bool:

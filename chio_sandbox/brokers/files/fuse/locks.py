@@ -108,6 +108,8 @@ class Locks:
         """Whether mappings must be saved first. If so, `then` is called later. Such requests keep their order."""
         if (handle := self._handles.get(request.arguments[0])) is None:
             return False
+        if not (self._held_up or handle.writing_process):  # as for nearly every close
+            return False
         # A close returns before its release is answered, and the next request must not meet the old lock.
         follows_close = any(other.is_closing for other in self._tree.open_on[handle.inode])
         if not (follows_close or self._must_save_mappings(request, handle)):

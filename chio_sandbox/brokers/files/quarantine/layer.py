@@ -44,10 +44,9 @@ class Layer:
 
     def pin_over(self, path: str) -> Pinned | None:
         """Open `path` with O_PATH through the layer. None if the layer doesn't override it."""
-        try:
-            held = Held(files.pin_beneath(self.upper, f".{path}"))
-        except FileNotFoundError:
+        if (fd := files.pin_beneath(self.upper, f".{path}", may_be_absent=True)) < 0:
             return None
+        held = Held(fd)
         mode = held.status.st_mode
         if not stat.S_ISDIR(mode) and not mode & stat.S_ISUID:
             return held
