@@ -225,7 +225,8 @@ class Kernel:
                 return Refusal(KERNEL, reason, None, "proof"), None
             self._holds_made += 1
             with suppress(Exhausted):
-                hold = judge.budget.charge(call, str(self._holds_made), self._single_use(call))  # (5)
+                used_up = further.for_one_call(judge.relied_on(call)) if judge.further else []
+                hold = judge.budget.charge(call, str(self._holds_made), used_up)  # (5)
                 break
         if hold:
             notes["hold"] = {"id": hold.id, "amount": money.as_text(hold.amount)}
@@ -234,16 +235,11 @@ class Kernel:
             notes["consents"] = consents
         return None, hold
 
-    def _single_use(self, call: Call) -> list[str]:
-        """The ids of the further grants that this call uses up."""
-        grants = self.judge.relied_on(call) if self.judge.further else ()
-        return [grant.token.id for grant in grants if further.is_for_one_call(grant)]
-
     def _record_under_further(self, call: Call, notes: Json, hold: Hold | None) -> None:
         judge = self.judge
         grants = judge.relied_on(call)
         self._record(call, _ALLOW, notes, grants[0].token.id if grants else hold and judge.budget.further_payer(hold))
-        if grants and (used_up := self._single_use(call)):
+        if used_up := further.for_one_call(grants):
             judge.used_up.update(used_up)
             judge.rescope()
 

@@ -27,7 +27,7 @@ def split(path: str) -> tuple[str, str]:
 def ancestors(path: str) -> Iterator[str]:
     """Every directory above `path`, nearest first."""
     while path != "/":
-        path = split(path)[0]
+        path = path.rpartition("/")[0] or "/"
         yield path
 
 
@@ -47,7 +47,11 @@ def outermost(names: Iterable[str]) -> list[str]:
 
 
 def is_under_any(path: str, prefixes: Container[str]) -> bool:
-    return path in prefixes or any(directory in prefixes for directory in ancestors(path))
+    while path not in prefixes:
+        if path == "/":
+            return False
+        path = path.rpartition("/")[0] or "/"
+    return True
 
 
 def overlap(one: str, other: str) -> bool:

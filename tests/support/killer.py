@@ -98,7 +98,7 @@ def main():
     for name in LOADED_LATE:
         importlib.import_module(f"chio_sandbox.{name}")
     seccomp.compiled()
-    Signer(bytes(32))  # which loads cryptography
+    Signer(bytes(32))  # which loads libsodium
     assert ctypes.CDLL(None).prctl(SET_CHILD_SUBREAPER, 1, 0, 0, 0) == 0
     for line in sys.stdin:
         with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as counts:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from functools import cache
 
 from chio_sandbox.guards import secrets
 from chio_sandbox.guards.quarantine import names, zone
@@ -35,7 +36,8 @@ def choose(plan: Plan) -> QuarantinePolicy:
         f"{workspace}/.git/{entry}" for entry in ("hooks", "config")
     ]
     selection.require_open(plan, obeyed)
-    linked = [path for path in obeyed if trace(path).hops]
+    is_symlink = cache(os.path.islink)
+    linked = [path for path in obeyed if trace(path, is_symlink).hops]
     from_home = [f"{plan.host_home}/{entry}" for entry in _RUN_FROM_HOME]
     from_home = [path for path in from_home if path not in paths.ancestors(workspace)]
     by_git = named_programs.find(workspace, plan.host_home, os.environ)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from functools import cache
 
 from chio_sandbox.errors import InputError
 from chio_sandbox.guards import integrity, secrets
@@ -131,7 +132,8 @@ def _reading_guards(plan: Plan, made: MadeHere, of_rules: list[Guard]) -> Iterat
 
 def names_of(plan: Plan, host_paths: Iterable[str]) -> list[str]:
     """What grants call these paths, the symlinks on the way to them, and the resources that lie under them."""
-    routes = list(map(trace, host_paths))
+    is_symlink = cache(os.path.islink)  # most paths start alike
+    routes = [trace(path, is_symlink) for path in host_paths]
     require_open(plan, (route.real for route in routes))
     steps = {step for route in routes for step in route.steps}
     steps |= {each.host for each in plan.view.resources for route in routes if paths.is_under(each.host, route.real)}
