@@ -1,13 +1,17 @@
 """The runs that are under way."""
 
+import json
 import time
 from contextlib import suppress
 from typing import NamedTuple
 
 from chio_sandbox.errors import AuthorityError
-from chio_sandbox.kernel import money, paths
+from chio_sandbox.kernel import fleet, money, paths
+from chio_sandbox.kernel.scope import Scope
+from chio_sandbox.kernel.tokens import token_format
+from chio_sandbox.kernel.tokens.lineage import Lineage, Verified
 from chio_sandbox.policy.grants import stored_grants
-from chio_sandbox.records import grant_facts
+from chio_sandbox.records import grant_facts, log_reader
 from chio_sandbox.store.interfaces import RunStatus
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.store.store import Store
@@ -35,14 +39,22 @@ def runs(state: StateDir) -> list[LiveRun]:
     with Store(state) as store:
         found = []
         for run in store.runs.unsealed():
-            with suppress(AuthorityError):  # its launch is being refused just now
+            with suppress(AuthorityError, StopIteration):  # its launch is being refused just now, or is yet to come
                 if store.is_live(run.id):
                     found.append(_described(store, run))
         return found
 
 
+def _grant_of(store: Store, run: RunStatus) -> Lineage:
+    """A shared grant is read from the launch receipt, so that its run is listed with no ledger too."""
+    if not fleet.is_shared(run.grant_id):
+        return stored_grants.verified(store, store.registry.token(run.grant_id) or {})
+    wire = json.loads(next(log_reader.receipts(store.directory.log(run.id)))[0])["action"]["parameters"]["grant"]
+    return (Verified(wire, token := token_format.decode(wire), Scope(token.scope)),)
+
+
 def _described(store: Store, run: RunStatus) -> LiveRun:
-    grant = grant_facts.of(store, stored_grants.verified(store, store.registry.token(run.grant_id) or {}))
+    grant = grant_facts.stated(_grant_of(store, run))
     return LiveRun(
         run.id,
         run.agent,

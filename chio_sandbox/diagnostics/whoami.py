@@ -14,7 +14,10 @@ from chio_sandbox.store.store import Store
 
 
 def of(store: Store, spec: RunSpec, judge: Judge) -> Json:
-    account = store.registry.account(judge.caller) or Account(spec.agent)
+    account = judge.account_of(judge.caller)
+    if account is None and judge.policy.membership:  # it acts for an agent of another machine
+        account = judge.account_of(judge.token.subject)
+    account = account or Account(spec.agent)
     known = judge.policy.profiles
     return {
         "agent": spec.agent,

@@ -8,10 +8,12 @@ from contextlib import closing
 
 import pytest
 
-from chio_sandbox import AuthorityError, Computer, DelegationError, Fleet, InputError, StateError
+from chio_sandbox import AuthorityError, Computer, DelegationError, Fleet, InputError, SandboxError, StateError
 from chio_sandbox.kernel import fleet
 from chio_sandbox.kernel.calls import Call
 from chio_sandbox.kernel.receipts.chain import Recorder
+from chio_sandbox.kernel.tokens import issuing
+from chio_sandbox.policy.grants import stored_grants
 from chio_sandbox.store.fleet import Checkpoint
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.store.store import Store
@@ -57,6 +59,7 @@ def rewritten(host, run, *names):
     return b"\n".join(lines) + b"\n", recorder.position()
 
 
+@pytest.mark.thorough
 def test_a_key_has_one_name_and_a_name_one_key(hosts):
     alpha, beta, stranger = hosts
     assert alpha.fleet.join("alpha") == alpha.fleet.this_machine
@@ -101,6 +104,26 @@ def test_a_copy_of_the_token_gives_a_stranger_nothing(hosts):
     assert (stranger.computer.grants(), beta.computer.grants()) == ([], [grant])
     with pytest.raises(InputError, match="there is no grant 'last'"):
         beta.computer.load_grant("last")
+
+
+def test_a_child_holds_only_from_a_joined_machine_and_in_its_parents_ledger(hosts):
+    alpha, beta, stranger = hosts
+    parent = alpha.computer.grant(to="evals", fleet=True, delegable=True).token
+
+    def child_by(host, is_shared):
+        with host.store() as store:
+            signers = store.kernel_signer(), store.agent_signer("evals")
+            terms = issuing.Terms(
+                stored_grants.new_id(is_shared), signers[1].public_key, {"/workspace": frozenset({"read"})}
+            )
+            lineage = stored_grants.verified(store, parent)
+            child = issuing.issue_child(*signers, lineage, terms, store.registry, store.ledger(), parent["issued_at"])
+            store.registry.register(child)
+        return child["id"]
+
+    assert beta.objections(child_by(beta, True)) == []
+    assert "the grant's issuer is not trusted" in beta.objections(child_by(stranger, True))
+    assert "the grant does not descend from the parent that it names" in alpha.objections(child_by(alpha, False))
 
 
 def test_a_grant_is_counted_only_where_it_was_issued(hosts):
@@ -171,6 +194,7 @@ def test_another_machine_ends_a_live_run(hosts, reason):
     grant = alpha.computer.grant(to="evals", fleet=True, delegable=True)
     with confined(beta, "--grant", grant.id) as worker:
         assert worker("open('file').read()") == "beta"
+        assert "fleet-" in ok(beta.ctl("ps", env={"CHIO_LEDGER": ""})).stdout
         if reason in fleet.REMEDIES:
             alpha.fleet.remove("beta" if reason == fleet.REMOVED else "alpha")
         else:
@@ -181,6 +205,33 @@ def test_another_machine_ends_a_live_run(hosts, reason):
     assert grant.status == ("live" if reason == fleet.REMOVED else "revoked")
     with pytest.raises(DelegationError if reason == fleet.ISSUER_REMOVED else AuthorityError):
         beta.computer.load_grant(grant.id).delegate(to="aide")
+
+
+@pytest.mark.thorough
+def test_a_session_ends_with_its_machine_and_its_log_is_not_vouched_for(hosts):
+    alpha, beta, _ = hosts
+    grant = alpha.computer.grant(to="evals", fleet=True, max_calls=100)
+    with beta.computer.fork().session(grant=grant.id) as box:
+        assert (box.read_file("file"), grant.calls_used) == (b"beta", 1)
+        alpha.fleet.remove("beta")
+        with pytest.raises(SandboxError, match=fleet.REMOVED):
+            box.run(["sleep", str(TIMEOUT)])
+
+    with pytest.raises(AuthorityError, match="beta was removed from the fleet before"):
+        alpha.fleet.verify(log := beta.state / f"runs/{box.run_id}.jsonl")
+    assert beta.fleet.verify(log)[0].status == "ok"
+
+
+@pytest.mark.thorough
+def test_gc_on_one_machine_leaves_the_grant_and_its_count_and_is_no_tampering(hosts):
+    alpha, beta, _ = hosts
+    grant = alpha.computer.grant(to="evals", fleet=True, max_calls=1)
+    ok(alpha.sh("cat file", "--grant", grant.id))
+
+    assert "removed 1 run" in ok(alpha.ctl("gc", "--older-than", "0s")).stdout
+
+    ok(alpha.ctl("verify"))
+    assert beta.objections(grant.id) == ["the grant's calls are used up"]
 
 
 @pytest.mark.thorough
@@ -219,6 +270,28 @@ def test_a_machine_that_rewrites_cuts_or_drops_a_log_is_noticed(hosts):
     assert (incomplete.returncode, done.run in incomplete.stdout) == (3, True)
 
 
+@pytest.mark.thorough
+def test_a_killed_run_can_not_be_rewritten_before_its_last_checkpoint(hosts):
+    alpha, beta, _ = hosts
+    grant = alpha.computer.grant(to="evals", fleet=True)
+    with confined(beta, "--grant", grant.id) as worker, alpha.store() as store:
+        worker("open('file').read()")
+        (log,) = (beta.state / "runs").glob("*.jsonl")
+        deadline = time.monotonic() + TIMEOUT
+        while not store.fleet.checkpoints_of(log.stem)[-1].receipts:
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+        worker.process.kill()
+        worker.process.wait()
+    with pytest.raises(AuthorityError, match="is unfinished"):
+        alpha.fleet.verify(log)
+
+    log.write_bytes(rewritten(beta, log.stem, *["/a"] * log.read_bytes().count(b"\n"))[0])
+
+    with pytest.raises(AuthorityError, match="the log was rewritten"):
+        alpha.fleet.verify(log)
+
+
 def test_a_removed_machine_keeps_only_the_logs_that_the_ledger_had(hosts):
     alpha, beta, _ = hosts
     with beta.store() as store:
@@ -234,6 +307,7 @@ def test_a_removed_machine_keeps_only_the_logs_that_the_ledger_had(hosts):
         alpha.fleet.verify(unheard_of.log.path)
 
 
+@pytest.mark.thorough
 def test_a_bundle_of_a_live_run_is_not_taken_for_a_cut_one(hosts):
     alpha, beta, _ = hosts
     with beta.store() as store:
@@ -246,6 +320,7 @@ def test_a_bundle_of_a_live_run_is_not_taken_for_a_cut_one(hosts):
         alpha.fleet.verify(bundle)
 
 
+@pytest.mark.thorough
 def test_a_clock_that_is_behind_does_not_lengthen_a_grant(hosts, monkeypatch):
     alpha, beta, _ = hosts
     real = time.time

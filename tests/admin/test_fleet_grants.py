@@ -12,6 +12,8 @@ from support.model_bench import CLIENT, Say, provider_of
 from support.project import ok
 
 NARROWING = """
+[grant]
+max_calls = 3
 [grant.resources]
 "/workspace/src" = ["read", "write"]
 "/workspace/docs" = ["read"]
@@ -71,6 +73,7 @@ def test_a_project_only_narrows_a_fleet_grant_also_for_sub_workers(project):
     said = attempt(project, commands, "--grant", "last").stderr
 
     assert "the fleet grant has it; add it to [grant.resources] in chio.toml" in said
+    assert "own caps hold in place of its max_calls" in said
     assert project.ctl("why", "--grant", "last", "/net/wider.invalid").returncode == 1
     assert "a fleet grant" in ok(project.ctl("report")).stdout
 
@@ -97,6 +100,8 @@ def test_a_path_outside_must_be_the_same_real_directory_wherever_the_grant_is_us
     assert (refused.returncode, "give a fleet grant the real path" in refused.stderr) == (2, True)
     ok(project.ctl("grant", "--fleet", "--to", "evals", "-r", data))
 
+    with pytest.raises(InputError, match="names it under /workspace"):
+        Computer.open(data).why("a", grant="last")
     os.rename(data, project.top / "moved")
     with pytest.raises(InputError, match="does not exist"):
         computer.why("src", grant="last")

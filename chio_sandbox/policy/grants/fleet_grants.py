@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from msgspec.structs import replace
 
+from chio_sandbox.config.allowances import is_brokered
 from chio_sandbox.config.options import RunOptions
 from chio_sandbox.errors import InputError
 from chio_sandbox.guards.git.work_trees import OUTSIDE_GIT
@@ -48,10 +49,18 @@ def in_project(granted: Rights, sources: SettingsSources, resources: Resources, 
     """The project's file, trusted or not, and --config can take away from the workspace, and add nothing."""
     inside: Rights = {name: operations for name, operations in granted.items() if paths.is_under(name, paths.WORKSPACE)}
     outside: Mapping[str, frozenset[str]] = {name: granted[name] for name in granted if name not in inside}
+    for name in outside:
+        if not (is_brokered(name) or resources.view.holder_of(name)):
+            raise InputError(
+                f"the grant names {name} by its host path, and that lies in this run's own resources",
+                "issue one that names it under /workspace, with --allow",
+            )
     for file in (sources.untrusted.stated if sources.untrusted else sources.local, sources.chosen):
         if file and file.limits_workspace:
             allowed = {name: operations | {DELEGATE} for name, operations in merging.workspace_grant([file]).items()}
             inside = merging.intersection(inside, allowed)
+        if file and (caps := [name for name in ("budget", "max_calls") if name in file.values]):
+            notices.append(f"{file.source}: a fleet grant's own caps hold in place of its {' and '.join(caps)}")
     if resources.view.holder_of(OUTSIDE_GIT):
         notices.append("git won't work here: a fleet grant leaves out a git directory outside the project; use a clone")
     return {name: operations for name, operations in {**inside, **outside}.items() if operations - {DELEGATE}}

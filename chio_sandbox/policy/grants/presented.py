@@ -18,7 +18,6 @@ from chio_sandbox.kernel.tokens import issuing, rights, token_format
 from chio_sandbox.policy.grants import stored_grants
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.store.store import Store
-from chio_sandbox.text import shown
 
 _SIGNED_RIGHTS = ("allow", "read", "write", "model", "tool", "credential", "net")
 _SIGNED_BOUNDS = ("budget", "expires", "max_calls", "delegable", "require_proof")
@@ -72,13 +71,13 @@ def load(store: Store, asked: str, directory: str = ".", remembers: bool = False
     path = os.path.abspath(os.path.join(directory, os.path.expanduser(asked)))
     if "/" not in asked and "." not in asked.replace("...", ""):
         try:
-            _require_ledger_for(store, asked)
+            stored_grants.require_ledger_for(store, asked)
             return store.registry.token(asked) or store.registry.token(select(_ids(store, asked), asked, "grant")) or {}
         except InputError:
             if not os.path.exists(path):
                 raise
     token = _read(path, asked)
-    _require_ledger_for(store, token["id"])
+    stored_grants.require_ledger_for(store, token["id"])
     earlier, writable = store.host.grant_in(path), WorkerWritable(store.host.past().writable)
     if earlier not in (None, token["id"]) and writable.controls(trace(path)):
         raise InputError(
@@ -98,11 +97,6 @@ def _ids(store: Store, asked: str) -> list[str]:
             break
         known.pop()
     return known
-
-
-def _require_ledger_for(store: Store, grant_id: str) -> None:
-    if fleet.is_shared(grant_id) and store.fleet is None:
-        raise InputError(f"{shown(grant_id[:80])} is kept in a shared ledger", "set CHIO_LEDGER to that ledger's URL")
 
 
 def _read(path: str, asked: str) -> Json:

@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Container, Sequence
 
-from chio_sandbox.errors import DelegationError
+from chio_sandbox.errors import DelegationError, InputError
 from chio_sandbox.kernel import fleet, paths
 from chio_sandbox.kernel.calls import Files, Guard
 from chio_sandbox.kernel.checks import AdmissionPolicy, Judge, stated_id
@@ -17,6 +17,7 @@ from chio_sandbox.kernel.tokens.lineage import Lineage
 from chio_sandbox.planning.spec import RunSpec
 from chio_sandbox.policy.grants.clock import LEEWAY_SECONDS, RunClock
 from chio_sandbox.store.store import Store
+from chio_sandbox.text import shown
 
 MACHINE_NAME = "machine_name"  # a setting, once this machine has joined a fleet
 
@@ -57,6 +58,11 @@ def root_for(store: Store, spec: RunSpec, anywhere: bool = False) -> Json:
     bounds = spec.expires, spec.max_calls, spec.budget_cents, None, spec.needs_proof
     terms = Terms(new_id(ledger is not None), subject, spec.grant, *bounds, spec.rules, spec.openings)
     return issuing.issue_root(issuer, terms, place(spec, anywhere), int(ledger.now() if ledger else time.time()))
+
+
+def require_ledger_for(store: Store, grant_id: str) -> None:
+    if fleet.is_shared(grant_id) and store.fleet is None:
+        raise InputError(f"{shown(grant_id[:80])} is kept in a shared ledger", "set CHIO_LEDGER to that ledger's URL")
 
 
 def membership(store: Store, grant_id: str) -> fleet.Membership | None:
@@ -108,6 +114,7 @@ def judge(
     guards: Sequence[Guard] = (),
     clock: RunClock | None = None,
 ) -> Judge:
+    require_ledger_for(store, stated_id(token))
     policy = AdmissionPolicy(
         _issuers(store, token),
         guards,
