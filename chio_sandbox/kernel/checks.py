@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from chio_sandbox.errors import AuthorityError, StateError
 from chio_sandbox.kernel import credentials, fleet, further, models, network, profiles, tool_rules
+from chio_sandbox.kernel.accounts import Account
 from chio_sandbox.kernel.budget import Budget
 from chio_sandbox.kernel.calls import (
     Action,
@@ -131,9 +132,8 @@ class Judge:
             self._has_stale_guards = False
         acting = (link["delegator"] for link in self.token.delegation_chain)
         keys = dict.fromkeys((*(each.token.subject for each in self.lineage), *acting, self.caller))
-        accounts = list(filter(None, map(registry.account, keys)))
+        accounts = list(filter(None, map(self.account_of, keys)))
         if membership := self.policy.membership:
-            accounts += filter(None, map(membership.machines.shared_account, keys))
             self._ask_the_fleet(membership)
         where = self.policy.computer, self.policy.machine
         self._outside_hosts = next(filter(None, (each.objection_to(*where) for each in accounts)), None)
@@ -145,6 +145,11 @@ class Judge:
         standing = (refusal for _, refusal in self._standing() if refusal and refusal.reason != NOT_YET_VALID)
         self.ended = self.ended or next(standing, None)
         self._terms = [term for _, term, applies in self._call_terms() if applies]
+
+    def account_of(self, key: str) -> Account | None:
+        """The shared ledger's is only a copy, so it serves for the agents of other machines."""
+        membership = self.policy.membership
+        return self._registry.account(key) or (membership.machines.shared_account(key) if membership else None)
 
     def _ask_the_fleet(self, membership: fleet.Membership) -> None:
         self._is_subject = self._is_subject or membership.agent_of(self.token.subject) == self.policy.agent
