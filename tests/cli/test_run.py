@@ -140,6 +140,19 @@ def test_a_plain_run_loads_no_heavy_library(project):
     assert "msgspec" in loaded and not loaded & set(heavy.split())
 
 
+@pytest.mark.thorough
+def test_a_plain_run_compiles_nothing_twice(project):
+    """uv installs no bytecode, and a supervisor can cache none once it is confined."""
+    source = "from chio_sandbox.cli.start import main; main()"
+    python = sys.executable, "-E", "-v", f"-Xpycache_prefix={project.top / 'bytecode'}", "-c", source
+    first, second = (ok(project.native(*python, "-q", "true")).stderr.splitlines() for _ in range(2))
+
+    def compiled(lines):
+        return [line for line in lines if line.startswith("# code object from /") and line.endswith(".py")]
+
+    assert compiled(first) and not compiled(second)
+
+
 @pytest.mark.parametrize(("option", "start"), [("-h", "Usage: chio-run"), ("--version", "chio-run, version ")])
 def test_help_and_version_run_nothing(project, option, start):
     assert ok(project.run(option, *LEAVES_A_MARK)).stdout.startswith(start)

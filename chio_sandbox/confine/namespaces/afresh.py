@@ -17,7 +17,8 @@ def become(launch: Launch, channel: Channel, supervisor: int) -> NoReturn:
     with descriptors.holding("launch", pickle.dumps((launch, supervisor))) as given:
         for fd in (fds := (channel.fileno(), given)):
             os.set_inheritable(fd, True)
-        os.execve(sys.executable, [*own_python.command(__name__), *map(str, fds)], variables)
+        command = own_python.command(__name__, without=("typing_extensions",))  # as in `scripts/chio-start`
+        os.execve(sys.executable, [*command, *map(str, fds)], variables)
 
 
 def main() -> None:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import Any, TypeVar
 
-from chio_sandbox.guards import secret_text, secrets
+from chio_sandbox.guards import secrets
 from chio_sandbox.hostfs.host_files import paths_in, start_of
 from chio_sandbox.kernel import paths
 from chio_sandbox.planning.toolchains import activation
@@ -142,6 +142,8 @@ def _listing(directory: str, is_top: bool, is_source: bool) -> _Listing:
 
 
 def _holds_secret(path: str) -> bool:
+    from chio_sandbox.guards import secret_text  # most starts find every answer cached
+
     if (verdict := activation.verdict(path)) is not None:
         return verdict
     content = os.fsencode(start_of(path))
