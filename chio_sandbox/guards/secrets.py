@@ -8,7 +8,6 @@ from typing import Protocol
 from chio_sandbox.guards.git.pointers import Made
 from chio_sandbox.guards.packages import is_in_package
 from chio_sandbox.guards.secret_names import CODE, HOLDERS, Suspicion, suspicion_of
-from chio_sandbox.guards.secret_text import credentials_in, holds_credential, random_values_in
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Action, Files, Guard, Touch, has_second_name
 from chio_sandbox.kernel.tokens.rights import Rights
@@ -147,6 +146,8 @@ def _secret_in(path: str, suspicion: Suspicion, files: Files) -> bytes | None:
 
 
 def _credentials(content: bytes, suspicion: Suspicion) -> set[bytes]:
+    from chio_sandbox.guards.secret_text import credentials_in, random_values_in
+
     found = set(credentials_in(content, surely=suspicion is Suspicion.SETTINGS))
     return found.union(random_values_in(content)) if suspicion is Suspicion.VAULT else found
 
@@ -169,6 +170,8 @@ def _may_be_linked(touch: Touch, files: Files) -> bool:
 
 
 def _looks_like_a_secret(path: str, files: Files) -> bool:
+    from chio_sandbox.guards.secret_text import holds_credential
+
     content = files.piece(path, 0, SMALL + 1)
     is_text = len(content) <= SMALL and b"\0" not in content
     return is_text and bool(_LIKE_A_SECRET.match(content) or holds_credential(content)) and not files.is_own(path)

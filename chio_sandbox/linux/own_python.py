@@ -15,15 +15,19 @@ _START = """
 import sys
 sys.prefix = sys.exec_prefix = {prefix!a}
 sys.path.append({home!a}); import chio_sandbox; sys.path[-1:] = {directories!a}
+sys.modules.update(dict.fromkeys({without!a}))
 from {module} import main; main()
 """
 
 
-def command(module: str, *options: str, further_dir: str | None = None) -> list[str]:
-    """The command line that runs the module's `main`. `options` are for the interpreter."""
+def command(module: str, *options: str, further_dir: str | None = None, without: tuple[str, ...] = ()) -> list[str]:
+    """The command line that runs the module's `main`. `options` are for the interpreter.
+
+    `without` names optional packages that would only slow its start.
+    """
     directories = [*_package_dirs(), *filter(None, [further_dir])]
     home = _dir_of(os.path.dirname(__file__))
-    source = _START.format(prefix=sys.prefix, home=home, directories=directories, module=module)
+    source = _START.format(prefix=sys.prefix, home=home, directories=directories, module=module, without=without)
     spelling = f"-Xutf8={sys.flags.utf8_mode}"  # so that a file's name means the same bytes to both
     return [sys.executable, "-I", "-S", *options, spelling, "-c", source]
 

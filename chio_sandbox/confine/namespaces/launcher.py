@@ -37,6 +37,7 @@ from chio_sandbox.store.state_dir import StateDir
 if TYPE_CHECKING:
     from chio_sandbox.brokers.files.service import FileService
     from chio_sandbox.confine.backend import FileServer
+    from chio_sandbox.confine.namespaces.file_server import FuseServer
 
 # The host uid and gid of root's workers: an id that no account has, or else that of `nobody`.
 _UNPRIVILEGED_IDS = (2_147_352_570, 65534)
@@ -90,6 +91,8 @@ class NamespacesConfinement:
     def start(self) -> None:
         """Do for the anchor what it can't do from inside its namespaces. It then starts init."""
         launch, host_ids = self._launch, _host_ids(self._launch.who)
+        if launch.has_credentials:  # a new Python is still loading, so use the wait
+            _file_server()
         self._anchor = Channel.of(self._expect(Unshared))
         self._held.callback(self._anchor.close)
         self._give_ids(host_ids)
@@ -103,16 +106,13 @@ class NamespacesConfinement:
         self._kills = cgroup.OomKills(self._cgroup.hierarchy if self._cgroup else cgroup.own_hierarchy())
 
     def await_ready(self) -> None:
-        # Later the supervisor is confined, and could not cache the bytecode that some installers leave unmade.
-        from chio_sandbox.confine.namespaces.file_server import FuseServer
-
-        self._make_server = FuseServer
+        _file_server()  # once confined, the supervisor could not cache the bytecode that some installers leave unmade
         self._meet_init()
         self._device = self._expect(Mounted)
         self._held.callback(os.close, self._device)
 
     def serve_files(self, service: "FileService", after_receipt: Callable[[], None]) -> "FileServer":
-        server = self._make_server(service, self._device, self._anchor, after_receipt)
+        server = _file_server()(service, self._device, self._anchor, after_receipt)
         self._held.callback(server.close)
         return server
 
@@ -213,6 +213,12 @@ class NamespacesConfinement:
                     os.chown(home, *host_ids)
         except StepFailed as failure:
             raise diagnosis.explain_failure(failure.message) from None
+
+
+def _file_server() -> "type[FuseServer]":
+    from chio_sandbox.confine.namespaces.file_server import FuseServer
+
+    return FuseServer
 
 
 def _host_ids(who: Identity) -> tuple[int, int]:
