@@ -28,7 +28,7 @@ class Line:
 
     def __init__(self, state: StateDir, run: str) -> None:
         self.ended: jobs.Ended | None = None
-        self.exec_errno = 0
+        self.exec_errno: int | None = None
         self.cwd = ""  # the run's own
         self._state, self._run = state, run
         self._socket = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -72,11 +72,12 @@ class Line:
         piped = [str(number) for number, kind in enumerate(job.streams.kinds) if kind == "pipe"]
         return {name: _spent_pipe(name == "0") for name in piped}
 
-    def wait(self, seconds: float | None = None) -> jobs.Ended | None:
+    def wait(self, seconds: float | None = None, for_start: bool = False) -> jobs.Ended | None:
         """None if the command is still running after that long. Raises SessionEnded if the run has ended first."""
         poller = select.poll()
         poller.register(self._socket, select.POLLIN)
-        while not self.ended and poller.poll(None if seconds is None else 1000 * max(seconds, 0)):
+        milliseconds = None if seconds is None else 1000 * max(seconds, 0)
+        while not (self.ended or (for_start and self.exec_errno is not None)) and poller.poll(milliseconds):
             with self._receiving:
                 if not self.ended and poller.poll(0):
                     self._take(jobs.receive(self._socket)[0])
@@ -93,7 +94,7 @@ class Line:
             self.send_signal(signal.SIGKILL)
 
     def _take(self, said: jobs.Said | None) -> None:
-        if isinstance(said, jobs.NotExecuted):
+        if isinstance(said, jobs.Executed):
             self.exec_errno = said.errno
         elif isinstance(said, jobs.Ended):
             self.ended = said
@@ -116,7 +117,8 @@ def execute(state: StateDir, asked: str, command: Sequence[str]) -> int:
     allowing.require_awake(run)
     term = {b"TERM": os.environb[b"TERM"]} if streams.modes and b"TERM" in os.environb else {}
     line = Line(state, run.id)
-    ends = line.begin(jobs.Job("run", list(map(os.fsencode, command)), streams, variables=term))
+    ends = line.begin(jobs.Job("run", list(map(os.fsencode, command)), streams, variables=term, tells_of_start=True))
+    line.wait(for_start=True)
     with signals_as_bytes() as signals:
         relay = Relay(streams, ends, lambda: None)
         try:

@@ -52,6 +52,10 @@ def absolute(given: Paths) -> tuple[str, ...]:
     return tuple(os.path.abspath(os.path.expanduser(path)) for path in listed)
 
 
+def names(given: str | Iterable[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
 def duration(value: Duration | None) -> str | None:
     seconds = value.total_seconds() if isinstance(value, timedelta) else value
     return seconds if seconds is None or isinstance(seconds, str) else f"{seconds:.3f}s"

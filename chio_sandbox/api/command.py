@@ -15,6 +15,7 @@ from chio_sandbox.admin.joining import Line
 from chio_sandbox.api import pumping
 from chio_sandbox.api.arguments import Duration, Path, duration
 from chio_sandbox.api.receipts import Receipt
+from chio_sandbox.api.typecheck import checked
 from chio_sandbox.api.usd import USD
 from chio_sandbox.config import units
 from chio_sandbox.confine import jobs
@@ -58,7 +59,6 @@ class Owner(TypedDict):
 class _Result:
     _owner: Owner
     _ended: jobs.Ended | None
-    start_error: OSError | None
 
     @property
     def receipts(self) -> list[Receipt]:
@@ -80,13 +80,14 @@ class _Result:
         return bool(self._ended and self._ended.timed_out)
 
 
+@checked
 class Command(_Result):
     """Like `subprocess.Popen`, for a command in a session."""
 
     def __init__(
         self, owner: Owner, line: Line, job: Callable[[StreamPlan], jobs.Job], options: CommandArguments
     ) -> None:
-        self._owner, self._line, self._ended, self.start_error = owner, line, None, None
+        self._owner, self._line, self._ended = owner, line, None
         stdin = options.get("stdin")
         given = subprocess.DEVNULL if stdin is None else stdin, options.get("stdout"), options.get("stderr")
         if subprocess.STDOUT in given[:2]:
@@ -127,27 +128,34 @@ class Command(_Result):
         """Negative for a signal."""
         return self._ended.code if self._ended else None
 
+    @property
+    def start_error(self) -> OSError | None:
+        """Why the program could not be started. The status is then 126 or 127."""
+        code = self._line.exec_errno
+        return OSError(code, os.strerror(code), self.args[0]) if code else None
+
     def poll(self) -> int | None:
         with suppress(subprocess.TimeoutExpired):
             self.wait(0)
         return self.returncode
 
-    def wait(self, timeout: float | None = None) -> int:
+    def wait(self, timeout: int | float | None = None) -> int:
         """As in `subprocess`, this `timeout` leaves the command running."""
+        return self._wait(timeout)
+
+    def _wait(self, timeout: float | None = None) -> int:
         with self._owner["explaining"]():
             ended = self._line.wait(timeout)
         if not ended:
             raise subprocess.TimeoutExpired(self.args, timeout or 0)
         if self._copying:
             self._copying.join()
-        if code := self._line.exec_errno:
-            self.start_error = OSError(code, os.strerror(code), self.args[0])
         self._ended = ended
         if failure := self._pump.failure:
             raise failure
         return ended.code
 
-    def communicate(self, input: str | bytes | None = None, timeout: float | None = None) -> tuple[Any, Any]:
+    def communicate(self, input: str | bytes | None = None, timeout: int | float | None = None) -> tuple[Any, Any]:
         """Returns when the command itself has ended, even if something that it started still holds its output."""
         if not self._gathering:
             data, self._gathering = self._encoded(input), pumping.Pump(self._line)
@@ -190,6 +198,8 @@ class Command(_Result):
 
     def _detached(self) -> Self:
         """For `start`."""
+        with suppress(SessionEnded):  # the next call says so
+            self._line.wait(for_start=True)
         for number in list(self._pipes):
             file: IO[Any] = open(self._pipes.pop(number), "rb" if number else "wb")  # noqa: SIM115
             self._files[number] = io.TextIOWrapper(file, *self._text, line_buffering=not number) if self._text else file
@@ -209,7 +219,7 @@ class Command(_Result):
             raise
         finally:
             self._pump.close()
-        self.wait()
+        self._wait()
         result = CompletedCommand(self, self._decoded(1), self._decoded(2))
         if self._is_cut and not truncate:
             error = OutputLimitExceeded(f"{self.args[0]}: more than {limit} bytes", "raise the limit, or ask for less")

@@ -7,7 +7,7 @@ from typing import Any
 
 from chio_sandbox import errors
 from chio_sandbox.admin import allowing
-from chio_sandbox.api.arguments import Amount, Paths, absolute
+from chio_sandbox.api.arguments import Amount, Paths, absolute, names
 from chio_sandbox.api.grant import Grant
 from chio_sandbox.api.people import Agent, name_of
 from chio_sandbox.api.receipts import History, Receipt
@@ -96,8 +96,8 @@ class Process(subprocess.Popen[Any], _Record):
             from_api=True,
             read=absolute(read),
             write=absolute(write),
-            net=(net,) if isinstance(net, str) else tuple(net),
-            credential=(credential,) if isinstance(credential, str) else tuple(credential),
+            net=names(net),
+            credential=names(credential),
             budget=None if budget is None else str(USD(budget).amount),
         )
         return Grant(self._state, allowing.allow(self._state, self.run, options, name_of(by)))

@@ -58,7 +58,7 @@ class Session:
     def start(self, command: Words, **options: Unpack[CommandArguments]) -> Command:
         """Like `subprocess.Popen`."""
         line = self._line()
-        begun = self._command(line, "run", words_of(command, options.get("shell")), options)._detached()
+        begun = self._command(line, "run", words_of(command, options.get("shell")), options, True)._detached()
         with self._lock:  # to hang up would end a command that the caller merely keeps no name for
             self._started = [line, *filter(_is_running, self._started)]
         return begun
@@ -142,7 +142,12 @@ class Session:
         return bytes(result.stdout)
 
     def _command(
-        self, line: Line, action: jobs.Action, words: Sequence[Path | bytes], options: CommandArguments
+        self,
+        line: Line,
+        action: jobs.Action,
+        words: Sequence[Path | bytes],
+        options: CommandArguments,
+        waits: bool = False,
     ) -> Command:
         variables = {os.fsencode(name): os.fsencode(value) for name, value in (options.get("env") or {}).items()}
         if any(not name or b"=" in name for name in variables):
@@ -151,7 +156,7 @@ class Session:
             raise InputError("no command given", 'give one, as in ["pytest", "-x"]')
         encoded, cwd = list(map(os.fsencode, words)), os.fsencode(options.get("cwd") or "")
         owner = Owner(explaining=self._explaining, receipts=self._receipts_between)
-        return Command(owner, line, lambda streams: jobs.Job(action, encoded, streams, cwd, variables), options)
+        return Command(owner, line, lambda streams: jobs.Job(action, encoded, streams, cwd, variables, waits), options)
 
     @contextmanager
     def _explaining(self) -> Iterator[None]:

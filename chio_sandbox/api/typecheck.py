@@ -58,12 +58,12 @@ def _argument(parameter: inspect.Parameter, value: Any, hint: Any) -> Any:
 
 def _conformed(value: Any, hint: Any, where: str) -> Any:
     """Collections come back as copies, since looking through an iterator uses it up."""
-    fitting = next((each for each in _choices(hint) if _is_a(value, get_origin(each) or each)), None)
+    fitting = next((each for each in _shapes(hint) if _is_a(value, each[0])), None)
     if fitting is None:
         given = "None" if value is None else f"the {type(value).__name__} {reprlib.repr(value)}"
         wanted = _in_words(hint)
         raise InputError(f"{where}: expected {'an' if wanted[0] in 'iA' else 'a'} {wanted}, not {given}")
-    origin, members = get_origin(fitting), get_args(fitting)
+    origin, members = fitting
     if origin is Mapping:
         return {
             _conformed(key, members[0], f"a key of {where}"): _conformed(member, members[1], f"{where}[{key!r}]")
@@ -82,6 +82,12 @@ def _is_a(value: object, kind: Any) -> bool:
     if kind in (Iterable, Sequence) and isinstance(value, str | bytes | bytearray | Mapping):
         return False
     return isinstance(value, kind) and (kind is bool or not isinstance(value, bool))
+
+
+@functools.cache
+def _shapes(hint: Any) -> list[tuple[Any, tuple[Any, ...]]]:
+    """Each choice's class and its members' types. A session checks arguments for every command, so it must be quick."""
+    return [(get_origin(each) or each, get_args(each)) for each in _choices(hint)]
 
 
 def _choices(hint: Any) -> tuple[Any, ...]:

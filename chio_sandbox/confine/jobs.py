@@ -1,10 +1,10 @@
 """What is said about one command that joins a live run, on a connection of its own to the live socket.
 
     caller -> supervisor     Join, then any Signal; hanging up ends the command's tree
-    new process -> caller    Begun or NotBegun, then perhaps NotExecuted
+    keeper -> caller         Begun or NotBegun, then perhaps Executed
     supervisor -> caller     Ended
 
-The new process closes the connection as it executes the command, so no worker's code ever holds it.
+No command inherits the connection.
 """
 
 import socket
@@ -28,6 +28,7 @@ class Job(Struct, frozen=True):
     streams: StreamPlan
     cwd: bytes = b""  # from the run's own
     variables: dict[bytes, bytes] = {}  # beside the run's own
+    tells_of_start: bool = False  # with an Executed, even if all goes well
 
 
 class Join(Struct, frozen=True, tag=True):
@@ -52,8 +53,8 @@ class NotBegun(Struct, frozen=True, tag=True):
     is_about_cwd: bool = False
 
 
-class NotExecuted(Struct, frozen=True, tag=True):
-    errno: int
+class Executed(Struct, frozen=True, tag=True):
+    errno: int  # 0 once it takes signals; a failure may still follow
 
 
 class Ended(Struct, frozen=True, tag=True):
@@ -63,7 +64,7 @@ class Ended(Struct, frozen=True, tag=True):
     spent: int  # nano-dollars
 
 
-Said = Join | Signal | Begun | NotBegun | NotExecuted | Ended
+Said = Join | Signal | Begun | NotBegun | Executed | Ended
 _DECODER: "msgpack.Decoder[Said]" = msgpack.Decoder(Said)
 
 

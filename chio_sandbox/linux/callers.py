@@ -3,7 +3,9 @@
 import ctypes
 import errno
 import os
+import stat
 import struct
+from contextlib import suppress
 
 from chio_sandbox.linux.files import AT_FDCWD, by_descriptor
 from chio_sandbox.linux.libc import checked, libc
@@ -67,6 +69,19 @@ def name_of(fd: int) -> bytes:
         return os.readlink(os.fsencode(by_descriptor(fd)))
     except OSError:  # a relative path can lead deeper than Linux will spell
         raise Unknowable from None
+
+
+def program_name(pinned: int) -> bytes:
+    """The real path of a file that can be started. It closes the descriptor. To open the file would be a file call."""
+    try:
+        mode = stat.S_IFREG | stat.S_IXUSR
+        with suppress(OSError):  # the host has just replaced it, and Linux will look again
+            mode = os.fstat(pinned).st_mode
+        if not (stat.S_ISREG(mode) and mode & 0o111):
+            raise OSError(errno.EACCES, "not a program")
+        return name_of(pinned)
+    finally:
+        os.close(pinned)
 
 
 def pin(pid: int, directory: int, path: bytes) -> int:

@@ -8,8 +8,8 @@ from chio_sandbox.linux.libc import prctl
 _SET_CHILD_SUBREAPER = 36
 
 
-def adopt_orphans() -> None:
-    prctl(_SET_CHILD_SUBREAPER, 1)
+def adopt_orphans(does: bool = True) -> None:
+    prctl(_SET_CHILD_SUBREAPER, does)
 
 
 def reap() -> bool:

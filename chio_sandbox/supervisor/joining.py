@@ -36,27 +36,27 @@ class Joining:
     def __init__(self, sandbox: Confinement, authority: Authority, watch: Loop) -> None:
         self._sandbox, self._authority, self._watch = sandbox, authority, watch
         self._numbers = itertools.count()
-        self._live: dict[int, _Joined] = {}
+        self.live: dict[int, _Joined] = {}
 
     def take(self, connection: socket.socket) -> None:
         """The connection's first message has arrived. Each program is admitted as it starts, as a worker's is."""
         asked, fds = jobs.receive(connection)
         if isinstance(asked, jobs.Join):
             number, deadline = next(self._numbers), math.inf if asked.timeout is None else asked.timeout
-            self._live[number] = _Joined(connection, time.monotonic() + deadline, *self._progress())
+            self.live[number] = _Joined(connection, time.monotonic() + deadline, *self._progress())
             self._watch.also_read(connection.fileno(), partial(self._hear, number))
             self._sandbox.start_command(number, fds[0], connection.fileno())
         for fd in fds:
             os.close(fd)
 
     def tick(self) -> None:
-        for number, joined in self._live.items():
+        for number, joined in self.live.items():
             if time.monotonic() >= joined.deadline and not joined.timed_out:
                 joined.timed_out = True
                 self._sandbox.signal_command(number, signal.SIGKILL)
 
     def note_ended(self, ended: events.CommandEnded) -> None:
-        joined, (log_size, spent) = self._live.pop(ended.number), self._progress()
+        joined, (log_size, spent) = self.live.pop(ended.number), self._progress()
         timed_out = joined.timed_out and ended.code == -signal.SIGKILL
         result = jobs.Ended(ended.code, timed_out, (joined.log_size, log_size), spent - joined.spent)
         self._watch.stop_reading(joined.connection.fileno())
@@ -64,7 +64,7 @@ class Joining:
             jobs.send(joined.connection, jobs.NotBegun(ended.errno) if ended.errno else result)
 
     def _hear(self, number: int) -> None:
-        connection = self._live[number].connection
+        connection = self.live[number].connection
         said, _ = jobs.receive(connection)
         if not isinstance(said, jobs.Signal):
             self._watch.stop_reading(connection.fileno())

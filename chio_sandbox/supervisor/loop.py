@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 from chio_sandbox.brokers.files.disk_reserve import DISK_RESERVE
 from chio_sandbox.confine import events
 from chio_sandbox.confine.backend import Confinement, FileServer
-from chio_sandbox.confine.launch import Limits
+from chio_sandbox.confine.launch import SESSION, Limits
 from chio_sandbox.confine.streams import StreamPlan
 from chio_sandbox.errors import ChioError
 from chio_sandbox.supervisor.control import ControlServer
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from chio_sandbox.supervisor.joining import Joining
 
 _TICK_SECONDS = 0.05
+_IDLE_TICK_SECONDS = 0.4
 _LOCK_RETRY_SECONDS = 0.005
 _MAX_WAITING_RECEIPT_BYTES = 4096
 _SECONDS_TO_DIE = 2
@@ -56,6 +57,7 @@ class Watch:
         self.is_writing_fixed = False
         self.on_tick: Callable[[], None] = lambda: None
         self._joining: Joining | None = None
+        self._is_session = authority.plan.spec.command == SESSION
         self._signals = signals
         self._gateways = gateways
         self._relayed: list[tuple[str, int]] = []
@@ -134,9 +136,10 @@ class Watch:
         readers |= {self._signals: self._take_signals, self._sandbox.fileno(): partial(self._take_event, files)}
         for fd in (*readers, gone):
             self._poller.register(fd, select.POLLIN)
-        next_tick = 0.0
+        next_tick = busy_at = time.monotonic()
         while True:
-            ready = self._poller.poll(1000 * (_LOCK_RETRY_SECONDS if files.has_waiters else _TICK_SECONDS))
+            ready = self._poller.poll(1000 * (_LOCK_RETRY_SECONDS if files.has_waiters else self._pause(busy_at)))
+            busy_at = time.monotonic() if ready else busy_at
             if {fd for fd, _ in ready} - {files.host_events} == {gone}:
                 break
             if not ready:  # a withdrawn request may have left receipts unsigned
@@ -160,6 +163,11 @@ class Watch:
                 next_tick = now + _TICK_SECONDS
         self._check_memory(was_killed=True)
         self._end("failure", "the sandbox's first process was killed from outside")
+
+    def _pause(self, busy_at: float) -> float:
+        """A machine may hold hundreds of idle sessions. Each call is still judged by the latest revocations."""
+        is_idle = self._is_session and not (self._joining and self._joining.live) and time.monotonic() - busy_at > 1
+        return _IDLE_TICK_SECONDS if is_idle else _TICK_SECONDS
 
     def drain(self) -> None:
         """Deliver the last output. A reader that has stalled can't outlast the time-out or a signal to end."""

@@ -84,6 +84,25 @@ def test_a_time_out_ends_the_whole_tree_and_nothing_else(box):
     assert beside.wait() == -signal.SIGKILL
 
 
+@pytest.mark.parametrize("blow", ["kill -STOP $PPID; kill -KILL $PPID", "kill -KILL -1", "kill -STOP -1", "kill 1 2 3"])
+def test_no_signal_loses_a_status_or_harms_the_next_command(box, blow):
+    statuses = [(sh(box, f"{blow}; exit 7").returncode, sh(box, "true").returncode) for _ in range(5)]
+
+    assert statuses == [(7, 0)] * 5
+
+
+def test_a_receipt_names_the_file_that_was_started(box):
+    box.write_file("/tmp/bin/script", "echo no first line")
+    sh(box, "chmod +x /tmp/bin/script")
+
+    result = box.run(["script", "word"], cwd="/tmp", env={"PATH": "nowhere:bin"}, stdout=PIPE)
+
+    asked = [each.wire["action"]["parameters"] for each in result.receipts]
+    assert [(each["file"], each["cwd"]) for each in asked] == [("/tmp/bin/script", "/tmp"), (mock.ANY, "/tmp")]
+    assert [each.command for each in result.receipts] == [["script", "word"], ["sh", "bin/script", "word"]]
+    assert result.stdout == b"no first line\n"
+
+
 def test_a_server_in_the_background_may_go_on_printing(box):
     sh(box, "mkfifo /tmp/go /tmp/done; (cat /tmp/go; head -c 1000000 /dev/zero; echo $? > /tmp/done) &")
 
@@ -212,8 +231,14 @@ def test_cancelling_the_opening_leaves_no_session(computer):
 @pytest.mark.thorough
 def test_a_session_outlives_its_thread_and_ends_with_its_grant(computer):
     grant, opened = computer.grant(to="agent"), []
-    (thread := threading.Thread(target=lambda: opened.append(computer.session(grant=grant)))).start()
+
+    def open_two():
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        opened.extend(computer.session(grant=grant) for _ in range(2))
+
+    (thread := threading.Thread(target=open_two)).start()
     thread.join()
+    opened.pop().close()
     with opened[0] as box:
         waiting = box.start(["sleep", "9007"])
         grant.revoke()

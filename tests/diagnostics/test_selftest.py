@@ -17,6 +17,7 @@ TOPICS = {
     "relays",
     "brokered",
     "allowing",
+    "joining",
     "agents",
     "credentials",
     "hiding",

@@ -170,9 +170,9 @@ def test_where_the_host_has_the_listener_a_command_that_forks_at_once_still_runs
             libc.syscall(seccomp.number("seccomp"), 1, seccomp._NEW_LISTENER, ctypes.addressof(allow_all))
             return install(**how)
         seccomp.install = install
-        def start(self, channel, start=StartWatchers.__init__):
+        def start(*arguments, start=StartWatchers.__init__):
             time.sleep(2)
-            start(self, channel)
+            start(*arguments)
         StartWatchers.__init__ = start
         from chio_sandbox.cli.start import main; main()
     """

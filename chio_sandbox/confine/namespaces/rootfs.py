@@ -2,7 +2,7 @@
 
 import os
 import socket
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from chio_sandbox.confine.events import ControlSocket, RelayedSocket, WritingFixed
 from chio_sandbox.confine.launch import (
@@ -13,6 +13,7 @@ from chio_sandbox.confine.launch import (
     BindHome,
     BindServed,
     BindSocket,
+    CopySymlink,
     Launch,
     MakeDir,
     MakeFile,
@@ -132,6 +133,10 @@ def _make_scratch(launch: Launch, channel: Channel, taken: dict[str, int]) -> di
             os.mkdir(directory := f"{_STAGE}/{number}")
             os.chmod(directory, operation.mode)
             made[operation.path] = bind(directory, 0)
+        elif isinstance(operation, CopySymlink):
+            os.symlink(operation.target, link := f"{_STAGE}/{number}")
+            made[operation.path] = mounts.clone(pinned := os.open(link, os.O_PATH | os.O_NOFOLLOW), READ_ONLY)
+            os.close(pinned)
     made |= runtime_mounts.add_layers(launch, taken, _STAGE, channel)
     mounts.detach(_STAGE)
     return made
@@ -195,6 +200,10 @@ def _assemble(launch: Launch, taken: dict[str, int]) -> None:
                 os.mknod(place)
             case MakeSymlink(_, target):
                 os.symlink(target, place)
+            case CopySymlink():
+                with suppress(OSError):  # it is only for speed
+                    mounts.attach(taken[path], place)
+                os.close(taken[path])
             case _ if path in taken:  # the host may just have cleaned a directory out of its cache
                 mount = taken[path]
                 if isinstance(operation, MountScratch) and operation.watched is not None:

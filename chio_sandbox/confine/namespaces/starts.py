@@ -7,13 +7,13 @@ a read of a worker's path or memory can wait for the file broker, while the limi
 import errno
 import os
 import signal
-import stat
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
 
 from chio_sandbox.confine import events
+from chio_sandbox.confine.keeper import Announcement
 from chio_sandbox.confine.namespaces.channel import Channel
 from chio_sandbox.linux import callers, descriptors, notifications, seccomp, syscall_policy
 from chio_sandbox.linux.files import AT_EMPTY_PATH, AT_FDCWD
@@ -25,7 +25,8 @@ _RETRY_SECONDS = 0.1
 
 
 class StartWatchers:
-    def __init__(self, supervisor: Channel) -> None:
+    def __init__(self, supervisor: Channel, announcement: Callable[[int], Announcement | None]) -> None:
+        self._announcement = announcement
         self._supervisor = supervisor
         self._execve, self._execveat = seccomp.number("execve"), seccomp.number("execveat")
         self._listener = -1
@@ -62,7 +63,9 @@ class StartWatchers:
             self._take(self._undecided.pop(0))
 
     def _take(self, call: Notification) -> None:
-        if call.call == self._execve:
+        if call.call == self._execve and (said := self._announcement(call.pid)):
+            self._report(call, said)
+        elif call.call == self._execve:
             self._take_start(call, AT_FDCWD, *call.arguments[:2], flags=0)
         elif call.call != self._execveat:
             self._refuse_nesting(call)
@@ -87,7 +90,7 @@ class StartWatchers:
                 if not (path or flags & AT_EMPTY_PATH):
                     raise OSError(errno.ENOENT, "no path")
                 with suppress(callers.Unknowable):
-                    file = _runnable(call.pid, directory, path)
+                    file = callers.program_name(callers.pin(call.pid, directory, path))
                 words = memory.strings(words_at, _MAX_ARGUMENT_BYTES)
         except OSError as error:
             if error.errno == errno.EINPROGRESS:  # the file broker is still asking the user
@@ -98,19 +101,9 @@ class StartWatchers:
             return
         with suppress(OSError):
             cwd = os.readlink(b"/proc/%d/cwd" % call.pid)
-        with descriptors.packed(words) as held:
-            self._supervisor.send(events.Starting(call.id, os.path.basename(path or file), file, cwd, fds=(held,)))
+        self._report(call, Announcement(path or file, file, cwd, words))
 
-
-def _runnable(pid: int, directory: int, path: bytes) -> bytes:
-    """The real path of the file. It is not opened, since that would be a file call."""
-    pinned = callers.pin(pid, directory, path)
-    try:
-        mode = stat.S_IFREG | stat.S_IXUSR
-        with suppress(OSError):  # the host has just replaced it, and Linux will look again
-            mode = os.fstat(pinned).st_mode
-        if not (stat.S_ISREG(mode) and mode & 0o111):
-            raise OSError(errno.EACCES, "not a program")
-        return callers.name_of(pinned)
-    finally:
-        os.close(pinned)
+    def _report(self, call: Notification, said: Announcement) -> None:
+        with descriptors.packed(said.words) as held:
+            name = os.path.basename(said.path)
+            self._supervisor.send(events.Starting(call.id, name, said.file, said.cwd, fds=(held,)))
