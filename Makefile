@@ -55,6 +55,7 @@ bench-parts: .venv/has-test
 	"$(BIN)/python" benchmarks/budget_use.py
 	"$(BIN)/python" benchmarks/fork_cost.py
 	"$(BIN)/python" benchmarks/exec_cost.py
+	"$(BIN)/python" benchmarks/session_cost.py
 	"$(BIN)/python" benchmarks/broker_stalls.py
 	"$(BIN)/python" benchmarks/connections.py
 

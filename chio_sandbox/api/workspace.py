@@ -9,7 +9,7 @@ from typing import Any, Unpack
 from msgspec.structs import replace
 
 from chio_sandbox.admin import manage_grants
-from chio_sandbox.api.arguments import Bounds, Duration, Path, Paths, absolute, duration, with_bounds
+from chio_sandbox.api.arguments import Bounds, Duration, Path, Paths, absolute, duration, names, with_bounds
 from chio_sandbox.api.async_session import AsyncSession
 from chio_sandbox.api.command import Stream
 from chio_sandbox.api.grant import Grant
@@ -40,6 +40,8 @@ class GrantArguments(Bounds, total=False):
     gate: Mapping[str, str]
     read: Paths
     write: Paths
+    net: str | Iterable[str]
+    credential: str | Iterable[str]
     no_guards: Iterable[str]
     runner: str | None
     sign_in: bool
@@ -183,6 +185,8 @@ class BaseWorkspace:
             gate=tuple(f"{tier}={verdict}" for tier, verdict in arguments.get("gate", {}).items()),
             read=absolute(arguments.get("read", ())),
             write=absolute(arguments.get("write", ())),
+            net=names(arguments.get("net", ())),
+            credential=names(arguments.get("credential", ())),
             no_guard=tuple(arguments.get("no_guards", ())),
             runner=arguments.get("runner"),
             sign_in=arguments.get("sign_in", False),

@@ -76,6 +76,12 @@ class MakeSymlink(Operation, frozen=True):
     target: bytes
 
 
+class CopySymlink(Operation, frozen=True):
+    """Cover one of the broker's with its like, since Linux asks the broker each time that it follows one."""
+
+    target: bytes
+
+
 class BindServed(Operation, frozen=True):
     """Show the file broker's own tree again, where scratch space covers it."""
 

@@ -20,6 +20,7 @@ from chio_sandbox.confine.launch import (
     BindHome,
     BindServed,
     BindSocket,
+    CopySymlink,
     Launch,
     MakeDir,
     MakeFile,
@@ -36,6 +37,8 @@ from chio_sandbox.kernel import paths
 from chio_sandbox.planning import broker_ports, environment
 from chio_sandbox.planning.plan import DEVICES, SCRATCH, Plan
 from chio_sandbox.planning.toolchains.runtime import is_system
+
+_FOLLOWED_AT_EACH_START = ("/bin", "/lib", "/lib64")
 
 
 def launch_of(plan: Plan, streams: StreamPlan, run: str) -> Launch:
@@ -78,6 +81,8 @@ def _operations(plan: Plan) -> Iterator[Operation]:
             yield MountScratch(path, 0o700, watched=tuple(plan.home_dirs))
         elif path in mounts:
             yield mounts[path]
+        elif entry.kind == "link" and path in _FOLLOWED_AT_EACH_START and plan.spec.command == SESSION:
+            yield CopySymlink(path, entry.content)
     yield from (BindSocket(each.real) for each in plan.spec.sockets)
 
 

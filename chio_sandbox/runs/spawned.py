@@ -73,7 +73,8 @@ def _follow(parent: int, ending: signal.Signals) -> None:
                 poller.poll()
         os.kill(os.getpid(), ending)
 
-    signal.signal(signal.SIGTERM, lambda *_: None)  # even if the parent ignores it
+    signal.signal(signal.SIGTERM, lambda *_: None)  # even if the parent ignores or blocks it
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     threading.Thread(target=wait, daemon=True).start()
 
 

@@ -28,6 +28,7 @@ from chio_sandbox.linux import cgroup, descriptors, network, process, seccomp, s
 from chio_sandbox.linux.memory import Pool
 
 _GRACE_SECONDS = 1
+_IDLE_SECONDS = 2
 _HELPERS = 3 + len(syscall_policy.INIT_THREADS)  # our threads and the anchor count towards RLIMIT_NPROC too
 
 
@@ -87,8 +88,9 @@ class Init:
         with step("set the limits"):
             _lower_limit(resource.RLIMIT_CORE, 1)  # at 0, Linux would still dump to a piped core_pattern
             starter = Starter(self._set_limits)
+        joined = JoinedCommands(launch, starter.fork, lambda: map(int, workers()), self._channel.send)
         with step("watch for programs that start"):
-            watchers = StartWatchers(self._channel)
+            watchers = StartWatchers(self._channel, joined.announcement)
         listener = starter.confine(launch, executable)
         _confine_init()
         if listener is None:
@@ -96,6 +98,7 @@ class Init:
         else:
             self._channel.send(Filtered(fds=(listener,)))
             watchers.watch(listener)
+            joined.hears_of_starts = True
         pid = 0
         if launch.command:
             with step("start the command"):
@@ -103,12 +106,11 @@ class Init:
             unused.close()
         for fd in set(theirs) - terminals:  # keep the pty open: closing it ends the relay, yet /dev/tty can be reopened
             os.close(fd)
-        joined = JoinedCommands(launch, starter.fork, lambda: map(int, workers()), self._channel.send)
         self._reap_until_exit(pid, joined, wake, watchdog, broker)
 
     def _set_limits(self) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, self._open_files)
-        _lower_limit(resource.RLIMIT_NPROC, self._pids + _HELPERS)
+        _lower_limit(resource.RLIMIT_NPROC, self._pids + _HELPERS + (not self._launch.command))  # and a keeper
 
     def _become_command(self, stream_fds: list[int]) -> None:
         launch = self._launch
@@ -125,7 +127,7 @@ class Init:
             except OSError as error:
                 self._channel.send(events.NoStart(error.errno or 0))
                 os._exit(125)
-            code = executing.execute(list(map(os.fsencode, launch.command)), executing.variables_of(launch))
+            code = executing.become(list(map(os.fsencode, launch.command)), executing.variables_of(launch))
             self._channel.send(events.NoExec(code))
             os._exit(executing.status_for(code))
 
@@ -134,29 +136,34 @@ class Init:
     ) -> None:
         """A session has no `command`."""
         poller = select.poll()
-        for fd in (wake, self._channel.fileno(), broker.fileno()):
+        for fd in (wake, self._channel.fileno(), broker.fileno(), joined.reports):
             poller.register(fd, select.POLLIN)
         next_watch = time.monotonic() + watchdog.pause
         # The supervisor enforces the deadline. This is the fallback for when the supervisor is suspended.
         seconds = min(timeout := self._launch.limits.timeout or math.inf, self._launch.expires)
         last_limit: Literal["timeout", "expiry"] = "timeout" if timeout < self._launch.expires else "expiry"
         deadline = time.monotonic() + seconds + _GRACE_SECONDS
+        is_suspended = False
         while True:
             for fd, _ in poller.poll(max(next_watch - time.monotonic(), 0) * 1000):
                 if fd == wake:
                     os.read(wake, 4096)
+                elif fd == joined.reports:
+                    joined.take_reports()
                 elif fd == broker.fileno():
                     if not loopback.supply(broker):
                         poller.unregister(fd)
                 elif (message := self._channel.receive()) is None:
                     return
                 elif isinstance(message, StartCommand):
-                    joined.start(message.number, *message.fds)
+                    joined.start(message.number, message.fds)
+                    next_watch = min(next_watch, time.monotonic() + watchdog.pause)
                 elif not isinstance(message, Signal):
                     continue
                 elif message.command is not None:
                     joined.send_signal(message.command, message.number)
                 elif message.number in (signal.SIGSTOP, signal.SIGCONT):
+                    is_suspended = message.number == signal.SIGSTOP
                     with suppress(ProcessLookupError):
                         os.kill(-1, message.number)  # every process but us: none may run on while unwatched
                 elif command:
@@ -166,6 +173,8 @@ class Init:
                     return
             for pid, status in _reaped():
                 if os.WIFSTOPPED(status):
+                    if not is_suspended:
+                        joined.note_stopped(pid)
                     if pid == command and os.WSTOPSIG(status) == signal.SIGTSTP:
                         self._channel.send(events.Stopped())
                 elif pid == command:
@@ -179,7 +188,9 @@ class Init:
                 if limit := (last_limit if time.monotonic() > deadline else watchdog.exceeded()):
                     self._channel.send(events.LimitExceeded(limit))
                     return
-                next_watch = time.monotonic() + watchdog.pause
+                next_watch = time.monotonic() + (
+                    watchdog.pause if command or not joined.is_all_idle() else _IDLE_SECONDS
+                )
 
 
 def _confine_init() -> None:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from msgspec.structs import asdict
 
 from chio_sandbox.config import allowances, units
-from chio_sandbox.confine.launch import Limits
+from chio_sandbox.confine.launch import SESSION, Limits
 from chio_sandbox.errors import InputError
 from chio_sandbox.guards import GUARD_NAMES
 from chio_sandbox.kernel import checks, money, paths
@@ -63,7 +63,9 @@ class Document:
         if run.launch["place"].get("fork"):
             again += " --fork"
             self.warnings.append("the run was in a fork, which settings can't ask for, so pass --fork again")
-        if not run.command:
+        if tuple(run.command) == SESSION:
+            again += " -- COMMAND"
+        elif not run.command:
             again += " -- COMMAND"
             self.warnings.append("the state directory has lost the run's command line, so give that again")
         elif not is_spellable("".join(run.command)):
@@ -137,7 +139,7 @@ class Document:
 
     def _running(self) -> Iterator[str]:
         run, asked = self._run, self._run.launch["asked"]
-        if run.command and is_spellable("".join(run.command)):
+        if tuple(run.command) not in ((), SESSION) and is_spellable("".join(run.command)):
             yield assignment("command", run.command)
         if (agent := run.agent.partition("+")[0]) != "default":  # only a coordinator can start a sub-worker's agent
             yield assignment("agent", agent)
