@@ -1,0 +1,50 @@
+"""What every adapter is told: where its sandboxes start from, and what they may do."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, field_validator
+
+from chio_sandbox import Computer, Fork, Grant, InputError
+
+
+class ChioSettings(BaseModel, frozen=True, extra="allow"):
+    """Any other field is an argument of `Fork.session`, which checks it."""
+
+    project: Path | None = None  # forked for each sandbox; None stands for an empty one
+    config: Path | dict[str, Any] | None = None  # as for `Computer.open`
+    grant: str | None = None
+    keep: bool | None = None  # whether a fork with changes outlives its sandbox; None leaves that to the adapter
+
+    @field_validator("grant", mode="before")
+    @classmethod
+    def _named(cls, grant: object) -> object:
+        """Harnesses store their settings as JSON."""
+        return grant.id if isinstance(grant, Grant) else os.fspath(grant) if isinstance(grant, Path) else grant
+
+    def __hash__(self) -> int:
+        """Inspect uses settings as keys, and their lists and dicts have no hash."""
+        return hash((self.project, self.grant))
+
+    def computer(self) -> Computer:
+        """The project that each sandbox is a fork of. A grant for all of them is issued on it."""
+        if self.project is not None:
+            return Computer.open(self.project, config=self.config)
+        # One lasting directory, so that a grant can cover many sandboxes and a kept fork outlives a restart.
+        empty = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "chio-sandbox/empty")
+        try:
+            empty.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"{empty}: {error.strerror}", "set XDG_CACHE_HOME to a writable directory") from None
+        computer = Computer.open(empty, config=self.config)
+        if any(empty.iterdir()) or computer.quarantine.changes():
+            raise InputError(
+                f"{empty} is not empty, so no sandbox would be",
+                "move its files away, and run 'chioctl discard quarantine' there",
+            )
+        return computer
+
+    def find_fork(self, fork_id: str | None) -> Fork | None:
+        """Only among the project's own."""
+        return next((fork for fork in self.computer().forks() if fork.id == fork_id), None)
