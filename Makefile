@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
+ADAPTERS := $(CURDIR)/build/adapters
 DEMO := $(CURDIR)/build/demo
 
-.PHONY: test test-all lint docs demo test-agents test-browser test-network test-credentials test-toolchains test-cpython test-kernels bench bench-parts fuzz
+.PHONY: test test-all lint docs demo test-adapters test-agents test-browser test-network test-credentials test-toolchains test-cpython test-kernels bench bench-parts fuzz
 
 test: .venv/has-test
 	"$(BIN)/pytest" -n 3 --maxschedchunk 1
@@ -23,6 +24,14 @@ docs: .venv/has-test
 demo: .venv/has-test
 	@rm -rf "$(DEMO)"
 	"$(BIN)/python" -B fixtures/demo.py "$(DEMO)" $(if $(ROUTE),--route "$(ROUTE)")
+
+# The harnesses have an environment of their own, which uv fills in seconds, and a network with no route out.
+test-adapters: .venv/has-test
+	"$(BIN)/python" -m venv --without-pip "$(ADAPTERS)"
+	"$(BIN)/python" -m pip --python "$(ADAPTERS)" install --quiet uv
+	"$(ADAPTERS)/bin/uv" pip install --quiet --python "$(ADAPTERS)" --editable '.[test,inspect,mini-swe-agent,openai-agents]'
+	"$(BIN)/python" tests/support/altered_host.py 'from own_network import run; run(sys.argv[2:])' \
+		"$(ADAPTERS)/bin/pytest" tests/outside/adapters
 
 test-agents: .venv/has-test
 	"$(BIN)/pytest" -s tests/outside/test_agents.py tests/outside/test_resumed_agents.py
