@@ -42,8 +42,11 @@ class GrantStore(Registry, Protocol):
 
     def grants(self) -> list[GrantRecord]: ...
 
-    def grant_ids(self, by_people: bool = False) -> list[str]:
-        """Oldest first. `by_people` leaves out those that a run issued, to a sub-worker or a tool server."""
+    def grant_ids(self, by_people: bool = False, only_local: bool = False) -> list[str]:
+        """Oldest first. `by_people` leaves out those that a run issued, to a sub-worker or a tool server.
+
+        `only_local` leaves out those in a shared ledger, which may be out of reach.
+        """
 
     def children(self, parent_id: str) -> list[GrantRecord]: ...
 

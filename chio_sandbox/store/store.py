@@ -71,6 +71,8 @@ class Store:
     def wait_until_unlocked(self) -> None:
         with self._database.transaction():
             pass
+        if self.fleet:
+            self.fleet.database.wait_until_reachable()
 
     def kernel_signer(self) -> Signer:
         """A key is made only for a new store: a fresh one would silently disown every earlier receipt."""

@@ -33,7 +33,8 @@ _DEFAULTS = {
 _SETTINGS = """
 SET LOCAL search_path = chio; SET LOCAL lock_timeout = '1s'; SET LOCAL idle_in_transaction_session_timeout = '2s';
 SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'"""
-_IDENTITY = "SELECT version, id FROM ledger"
+# It fails unless these are the tables that we know. The server must check, since the commit may be in the same message.
+_GUARD = "SELECT 1 / count(*) FROM ledger WHERE version = ? AND id = ?"
 _TURNED_AWAY = r"password|authentication|does not exist|pg_hba|certificate|permission denied|invalid \w+ value"
 
 
@@ -76,33 +77,31 @@ class Connection:
             return self._send(statements)
         self._roll_back()
         self._open = self._open or psycopg.connect(**self._options, autocommit=True, prepare_threshold=None)
-        if not self.ledger_id:  # so that nothing is ever written to tables that we don't know
-            self._create_tables()
-        results = self._send([statements[0], (_SETTINGS, ()), (_IDENTITY, ()), *statements[1:]])
-        *_, identity = results[: len(results) - len(statements) + 1]
-        self._check(identity)
-        return results[-len(statements) :]
+        if not self.ledger_id:
+            self._identify()
+        guard = _GUARD, [schema.VERSION, self.ledger_id]
+        try:
+            return self._send([statements[0], (_SETTINGS, ()), guard, *statements[1:]])[-len(statements) :]
+        except (errors.DivisionByZero, errors.UndefinedTable):
+            self._roll_back()
+            self._identify()
+            raise psycopg.OperationalError("it has just been replaced") from None
 
-    def _create_tables(self) -> None:
+    def _identify(self) -> None:
+        """Makes the tables, if the database is new to us and has none."""
         begin = [("BEGIN ISOLATION LEVEL READ COMMITTED", ()), (_SETTINGS, ())]
         exists = "SELECT 1 FROM pg_tables WHERE schemaname = 'chio' AND tablename = 'ledger'", ()
-        if not self._send([*begin, exists])[-1] and not self._send([(schema.LOCK, ["schema"]), exists])[-1]:
-            self._send([(schema.CREATION, ())])
-        self._check(self._send([(_IDENTITY, ()), ("COMMIT", ())])[0])
-
-    def _check(self, identity: list[Any]) -> None:
-        version, ledger_id = identity[0] if identity else (0, "")
+        has_tables = self._send([*begin, exists])[-1] or self._send([(schema.LOCK, ["schema"]), exists])[-1]
+        if not (has_tables or self.is_pinned):
+            has_tables = self._send([(schema.CREATION, ())])
+        rows = self._send([("SELECT version, id FROM ledger", ())])[0] if has_tables else []
+        self._send([("COMMIT", ())])
+        version, ledger_id = rows[0] if rows else (0, "")
         if version > schema.VERSION:
-            failure = StateError(
-                f"{self._name} was made by a newer chio-sandbox (version {version})", "upgrade this one"
-            )
-        elif version != schema.VERSION or (self.is_pinned and ledger_id != self.ledger_id):
-            failure = StateError(f"{self._name} was emptied or replaced", "restore it")
-        else:
-            self.ledger_id = ledger_id
-            return
-        self.close()
-        raise failure
+            raise StateError(f"{self._name} was made by a newer chio-sandbox (version {version})", "upgrade this one")
+        if version != schema.VERSION or (self.is_pinned and ledger_id != self.ledger_id):
+            raise StateError(f"{self._name} was emptied or replaced", "restore it")
+        self.ledger_id = ledger_id
 
     def _send(self, statements: Sequence[Statement]) -> list[list[Any]]:
         assert self._open
@@ -135,8 +134,6 @@ class Connection:
         said = str(error).strip().partition("\n")[0].rpartition(" failed: ")[2].removeprefix("FATAL:").strip()
         if isinstance(error, errors.LockNotAvailable | errors.DeadlockDetected):
             return BusyError(f"{self._name} stays locked", "try again; pg_stat_activity shows who has the lock")
-        if isinstance(error, errors.UndefinedTable) and not self.is_pinned:
-            self.ledger_id = ""
         if self._open is None and re.search(_TURNED_AWAY, said):
             return StateError(
                 f"{self._name} turned us away ({said})", "check CHIO_LEDGER, and that its database exists"

@@ -16,7 +16,7 @@ from chio_sandbox.hostfs.worker_writable import WorkerWritable
 from chio_sandbox.kernel.receipts.canonical import Json
 from chio_sandbox.store.postgres import pulse, schema
 from chio_sandbox.store.postgres.address import Address
-from chio_sandbox.store.postgres.link import Link, silence
+from chio_sandbox.store.postgres.link import DIED, Link, silence
 
 Statement = tuple[str, Sequence[object]]
 
@@ -41,7 +41,7 @@ class LedgerDatabase:
         self.failure: StateError | None = None  # of the last request
         self._link: Link | None = None
         self._unsent: list[Statement] | None = None  # None outside a transaction
-        self._retry_at = 0.0
+        self._retry_at = self._locked_at = 0.0
         self._locked_since = math.inf
 
     @classmethod
@@ -55,6 +55,20 @@ class LedgerDatabase:
     @property
     def is_in_transaction(self) -> bool:
         return self._unsent is not None
+
+    @property
+    def trouble(self) -> StateError:
+        """Why nothing has been heard."""
+        return DIED if self._link and self._link.has_died else self.failure or silence(self.address.name)
+
+    def wait_until_reachable(self) -> None:
+        """In a run, where a request is tried only once."""
+        deadline = pulse.now() + PATIENCE_SECONDS
+        while self.heard_at and pulse.now() < deadline:
+            with suppress(BusyError):
+                self.rows("SELECT 1")
+                return
+            time.sleep(_SECONDS_BETWEEN_TRIES)
 
     def end_link(self) -> None:
         if self._link:
@@ -113,7 +127,7 @@ class LedgerDatabase:
         if may_repeat and isinstance(self.failure, BusyError) and now < self._retry_at:
             raise type(self.failure)(self.failure.cause, self.failure.remedy)
         heard_at = self.heard_at() if self.heard_at else now
-        if may_repeat and now - heard_at >= (_SECONDS_FOR_A_CALL if self.is_serving else PATIENCE_SECONDS):
+        if may_repeat and now - heard_at > (_SECONDS_FOR_A_CALL if self.is_serving else PATIENCE_SECONDS):
             raise silence(self.address.name)
         deadline = now if self.is_serving else heard_at + PATIENCE_SECONDS
         while True:
@@ -141,8 +155,10 @@ class LedgerDatabase:
 
     def _note_locked(self, error: StateError) -> None:
         """Calls must not wait for ever on a lock that some other program keeps."""
-        self._locked_since = min(self._locked_since, pulse.now())
-        if pulse.now() - self._locked_since > _SECONDS_LOCKED:
+        now = pulse.now()
+        self._locked_since = min(self._locked_since, now) if now - self._locked_at < PATIENCE_SECONDS else now
+        self._locked_at = now
+        if now - self._locked_since > _SECONDS_LOCKED:
             self._locked_since = math.inf
             raise StateError(error.cause, error.remedy)
 

@@ -45,7 +45,7 @@ class PostgresFleet(Fleet):
         finally:
             self.follower.stop()
             if lost := self.follower.last_loss:
-                until = "the end" if self.follower.loss else "it was back"
+                until = "the end, and open holds stay charged" if self.follower.loss else "it was back"
                 say(f"{lost.cause}, so after {PATIENCE_SECONDS} s all calls were refused until {until}; {lost.remedy}")
 
     @contextmanager

@@ -9,7 +9,6 @@ from typing import Any
 from chio_sandbox.errors import LedgerLost, StateError
 from chio_sandbox.store.postgres import pulse
 from chio_sandbox.store.postgres.database import PATIENCE_SECONDS, LedgerDatabase
-from chio_sandbox.store.postgres.link import silence
 
 _SECONDS_BETWEEN_LOOKS = 0.04
 
@@ -36,6 +35,7 @@ class Follower:
 
     def stop(self) -> None:
         if self._pulse_file:
+            self._look()
             with self._db.lock, suppress(StateError):
                 try:
                     self._db.ask("rest")
@@ -79,6 +79,6 @@ class Follower:
             self._current_at = max(self._current_at, last.asked_at)
         self._look_at = pulse.now() + _SECONDS_BETWEEN_LOOKS
         if (pulse.now() - self._current_at >= PATIENCE_SECONDS) != bool(self.loss):
-            why = self._db.failure or silence(self._db.address.name)
+            why = self._db.trouble
             self.loss = None if self.loss else LedgerLost(why.cause, why.remedy)
             self.last_loss, self._has_news = self.loss or self.last_loss, True

@@ -14,6 +14,7 @@ from chio_sandbox.linux import own_python
 from chio_sandbox.store.postgres import pulse
 from chio_sandbox.store.postgres.address import Address
 
+DIED = StateError("the link to the ledger died", "if nothing killed it, such as a lack of memory, please report this")
 _SECONDS_TO_LOAD = 60
 _ERRORS = {error.code: error for error in (BusyError, InputError, LedgerLost, StateError)}
 
@@ -69,9 +70,7 @@ class Link:
             self._socket.sendall(json.dumps([deed, detail]).encode() + b"\n", socket.MSG_NOSIGNAL)
             answer = self._receive(deadline)
         except (OSError, EOFError):
-            raise StateError(
-                "the link to the ledger died", "if nothing killed it, such as a lack of memory, please report this"
-            ) from None
+            raise StateError(DIED.cause, DIED.remedy) from None
         if "error" in answer:
             code, cause, remedy = answer["error"]
             raise _ERRORS[code](cause, remedy)

@@ -39,10 +39,11 @@ class _Link:
         self._pulses = f"{directory.path}/pulses"
         self._pulse_file = ""
         self._used_at = self._renew_at = self._retry_at = 0.0
-        os.makedirs(self._pulses, mode=0o700, exist_ok=True)
+        with suppress(OSError):  # a full disk must not stop a revocation
+            os.mkdir(self._pulses, 0o700)
         if landlock.version():  # chioctl also serves a machine that runs no sandbox
             process.forbid_new_privileges()
-            landlock.restrict_writing([self._pulses])
+            landlock.restrict_writing(filter(os.path.isdir, [self._pulses]))
 
     def answer(self, deed: str, detail: Any) -> Any:
         connection = self._connection

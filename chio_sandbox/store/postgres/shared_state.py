@@ -8,7 +8,7 @@ import heapq
 from collections.abc import Callable, Collection
 from contextlib import suppress
 
-from chio_sandbox.errors import LedgerLost, StateError
+from chio_sandbox.errors import BusyError, LedgerLost, StateError
 from chio_sandbox.hostfs.worker_writable import WorkerWritable
 from chio_sandbox.kernel.fleet import is_shared
 from chio_sandbox.kernel.interfaces import Balances, Ledger, Reservation
@@ -88,8 +88,11 @@ class _Registry(SqliteRegistry):
     def __init__(self, database: Database, deferred: DeferredWrites, marks: str, fleet: PostgresFleet, site: Site):
         super().__init__(database, deferred, marks)
         self._fleet, self._shared, self._site = fleet, fleet.database, site
+        self._unrevoked: list[tuple[str, str, int]] = []
 
     def has_changed(self) -> bool:
+        if self._unrevoked and self._shared.heard_at:
+            self.revoke(*self._unrevoked.pop(0))
         is_announced_here = super().has_changed()
         return self._fleet.follower.has_changed(is_announced_here) or is_announced_here
 
@@ -107,8 +110,9 @@ class _Registry(SqliteRegistry):
             return super().children(parent_id)
         return grants_where(self._shared, "parent = ?", [parent_id], {})
 
-    def grant_ids(self, by_people: bool = False) -> list[str]:
-        rows = self._shared.rows("SELECT id FROM grants WHERE run IS NULL OR NOT ? ORDER BY rowid", by_people)
+    def grant_ids(self, by_people: bool = False, only_local: bool = False) -> list[str]:
+        sql = "SELECT id FROM grants WHERE run IS NULL OR NOT ? ORDER BY rowid"
+        rows = [] if only_local else self._shared.rows(sql, by_people)
         return list(heapq.merge(super().grant_ids(by_people), (grant_id for (grant_id,) in rows), key=_age))
 
     def register(self, token: Json, run: str | None = None) -> None:
@@ -136,8 +140,14 @@ class _Registry(SqliteRegistry):
     def revoke(self, grant_id: str, by: str, now: int) -> None:
         if not is_shared(grant_id):
             return super().revoke(grant_id, by, now)
-        with self._fleet.announced(grant_id):
-            return self._shared.write(REVOKING, now, by, grant_id)
+        try:
+            with self._fleet.announced(grant_id):
+                self._shared.write(REVOKING, now, by, grant_id)
+        except BusyError:
+            if not self._shared.heard_at:  # a person must be told; a run, which is ending a sub-worker, tries again
+                raise
+            self._unrevoked.append((grant_id, by, now))
+        return None
 
     def revoked(self, grant_ids: Collection[str]) -> str | None:
         shared = [each for each in grant_ids if is_shared(each)]

@@ -59,7 +59,7 @@ class SqliteRegistry(GrantStore):
     def children(self, parent_id: str) -> list[GrantRecord]:
         return self._grants("parent = ?", parent_id)
 
-    def grant_ids(self, by_people: bool = False) -> list[str]:
+    def grant_ids(self, by_people: bool = False, only_local: bool = False) -> list[str]:
         only = "run IS NULL AND id NOT IN (SELECT grant_id FROM runs WHERE parent IS NOT NULL)" if by_people else "1"
         return [grant_id for (grant_id,) in self._db.rows(f"SELECT id FROM grants WHERE {only} ORDER BY rowid")]
 
