@@ -67,6 +67,7 @@ bench-parts: .venv/has-test
 	"$(BIN)/python" benchmarks/session_cost.py
 	"$(BIN)/python" benchmarks/broker_stalls.py
 	"$(BIN)/python" benchmarks/connections.py
+	"$(BIN)/python" benchmarks/ledger_rate.py
 
 fuzz: .venv/has-fuzz
 	for target in fuse tokens receipts configuration; do "$(BIN)/python" tests/fuzz/fuzz.py $$target -max_total_time=60 || exit; done

@@ -101,11 +101,12 @@ def computer(project, environment):
 @pytest.fixture(scope="session")
 def postgres():
     """Shared by many tests, so one that stops a server starts its own."""
-    with Server() as server:
+    with Server(fsync="off") as server:
         yield server
 
 
 @pytest.fixture
 def ledger_url(postgres):
     """A value for CHIO_LEDGER: a new, empty database."""
-    return postgres.new_database()
+    yield (url := postgres.new_database())
+    postgres.sql(f"DROP DATABASE {url.rpartition('/')[2]} WITH (FORCE)")

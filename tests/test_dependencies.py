@@ -30,13 +30,15 @@ def imported_by(files):
 
 def test_every_requirement_has_a_floor():
     for requirement in (*NEEDED, *OPTIONAL, *SETTINGS["build-system"]["requires"]):
-        assert re.fullmatch(r"[\w-]+>=[\d.]+(,<[\d.]+)?", requirement)
+        assert re.fullmatch(r"[\w-]+(\[\w+\])?>=[\d.]+(,<[\d.]+)?", requirement)
 
 
 def test_the_package_declares_exactly_what_it_imports():
     files = set(REPOSITORY.glob("chio_sandbox/**/*.py")) - {REPOSITORY / "chio_sandbox/pytest_plugin.py"}
     otlp = REPOSITORY / "chio_sandbox/records/otlp.py"
-    assert imported_by(files - {otlp}) == modules_of(NEEDED)
+    libpq = REPOSITORY / "chio_sandbox/store/postgres/connection.py"
+    assert imported_by([libpq]) == modules_of(SETTINGS["project"]["optional-dependencies"]["postgres"])
+    assert imported_by(files - {otlp, libpq}) == modules_of(NEEDED)
     assert imported_by([otlp]) == modules_of(SETTINGS["project"]["optional-dependencies"]["otel"])
 
 

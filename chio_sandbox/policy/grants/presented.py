@@ -91,7 +91,7 @@ def load(store: Store, asked: str, directory: str = ".", remembers: bool = False
 
 def _ids(store: Store, asked: str) -> list[str]:
     """ "last" is never a grant that another machine has just issued."""
-    known = store.registry.grant_ids(by_people=is_last(asked))
+    known = store.registry.grant_ids(by_people=is_last(asked), only_local=asked.startswith("cap-"))
     while is_last(asked) and known and fleet.is_shared(known[-1]):
         if (store.registry.token(known[-1]) or {}).get("issuer") == store.kernel_signer().public_key:
             break
