@@ -249,3 +249,9 @@ def test_why_last_looks_only_at_runs_of_its_own_workspace(computer, project):
     assert all(path.startswith(f"{project.state}/") and os.path.exists(path) for path in (page, bundle))
     list(manual_gc.prune("0", unapplied=False, dry_run=False))
     assert (os.path.exists(page), os.path.exists(bundle)) == (False, True)
+
+
+def test_why_names_the_denied_tier_of_a_call_that_had_two(project):
+    project.write("file")
+    project.sh("exec 3<>file", "--gate", "read_only=deny")
+    assert "permit with --gate read_only=ask" in project.ctl("why", "last").stdout

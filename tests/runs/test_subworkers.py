@@ -6,8 +6,13 @@ from subprocess import PIPE
 import pytest
 
 from chio_sandbox import Computer
+from chio_sandbox.errors import DelegationError
+from chio_sandbox.planning.planner import make_plan
+from chio_sandbox.policy.subworkers import Narrowing, narrowed_plan
+from chio_sandbox.store.state_dir import StateDir
 from support.launching import wait_until
 from support.project import BIN, ok
+from support.settings import resolved
 
 
 @pytest.mark.thorough
@@ -154,3 +159,18 @@ def test_a_sub_workers_approval_request_reaches_only_the_user(computer):
 def test_help_in_a_sandbox_lists_only_what_a_sub_worker_takes(project):
     listed = ok(project.run("--", "chio-run", "--help")).stdout
     assert "--share BPS" in listed and "--no-guard" not in listed
+
+
+def test_a_sub_workers_supervisor_refuses_a_place_to_write_that_the_launch_lacked(project):
+    project.write("src/file")
+    spec = resolved(project, "--delegable", "--allow", "/workspace:read", "--allow", "/workspace/src:write").spec
+    plan = make_plan(spec, StateDir.from_environment(project.env), project.env)
+
+    def writing(name):
+        blank = dict.fromkeys(Narrowing.__struct_fields__)
+        return narrowed_plan(plan, Narrowing(**blank | {"grant": {name: frozenset({"write"})}})).spec.grant
+
+    assert writing("/workspace/src/file") == {"/workspace/src/file": {"write"}}
+    for name in ("/workspace", "/workspace/src2", "/workspace/src/../docs", "/"):
+        with pytest.raises(DelegationError, match="only where its coordinator could"):
+            writing(name)

@@ -12,9 +12,10 @@ import threading
 
 import pytest
 
-from support import scripted_tools
+from support import loopback, scripted_tools
 from support.lone_broker import until
 from support.project import REPOSITORY, TIMEOUT, ok
+from support.remote_tools import Remote
 
 TOKEN = "token-5f1c9e77"
 SDK_SERVER = [sys.executable, str(REPOSITORY / "tests/support/sdk_tools.py")]
@@ -209,3 +210,24 @@ def test_the_supervisor_loads_no_parser_of_http_or_mcp(project):
     loaded = {line.rpartition("|")[2].strip() for line in ok(run).stderr.splitlines()}
     assert "chio_sandbox.supervisor.monitor" in loaded
     assert not loaded & {"mcp", "pydantic", "h11", "httpx2", "asyncio"}
+
+
+def test_a_server_on_https_is_called_only_if_its_certificate_is_trusted(project):
+    trusted, unknown = (loopback.certificate(project.top / name, "localhost") for name in ("a.pem", "b.pem"))
+    call = json.dumps({"id": 1, "method": "tools/call", "params": {"name": "echo", "arguments": {}}})
+    script = 'for url in $CHIO_TOOL_GOOD_URL $CHIO_TOOL_BAD_URL; do curl -s -d "$0" $url | tr -d "\\n"; echo; done'
+    with (
+        loopback.running(Remote, "127.0.0.1", certificate=trusted) as good,
+        loopback.running(Remote, "127.0.0.1", certificate=unknown) as bad,
+    ):
+        settings = ""
+        for name, server in (("good", good), ("bad", bad)):
+            server.session, server.elsewhere = 1, server
+            settings += f'tools.{name} = {{ url = "https://localhost:{server.port}/", token_env = "TRACKER_TOKEN" }}\n'
+        flags = "--config", project.write("../tools.toml", settings), "--tool=good", "--tool=bad"
+        env = {"TRACKER_TOKEN": TOKEN, "SSL_CERT_FILE": str(trusted)}
+        run = project.run(*flags, "--", "sh", "-c", script, call, env=env)
+
+    answered, refused = ok(run).stdout.splitlines()
+    assert "Bearer [redacted]" in answered
+    assert "certificate" in refused + run.stderr and bad.session == 1
