@@ -30,8 +30,6 @@ def unlocked(store: Store, run: RunStatus, options: RunOptions, home: str) -> di
             raise InputError(f"there is no credential {name}", remedy)
         if credential.rules.ssh:
             raise InputError(f"the credential {name} runs ssh, which a live run can't begin to do", "start a new one")
-        if credential.ca_file and writable.controls(trace(credential.ca_file)):
-            raise InputError(f"a worker could have changed {credential.ca_file}, the ca_file of {name}", "move it")
         found[name] = credentials.unlocked(credential, os.environ, writable)
     return found
 

@@ -186,7 +186,10 @@ def _of_receipt(state: StateDir, asked: str, directory: str) -> Explanation:
         verdicts = {term: None if term in _OF_THE_MOMENT else refusal for term, refusal in judge.verdicts(call)}
         if past.refusal:
             again, touch = verdicts.get(past.refusal.term), call.touches[0] if call.touches else None
-            verdicts[past.refusal.term] = past.refusal._replace(touch=touch, needs=again.needs if again else "")
+            needs = again.needs if again else ""
+            if past.refusal.term == "tier":  # only one of a file call's accesses is judged again
+                needs = needs or next((tier for tier in profiles.TIERS if plan.spec.gate.get(tier) == "deny"), "")
+            verdicts[past.refusal.term] = past.refusal._replace(touch=touch, needs=needs)
         elif any(verdicts.values()):
             verdicts = dict.fromkeys(verdicts)  # it was allowed then, whatever has changed since
         return _explained(resolved, plan, judge, call, verdicts, past)._replace(receipt=past.label, run=past.run)

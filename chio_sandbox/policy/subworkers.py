@@ -8,6 +8,8 @@ from msgspec.structs import asdict, replace
 
 from chio_sandbox.config.settings import Settings
 from chio_sandbox.confine.launch import Limits
+from chio_sandbox.errors import DelegationError
+from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.receipts.canonical import Json
 from chio_sandbox.kernel.tokens import issuing, rights
 from chio_sandbox.kernel.tokens.lineage import Verified
@@ -73,6 +75,11 @@ def narrowing(
 def narrowed_plan(plan: Plan, chosen: Narrowing) -> Plan:
     """The sub-worker's own supervisor calls this, on the plan that the launcher has kept since the launch."""
     spec, granted, fields = plan.spec, chosen.grant, asdict(chosen)
+    # The coordinator's supervisor can sign any token. This keeps it from gaining a place to write by a sub-worker's.
+    writable = {name for name, operations in spec.grant.items() if "write" in operations}
+    asked = (name for name, operations in granted.items() if "write" in operations)
+    if not all(name == paths.normalise(name) and paths.is_under_any(name, writable) for name in asked):
+        raise DelegationError("a sub-worker can write only where its coordinator could at launch", "ask for less")
     variables = {**plan.variables, "PWD": chosen.start_in, "PATH": fields.pop("path")}
     credentials = rights.names_under(granted, "/credentials")
     narrowed = replace(

@@ -7,10 +7,13 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+from chio_sandbox.linux.libc import contains
+
 REDACTED = "[redacted]"
 SHORTEST_SECRET = 8  # local servers take keys such as "x" or "none", which any text may hold
 _PIECE = 12  # characters of a key that are too many to guess, or to occur by chance
 _OF_A_KEY = "[A-Za-z0-9_+/=.%-]"
+_KEY_BYTES = b"".join(re.findall(_OF_A_KEY.encode(), bytes(range(128))))
 _PUBLIC_START = r"eyJ[\w-]+\.[\w-]+\.|(?:[a-z]{2,8}[0-9]{0,2}[_-]){0,3}"  # a JWT up to its signature, or as in sk-proj-
 
 
@@ -86,14 +89,15 @@ class Mask:
     def part(self, data: bytes) -> tuple[bytes, bytes]:
         """What may pass now, and the rest, which belongs before the next part, or else goes through `whole`."""
         data = _overwritten(data, self._by_anchor)
-        rest = self._unfinished.search(data, max(len(data) - self.longest, 0))
-        passing, held = (data[: rest.start()], rest[0]) if rest else (data, b"")
-        return _overwritten(passing, self._cut_short), held
+        cut, earliest = len(data), max(len(data) - self.longest, 0)
+        if rest := self._unfinished.search(data, earliest):  # held with its whole word, which may be a cut-short echo
+            cut = earliest + len(data[earliest : rest.start()].rstrip(_KEY_BYTES))
+        return _overwritten(data[:cut], self._cut_short), data[cut:]
 
 
 def _overwritten(data: bytes, by_anchor: dict[bytes, list[re.Pattern[bytes]]]) -> bytes:
     for anchor, patterns in by_anchor.items():
-        for pattern in patterns if anchor in data else ():
+        for pattern in patterns if contains(data, anchor) else ():
             data = pattern.sub(_crossed_out, data)
     return data
 

@@ -154,7 +154,7 @@ class Remedies:
             case "profile":
                 return "permit by adding it to that profile's tools"
             case "tier":
-                return f"permit with --gate {refusal.needs or 'TIER'}=ask, or =allow"
+                return f"permit with --gate {refusal.needs}=ask, or =allow"
             case "approval":
                 return "answer with 'chioctl approve' while the call waits"
             case "consent":

@@ -56,6 +56,13 @@ def test_an_echo_that_is_cut_short_is_found_and_a_guess_learns_nothing(public):
         assert (encoded := base64.b64encode(f"me:{key}".encode())[:-8])[-16:] not in hide(encoded)
 
 
+@pytest.mark.parametrize("own", ["q7Lm2XvB9rTw4Kd8ZpN3hYc6Fj0GsA5eUu1g", "q7Lm2XvB9rTw4Kd8ZpN3hYc6Fj0GsghAUu1i"])
+def test_holding_back_does_not_split_an_echo_of_the_end_of_a_key(own):
+    mask = Mask(f"ghp_{own}")
+    passed, held = mask.part(f"ends in {own[-20:]}".encode())
+    assert passed + mask.whole(held) == b"ends in " + b"X" * 20
+
+
 def test_bytes_that_are_not_text_pass_unchanged():
     assert Redactor(SECRETS).data(b"\xff\xc3" + SECRETS[0].encode() + b"\x80") == b"\xff\xc3[redacted]\x80"
 
