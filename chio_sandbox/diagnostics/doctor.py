@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from chio_sandbox.admin import auto_gc
-from chio_sandbox.confine.namespaces import diagnosis
+from chio_sandbox.confine import diagnosis
 from chio_sandbox.diagnostics import describe
 from chio_sandbox.errors import ChioError, InputError, SandboxError
 from chio_sandbox.hostfs.worker_writable import WorkerWritable

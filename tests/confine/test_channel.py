@@ -1,7 +1,7 @@
 """The socket between the supervisor and the sandbox's processes."""
 
-from chio_sandbox.confine.namespaces.channel import Channel
-from chio_sandbox.confine.namespaces.messages import Failed, Runnable
+from chio_sandbox.confine.channel import Channel
+from chio_sandbox.confine.messages import Failed, Runnable
 
 
 def test_the_last_message_of_a_peer_that_left_ours_unread_arrives():

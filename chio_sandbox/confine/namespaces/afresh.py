@@ -6,8 +6,8 @@ import pickle
 import sys
 from typing import NoReturn
 
+from chio_sandbox.confine.channel import Channel
 from chio_sandbox.confine.launch import Launch
-from chio_sandbox.confine.namespaces.channel import Channel
 from chio_sandbox.linux import descriptors, own_python, seccomp
 
 

@@ -4,11 +4,12 @@ import os
 import resource
 from contextlib import suppress
 
+from chio_sandbox.confine import diagnosis
+from chio_sandbox.confine.channel import Channel, step
 from chio_sandbox.confine.launch import Launch
-from chio_sandbox.confine.namespaces import diagnosis, echoing
-from chio_sandbox.confine.namespaces.channel import Channel, step
+from chio_sandbox.confine.messages import IdmappedMount, Proceed, Unshared
+from chio_sandbox.confine.namespaces import echoing
 from chio_sandbox.confine.namespaces.init import Init
-from chio_sandbox.confine.namespaces.messages import IdmappedMount, Proceed, Unshared
 from chio_sandbox.linux import cgroup, memory, process, seccomp, syscall_policy
 
 

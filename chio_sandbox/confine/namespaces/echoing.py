@@ -10,8 +10,8 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from chio_sandbox.confine.namespaces.channel import Channel
-from chio_sandbox.confine.namespaces.messages import Done, Echo, Sync
+from chio_sandbox.confine.channel import Channel
+from chio_sandbox.confine.messages import Done, Echo, Sync
 from chio_sandbox.linux import descriptors, files
 
 _NOW, _UNCHANGED = (0, files.UTIME_NOW), (0, files.UTIME_OMIT)

@@ -7,8 +7,8 @@ from contextlib import suppress
 from chio_sandbox.brokers.files.fuse.server import FileBroker
 from chio_sandbox.brokers.files.fuse.tree import Tree
 from chio_sandbox.brokers.files.service import FileService
-from chio_sandbox.confine.namespaces.channel import Channel
-from chio_sandbox.confine.namespaces.messages import Echo, Sync
+from chio_sandbox.confine.channel import Channel
+from chio_sandbox.confine.messages import Echo, Sync
 from chio_sandbox.linux import fuse
 
 

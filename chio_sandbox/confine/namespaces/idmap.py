@@ -7,9 +7,9 @@ has the privilege to make one.
 
 import os
 
+from chio_sandbox.confine.channel import Channel
 from chio_sandbox.confine.launch import HostMount, Launch
-from chio_sandbox.confine.namespaces.channel import Channel
-from chio_sandbox.confine.namespaces.messages import IdmappedMount
+from chio_sandbox.confine.messages import IdmappedMount
 from chio_sandbox.linux import files, mounts
 
 

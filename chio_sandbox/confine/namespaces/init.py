@@ -14,15 +14,15 @@ from typing import Literal
 
 from msgspec.structs import replace
 
-from chio_sandbox.confine import events, executing, home, streams
+from chio_sandbox.confine import diagnosis, events, executing, home, streams
+from chio_sandbox.confine.channel import Channel, step
 from chio_sandbox.confine.joined import JoinedCommands, deliver
 from chio_sandbox.confine.launch import HOME, Launch, MountScratch
-from chio_sandbox.confine.namespaces import diagnosis, loopback, program_wall, rootfs
-from chio_sandbox.confine.namespaces.channel import Channel, step
-from chio_sandbox.confine.namespaces.messages import Filtered, Runnable, Signal, StartCommand, Started
+from chio_sandbox.confine.messages import Filtered, Runnable, Signal, StartCommand, Started
+from chio_sandbox.confine.namespaces import loopback, program_wall, rootfs
 from chio_sandbox.confine.namespaces.starter import Starter
 from chio_sandbox.confine.namespaces.starts import StartWatchers
-from chio_sandbox.confine.namespaces.watchdog import Watchdog, workers
+from chio_sandbox.confine.watchdog import Watchdog, workers
 from chio_sandbox.kernel.network import HOSTNAME
 from chio_sandbox.linux import cgroup, descriptors, network, process, seccomp, syscall_policy
 from chio_sandbox.linux.memory import Pool

@@ -15,11 +15,11 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import TYPE_CHECKING, Literal
 
 from chio_sandbox.brokers.files.layers import Layers
+from chio_sandbox.confine import diagnosis
+from chio_sandbox.confine.channel import Channel, StepFailed, step
 from chio_sandbox.confine.events import Event, SetupFailed, Starting
 from chio_sandbox.confine.launch import Identity, Launch
-from chio_sandbox.confine.namespaces import diagnosis, idmap
-from chio_sandbox.confine.namespaces.channel import Channel, StepFailed, step
-from chio_sandbox.confine.namespaces.messages import (
+from chio_sandbox.confine.messages import (
     Failed,
     Filtered,
     Mounted,
@@ -30,6 +30,7 @@ from chio_sandbox.confine.namespaces.messages import (
     Started,
     Unshared,
 )
+from chio_sandbox.confine.namespaces import idmap
 from chio_sandbox.errors import SandboxError
 from chio_sandbox.linux import cgroup, descriptors, notifications
 from chio_sandbox.store.state_dir import StateDir

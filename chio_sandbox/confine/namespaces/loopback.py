@@ -4,8 +4,8 @@ import socket
 from contextlib import suppress
 
 from chio_sandbox.confine import events
+from chio_sandbox.confine.channel import Channel, step
 from chio_sandbox.confine.launch import Launch
-from chio_sandbox.confine.namespaces.channel import Channel, step
 from chio_sandbox.linux import holding_routes, network
 
 

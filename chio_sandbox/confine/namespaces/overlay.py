@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from chio_sandbox.brokers.files.layers import Layers
-from chio_sandbox.confine.namespaces import diagnosis
-from chio_sandbox.confine.namespaces.channel import Channel, StepFailed, step
-from chio_sandbox.confine.namespaces.messages import AnyMessage, Failed, Mounted, Proceed, Unshared
+from chio_sandbox.confine import diagnosis
+from chio_sandbox.confine.channel import Channel, StepFailed, step
+from chio_sandbox.confine.messages import AnyMessage, Failed, Mounted, Proceed, Unshared
 from chio_sandbox.errors import InputError, SandboxError, StateError
 from chio_sandbox.kernel import paths
 from chio_sandbox.linux import files, mounts, process

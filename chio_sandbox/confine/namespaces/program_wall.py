@@ -6,9 +6,9 @@ and would run any file that it is given. A memfd lies in no directory, so Landlo
 
 import os
 
+from chio_sandbox.confine.channel import step
 from chio_sandbox.confine.launch import CONTROL_DIR
-from chio_sandbox.confine.namespaces.channel import step
-from chio_sandbox.confine.namespaces.messages import Runnable
+from chio_sandbox.confine.messages import Runnable
 from chio_sandbox.confine.namespaces.runtime_mounts import bind
 from chio_sandbox.linux import descriptors, executables, landlock, mounts, seccomp, syscall_policy
 from chio_sandbox.linux.mounts import READ_ONLY, UNPRIVILEGED

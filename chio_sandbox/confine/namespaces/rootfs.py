@@ -4,6 +4,8 @@ import os
 import socket
 from contextlib import ExitStack, suppress
 
+from chio_sandbox.confine import diagnosis
+from chio_sandbox.confine.channel import Channel, step
 from chio_sandbox.confine.events import ControlSocket, RelayedSocket, WritingFixed
 from chio_sandbox.confine.launch import (
     CONTROL_DIR,
@@ -23,9 +25,8 @@ from chio_sandbox.confine.launch import (
     MountPrivate,
     MountScratch,
 )
-from chio_sandbox.confine.namespaces import diagnosis, runtime_mounts
-from chio_sandbox.confine.namespaces.channel import Channel, step
-from chio_sandbox.confine.namespaces.messages import BareView, Mounted
+from chio_sandbox.confine.messages import BareView, Mounted
+from chio_sandbox.confine.namespaces import runtime_mounts
 from chio_sandbox.confine.namespaces.runtime_mounts import bind
 from chio_sandbox.kernel import paths
 from chio_sandbox.linux import files, landlock, mounts, network, process

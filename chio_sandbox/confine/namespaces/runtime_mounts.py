@@ -8,9 +8,9 @@ import os
 import stat
 from contextlib import ExitStack, suppress
 
+from chio_sandbox.confine.channel import Channel, step
 from chio_sandbox.confine.events import CacheChanges
 from chio_sandbox.confine.launch import BindBeneathMask, Launch, MountOverlay, MountReadOnly
-from chio_sandbox.confine.namespaces.channel import Channel, step
 from chio_sandbox.kernel import paths
 from chio_sandbox.linux import files, mounts
 from chio_sandbox.linux.mounts import READ_ONLY, UNPRIVILEGED

@@ -14,9 +14,9 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
+from chio_sandbox.confine.channel import step
 from chio_sandbox.confine.launch import Launch
 from chio_sandbox.confine.namespaces import program_wall, rootfs
-from chio_sandbox.confine.namespaces.channel import step
 from chio_sandbox.linux import landlock, process, seccomp, syscall_policy
 
 _Result = TypeVar("_Result")

@@ -13,8 +13,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from chio_sandbox.confine import events
+from chio_sandbox.confine.channel import Channel
 from chio_sandbox.confine.keeper import Announcement
-from chio_sandbox.confine.namespaces.channel import Channel
 from chio_sandbox.linux import callers, descriptors, notifications, seccomp, syscall_policy
 from chio_sandbox.linux.files import AT_EMPTY_PATH, AT_FDCWD
 from chio_sandbox.linux.notifications import Notification

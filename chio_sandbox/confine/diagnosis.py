@@ -6,7 +6,7 @@ import re
 import sys
 from contextlib import suppress
 
-from chio_sandbox.confine.namespaces.messages import Failed
+from chio_sandbox.confine.messages import Failed
 from chio_sandbox.errors import SandboxError
 from chio_sandbox.kernel.network import HOSTNAME
 from chio_sandbox.linux import landlock, libc, seccomp

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from msgspec import msgpack
 from msgspec.structs import replace
 
-from chio_sandbox.confine.namespaces.messages import AnyMessage, Failed
+from chio_sandbox.confine.messages import AnyMessage, Failed
 from chio_sandbox.linux import descriptors
 
 _MAX_BYTES = 1 << 16

@@ -9,6 +9,9 @@
 
 Any child may send Failed in place of its next message. The process that mounts a fork uses Unshared, Proceed
 and Mounted. No worker ever holds a channel.
+
+The seccomp back end has no anchor. Its init waits for Runnable, sends Filtered for each command, and holds a thread
+from each Paused until its Resume.
 """
 
 from chio_sandbox.confine.events import Event, Message
@@ -75,6 +78,24 @@ class Done(Message, frozen=True):
     pass
 
 
+class Paused(Message, frozen=True):
+    """A thread is about to make a traced call. With `result`, it has just made it."""
+
+    thread: int
+    call: int
+    arguments: list[int]
+    result: int | None = None
+
+
+class Resume(Message, frozen=True):
+    """For a program that may start, it carries the words that the program must get, as `descriptors.packed`."""
+
+    thread: int
+    error: int = 0
+    program: bytes = b""  # the host's path to start in place of the call's own path and words, if those won't do
+    mapped: tuple[bytes, ...] = ()  # the host's paths of the program and its loader, and no other file may be mapped
+
+
 class Failed(Message, frozen=True):
     step: bytes
     code: int
@@ -95,5 +116,7 @@ AnyMessage = (
     | Echo
     | Sync
     | Done
+    | Paused
+    | Resume
     | Failed
 ) | Event

@@ -1,0 +1,103 @@
+"""The one table of the calls that a worker never makes by itself.
+
+A row names the handler, then its arguments. `pN` is register N as it is, and `iN` as a C int. Any other is a constant.
+"""
+
+import os
+from collections.abc import Sequence
+
+_CONSTANTS = {
+    "0": 0,
+    "CWD": -100,
+    "NOFOLLOW": 0x100,
+    "REMOVEDIR": 0x200,
+    "EMPTY": 0x1000,  # with a path of 0, the call is about the descriptor
+    "CREAT": os.O_CREAT | os.O_WRONLY | os.O_TRUNC,
+}
+
+# Linux parks these, and the supervisor answers.
+PARKED = {
+    "open": "open CWD p0 i1 i2",
+    "creat": "open CWD p0 CREAT i1",
+    "openat": "open i0 p1 i2 i3",
+    "stat": "stat CWD p0 0 p1",
+    "lstat": "stat CWD p0 NOFOLLOW p1",
+    "newfstatat": "stat i0 p1 i3 p2",
+    "statx": "statx i0 p1 i2 p4",
+    "statfs": "statfs p0 p1",
+    "access": "access CWD p0 0 i1",
+    "faccessat": "access i0 p1 0 i2",
+    "faccessat2": "access i0 p1 i3 i2",
+    "readlink": "readlink CWD p0 p1 i2",
+    "readlinkat": "readlink i0 p1 p2 i3",
+    "getcwd": "getcwd p0 p1",
+    "getdents64": "list i0 p1 i2",
+    "mkdir": "mkdir CWD p0 i1",
+    "mkdirat": "mkdir i0 p1 i2",
+    "mknod": "mknod CWD p0 i1",
+    "mknodat": "mknod i0 p1 i2",
+    "symlink": "symlink CWD p1 p0",
+    "symlinkat": "symlink i1 p2 p0",
+    "link": "link CWD p0 CWD p1 0",
+    "linkat": "link i0 p1 i2 p3 i4",
+    "unlink": "remove CWD p0 0",
+    "rmdir": "remove CWD p0 REMOVEDIR",
+    "unlinkat": "remove i0 p1 i2",
+    "rename": "rename CWD p0 CWD p1 0",
+    "renameat": "rename i0 p1 i2 p3 0",
+    "renameat2": "rename i0 p1 i2 p3 i4",
+    "truncate": "truncate p0 p1",
+    "ftruncate": "ftruncate i0 p1",
+    "chmod": "chmod CWD p0 0 i1",
+    "fchmod": "chmod i0 0 EMPTY i1",
+    "fchmodat": "chmod i0 p1 0 i2",
+    "chown": "chown CWD p0 0 i1 i2",
+    "lchown": "chown CWD p0 NOFOLLOW i1 i2",
+    "fchown": "chown i0 0 EMPTY i1 i2",
+    "fchownat": "chown i0 p1 i4 i2 i3",
+    "utimensat": "set_times i0 p1 i3 p2",
+    "getxattr": "get_xattr CWD p0 0 p1 p2 p3",
+    "lgetxattr": "get_xattr CWD p0 NOFOLLOW p1 p2 p3",
+    "fgetxattr": "get_xattr i0 0 EMPTY p1 p2 p3",
+    "listxattr": "list_xattrs CWD p0 0 p1 p2",
+    "llistxattr": "list_xattrs CWD p0 NOFOLLOW p1 p2",
+    "flistxattr": "list_xattrs i0 0 EMPTY p1 p2",
+    "setxattr": "set_xattr CWD p0 0 p1 p2 p3 i4",
+    "lsetxattr": "set_xattr CWD p0 NOFOLLOW p1 p2 p3 i4",
+    "fsetxattr": "set_xattr i0 0 EMPTY p1 p2 p3 i4",
+    "removexattr": "remove_xattr CWD p0 0 p1",
+    "lremovexattr": "remove_xattr CWD p0 NOFOLLOW p1",
+    "fremovexattr": "remove_xattr i0 0 EMPTY p1",
+    "socket": "socket i0 i1 i2",
+    "bind": "bind i0 p1 i2",
+    "listen": "listen i0 i1",
+    "connect": "connect i0 p1 i2",
+    "getsockname": "own_address i0 p1 p2",
+    "getpeername": "peer_address i0 p1 p2",
+    "getsockopt": "get_option i0 i1 i2 p3 p4",
+    "kill": "kill i0 i1",
+    **dict.fromkeys(("tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo", "pidfd_open"), "aim i0"),
+    **dict.fromkeys(("getpgid", "getsid", "get_robust_list", "prlimit64"), "aim i0"),
+    **{f"sched_{verb}{what}": "aim i0" for verb in ("get", "set") for what in ("affinity", "attr", "param")},
+    **dict.fromkeys(("sched_getscheduler", "sched_setscheduler", "sched_rr_get_interval"), "aim i0"),
+    **dict.fromkeys(("getpriority", "setpriority"), "aim_priority i0 i1"),
+    "uname": "uname p0",
+    **dict.fromkeys(("ptrace", "inotify_init", "inotify_init1", "shmget", "semget", "msgget", "mq_open"), "lack"),
+}
+
+# Only the thread itself can make these, so init stops it. Those with a handler are brought to the supervisor.
+TRACED = {
+    "execve": "execute CWD p0 0 p1",
+    "execveat": "execute i0 p1 i4 p2",
+    "accept": "accepted i0 p1 p2",
+    "accept4": "accepted i0 p1 p2",
+    **dict.fromkeys(("chdir", "clone", "fork", "vfork"), ""),
+}
+
+
+def arguments_for(words: Sequence[str], registers: Sequence[int]) -> list[int]:
+    return [_CONSTANTS[word] if word in _CONSTANTS else _read(word[0], registers[int(word[1])]) for word in words]
+
+
+def _read(kind: str, register: int) -> int:
+    return register if kind == "p" else (register + (1 << 31)) % (1 << 32) - (1 << 31)

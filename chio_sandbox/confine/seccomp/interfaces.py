@@ -1,0 +1,101 @@
+"""What the supervisor's parts of this back end ask of each other."""
+
+import os
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Literal, Protocol
+
+from msgspec import Struct
+
+from chio_sandbox.brokers.files.host import Pinned
+from chio_sandbox.brokers.files.operations.target import Resolver, Target
+
+
+class Caller(Protocol):
+    """The thread that waits in a call. Reading or writing it raises the OSError that Linux would give the call."""
+
+    thread: int
+    call: str
+    proc: int  # its directory in /proc, opened before the call was seen to be still waiting
+    held: ExitStack  # unwinds once the handler has returned or raised
+
+    def read(self, address: int, size: int) -> bytes: ...
+
+    def string(self, address: int) -> str:
+        """A path or a name."""
+
+    def strings(self, address: int) -> list[bytes]: ...
+
+    def write(self, address: int, data: bytes) -> None: ...
+
+    def status(self, field: str) -> str:
+        """Such as Tgid or Umask."""
+
+    def descriptor_state(self, fd: int) -> tuple[int, int]:
+        """Its position and its flags."""
+
+    def replace(self, fd: int, ours: int, closes_on_exec: bool) -> None: ...
+
+
+class Give(Struct, frozen=True):
+    """The call returns a copy of this descriptor. The door closes ours."""
+
+    fd: int
+    closes_on_exec: bool
+
+
+class Proceed(Struct, frozen=True):
+    """Linux makes the call. Only for a decision that registers alone have settled."""
+
+
+class Wait(Struct, frozen=True):
+    """`work` runs in a thread of its own, and touches no shared state. Then `finish` runs in the door's."""
+
+    work: Callable[[], int]
+    finish: Callable[[int], "int | Give"]
+    cancel: Callable[[], None]  # makes `work` end, since a signal has interrupted the call
+
+
+Answer = int | Give | Proceed | Wait
+Handler = Callable[..., Answer]  # takes a Caller, then its row's arguments; raises OSError, Refused or Undecided
+
+
+class Family(Protocol):
+    @property
+    def handlers(self) -> Mapping[str, Handler]: ...
+
+
+class Place(Target, kw_only=True):
+    """Something that exists in the worker's view. Only what is served goes through `operations/`."""
+
+    shown: str  # its path in the view
+    kind: Literal["served", "writable", "read-only", "device", "proc", "nameless"]
+    mount: str  # links and renames stay within one
+    pinned: Pinned  # with O_PATH; the caller's `held` closes it
+    most_access: int = os.R_OK | os.W_OK  # for what is nameless, that of the descriptor which led to it
+
+
+class Paths(Resolver[Place], Protocol):
+    """`at` is a descriptor of the caller's, or AT_FDCWD."""
+
+    def find(self, caller: Caller, at: int, path: str, follows: bool = True) -> Place:
+        """An empty path means `at` itself."""
+
+    def find_name(self, caller: Caller, at: int, path: str, follows: bool = False) -> tuple[Place, str, Place | None]:
+        """The directory, the last name, and what has that name. The name is "." where the path ends in no name."""
+
+    def link_text(self, caller: Caller, link: Place) -> bytes: ...
+
+    def entries(self, caller: Caller, directory: Place) -> list[tuple[str, int, int]]:
+        """As `host.list_dir`, with mounts and without masks. It admits the listing of what is served."""
+
+    def open_special(self, caller: Caller, place: Place, flags: int) -> Give | Wait:
+        """For a FIFO, a device, or anything in /proc or nameless."""
+
+    def stand_in(self, status: os.stat_result, place: Place) -> None:
+        """The worker is about to get this other file as that place."""
+
+
+class Making(Protocol):
+    def make_node(self, caller: Caller, at: int, path: str, mode: int) -> Place:
+        """As mknod."""
