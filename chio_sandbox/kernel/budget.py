@@ -1,11 +1,12 @@
 """Counting calls and holding money, against a token and every one of its ancestors."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from chio_sandbox.errors import StateError
 from chio_sandbox.kernel import budget_shares, money
 from chio_sandbox.kernel.calls import Call, Cost, Hold
+from chio_sandbox.kernel.fleet import Cap
 from chio_sandbox.kernel.interfaces import Balances, Ledger, Reservation
 from chio_sandbox.kernel.scope import Permit
 from chio_sandbox.kernel.tokens.lineage import Lineage, Verified
@@ -21,7 +22,12 @@ class Exhausted(Exception):
 
 class Budget:
     def __init__(
-        self, lineage: Lineage, ledger: Ledger, clock: Callable[[], float], further: Sequence[Verified] = ()
+        self,
+        lineage: Lineage,
+        ledger: Ledger,
+        clock: Callable[[], float],
+        further: Sequence[Verified] = (),
+        caps: Mapping[str, Cap] = {},
     ) -> None:
         """`further` may change. Only this run spends those grants' money, and only once the chain's has run out."""
         self._further = further
@@ -29,11 +35,16 @@ class Budget:
         self._ledger = ledger
         self._root_id = lineage[0].token.id if lineage else ""
         self._clock = clock
-        self._family = lineage[0].token.aggregate_invocation_budget if lineage else None
+        self._totals: dict[str, int] = {}  # the counters that every call draws on, with their caps
+        if lineage and (family := lineage[0].token.aggregate_invocation_budget):
+            self._totals[family_counter(self._root_id)] = family.max_invocations
+        if calls := caps.get("max_calls"):
+            self._totals[calls.counter(self._root_id)] = calls.most
+        self._money_cap = caps.get("budget")
         self._capped = [each for each in lineage if any(p.max_calls is not None for p in each.scope.permits)]
         self._holds: dict[str, tuple[Hold, Reservation]] = {}
         self._corrections: list[tuple[str, Reservation, int]] = []  # each hold's id, reservation and real cost
-        self.counts_calls = bool(self._family or self._capped)
+        self.counts_calls = bool(self._totals or self._capped)
 
     @property
     def open_holds(self) -> list[Hold]:
@@ -133,12 +144,9 @@ class Budget:
                         break
                 else:
                     return None
-        if self._family:
-            counter = family_counter(self._root_id)
-            if balances.used(counter) >= self._family.max_invocations:
-                return None
-            counters.add(counter)
-        return counters
+        if any(balances.used(counter) >= most for counter, most in self._totals.items()):
+            return None
+        return counters.union(self._totals)
 
     def _balance(self, call: Call, balances: Balances) -> budget_shares.Balance | None:
         """None if a grant in the chain has no budget for the call."""
@@ -149,6 +157,9 @@ class Budget:
                 return None
             budgets.append(max(stated, default=0))
         balance = budget_shares.BudgetTree(balances, int(self._clock())).balance(self._lineage, budgets)
+        if cap := self._money_cap:
+            counter = cap.counter(self._root_id)
+            balance.free[counter] = cap.most * money.PER_CENT - balances.used(counter)
         if spare:
             balance.free = {counter: max(left, 0) + sum(spare.values()) for counter, left in balance.free.items()}
         return balance

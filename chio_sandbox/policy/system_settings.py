@@ -1,7 +1,8 @@
 """Binding a run or a grant by the system-wide settings.
 
 What the user typed, or what is signed already, is refused if it goes beyond them. A default, or a value from a file,
-is lowered. The kernel checks each call as well (`kernel/system_limits.py`).
+is lowered, as is a run's part of a fleet grant. The kernel checks each call as well
+(`kernel/system_limits.py`).
 """
 
 import os
@@ -16,17 +17,17 @@ from chio_sandbox.config.settings import SIGNED_IN, Settings
 from chio_sandbox.errors import InputError
 from chio_sandbox.guards import GUARD_NAMES
 from chio_sandbox.guards.git.work_trees import OUTSIDE_TOP
-from chio_sandbox.kernel import network, paths
+from chio_sandbox.kernel import fleet, network, paths
 from chio_sandbox.kernel.profiles import VERDICTS
 from chio_sandbox.kernel.system_limits import SystemLimits
 from chio_sandbox.kernel.tokens import rights
 from chio_sandbox.planning.spec import RunSpec
 from chio_sandbox.policy import merging
+from chio_sandbox.policy.grants.fleet_grants import GRANT_BOUNDS, capped
 from chio_sandbox.policy.resources import Resources
 from chio_sandbox.policy.rule_paths import RulePaths
 from chio_sandbox.policy.sources import SettingsSources
 
-_IN_THE_GRANT = {"expires": "expires", "max_calls": "max_calls", "budget": "budget_cents"}
 _OPTION_OF = {"instructions": "read"}  # it shows a file of the host's too
 _REMEDY = "only an administrator can change that"
 
@@ -152,11 +153,13 @@ def _stricter_gate(
 def _under_ceilings(
     spec: RunSpec, system: SystemLimits, options: RunOptions, sources: SettingsSources, notices: list[str]
 ) -> RunSpec:
-    present = asdict(spec.limits) | {name: getattr(spec, member) for name, member in _IN_THE_GRANT.items()}
+    if spec.token and fleet.holds_anywhere(spec.token):  # it is for many runs, and a ceiling is for each
+        spec = capped(spec, system.ceilings, system.file)
+    present = asdict(spec.limits) | {name: getattr(spec, member) for name, member in GRANT_BOUNDS.items()}
     present["budget"] = present["budget"] or 0  # with none, no priced call is admitted
     lowered = {}
     for name, most in system.ceilings.items():
-        if spec.token and name in _IN_THE_GRANT:
+        if spec.token and name in GRANT_BOUNDS:
             _require_within(system, name, present[name], "the grant that was presented goes too far")
         elif name in sources.typed.values:
             _require_within(system, name, present[name], options.label(name))
@@ -164,7 +167,7 @@ def _under_ceilings(
             lowered[name] = most
             if name in merging.values(sources.in_order):
                 notices.append(f"{_ceiling(system, name)}, so your settings' value was lowered")
-    of_grant = {member: lowered.pop(name) for name, member in _IN_THE_GRANT.items() if name in lowered}
+    of_grant = {member: lowered.pop(name) for name, member in GRANT_BOUNDS.items() if name in lowered}
     return replace(spec, **of_grant, limits=replace(spec.limits, **lowered))
 
 

@@ -111,6 +111,13 @@ def test_it_lowers_defaults_and_files_and_raises_nothing(project, system):
     assert len(found.notices) == 1 and "limits memory to 1G" in found.notices[0]
 
 
+def test_a_ceiling_caps_each_run_under_a_fleet_grant(project, computer, system):
+    grant = computer.grant(to="a", fleet=True, expires_in="2h")
+    system('grant = { expires = "1h", max_calls = 0 }')
+    assert resolved(project, "--grant", grant.id).spec.expires == 3600
+    assert [each.term for each in computer.why("src", grant=grant).verdicts if each.refusal] == ["calls"]
+
+
 def test_it_binds_the_api_and_grants_from_before_it(project, computer, system):
     lasting = computer.grant(to="a", expires_in="2h")
     online = computer.grant(to="a", expires_in="1m", resources={"/net/b.invalid": "connect"})

@@ -6,13 +6,14 @@ from chio_sandbox.config import units
 from chio_sandbox.kernel import money
 from chio_sandbox.planning.spec import RunSpec
 from chio_sandbox.supervisor.outcome import Outcome
-from chio_sandbox.text import plural
+from chio_sandbox.text import plural, shown
 
 
 def ending(spec: RunSpec, outcome: Outcome) -> str:
     """How the budget stopped the work, and the remedy."""
     spending = outcome.tally.spending
     use = "use a new grant that has" if spec.token and not spec.parent_run else "run with"
+    capped = cap_remedy(spec, "budget")
     if need := spending.first_need:
         least, enough, total = (-(-each // money.PER_CENT) for each in (*need[:2], need.enough + outcome.spent))
         ample = f", and {units.show_money(enough)} for a reply of ample length" if enough != least else ""
@@ -20,8 +21,7 @@ def ending(spec: RunSpec, outcome: Outcome) -> str:
         budget = f"at least --budget {money.as_text(total * money.PER_CENT)}"
         return (
             f"the budget can't hold the first call, whose worst case needs {units.show_money(least)} free{ample}; "
-            f"{use} {budget if total > (spec.budget_cents or 0) else 'a higher --budget'}"
-        )
+        ) + (capped or f"{use} {budget if total > (spec.budget_cents or 0) else 'a higher --budget'}")
     deeds = [
         *([f"cut {_replies(spending.cuts['budget'])} short"] if "budget" in spending.cuts else []),
         *([f"refused {plural(spending.refused, 'call')}"] if spending.refused else []),
@@ -33,7 +33,16 @@ def ending(spec: RunSpec, outcome: Outcome) -> str:
             "raise max_output_tokens in the route's settings"
         )
     theirs = ", or have the coordinator pass on more" if spending.stopped_subworkers else ""
-    return f"the budget {' and '.join(deeds)}, so the work may be unfinished; {use} a higher --budget{theirs}"
+    remedy = capped or f"{use} a higher --budget"
+    return f"the budget {' and '.join(deeds)}, so the work may be unfinished; {remedy}{theirs}"
+
+
+def cap_remedy(spec: RunSpec, name: str) -> str | None:
+    """For a bound that settings put on a run under a fleet grant. A coordinator is told of no host path."""
+    if spec.parent_run or not (cap := spec.caps.get(name)):
+        return None
+    also = "" if name == "expires" else ", unless 'chioctl grants' shows that the grant itself has run out"
+    return f"{shown(cap.origin)} limits a run's {name} to {units.show_setting(name, cap.most)}, so raise that{also}"
 
 
 def lines(spec: RunSpec, outcome: Outcome) -> Iterator[str]:
