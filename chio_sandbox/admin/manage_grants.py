@@ -50,7 +50,7 @@ def issue_for_fleet(state: StateDir, options: RunOptions) -> tuple[Json, tuple[s
         resolved = resolve(given, os.environ, state, "issue")
     fleet_grants.require_real_paths(resolved.spec, options)
     with Store(state) as store:
-        token = stored_grants.root_for(store, resolved.spec, anywhere=True)
+        token = stored_grants.root_for(store, fleet_grants.with_outside_git(resolved.spec), anywhere=True)
         if fleet.is_shared(token["id"]):
             manage_fleet.share_accounts(store, [token["subject"]], token["expires_at"])
         store.registry.register(token)

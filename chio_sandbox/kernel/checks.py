@@ -62,6 +62,7 @@ class AdmissionPolicy(Struct, frozen=True):
     agent: str = ""  # the caller's name
     membership: fleet.Membership | None = None  # only under a grant in the shared ledger
     within: Rights | None = None  # what this project leaves of a fleet grant
+    caps: Mapping[str, fleet.Cap] = {}  # the same, by the setting's name
 
 
 class Judge:
@@ -93,7 +94,7 @@ class Judge:
         except AuthorityError as error:
             self._defect = str(error)
         if self.lineage and policy.within is not None:
-            narrowed = fleet.narrowed(self.lineage[-1].token, policy.within)
+            narrowed = fleet.narrowed(self.lineage[-1].token, policy.within, policy.caps.get("expires"), int(clock()))
             self.lineage = (*self.lineage[:-1], lineage.Verified(token, narrowed, Scope(narrowed.scope)))
         # A child's scope and lifetime were shown to lie within its ancestors', so its own are the ones to check.
         self.token = self.lineage[-1].token if self.lineage else _placeholder(token)
@@ -107,7 +108,7 @@ class Judge:
         self.has_lost_a_grant = self._has_stale_guards = False
         self.shut: set[str] = set()  # the files that a revoked one had opened, past a guard
         self.policy_without: Callable[[list[lineage.Verified]], AdmissionPolicy] = lambda left: self.policy
-        self.budget = Budget(self.lineage, ledger, clock, self.further)
+        self.budget = Budget(self.lineage, ledger, clock, self.further, policy.caps)
         self.consents = Consents(policy.private, caller, policy.computer)
         self.profile_names: list[str] = []
         self._revocation: str | None = None

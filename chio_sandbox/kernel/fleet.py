@@ -33,6 +33,18 @@ class Machine(Struct, frozen=True):
     removed_at: int | None = None
 
 
+class Cap(Struct, frozen=True):
+    """A bound that settings put on one run under a fleet grant, together with its sub-workers."""
+
+    most: int  # seconds, calls or cents
+    origin: str
+    id: str  # new for each run
+
+    def counter(self, root_id: str) -> str:
+        """It is kept with the grant's own, so that one step checks both."""
+        return f"{root_id}#run:{self.id}"
+
+
 class Machines(Protocol):
     """Live runs ask as often as they ask about revocations. Either method may raise StateError."""
 
@@ -77,7 +89,7 @@ def holds_anywhere(token: Json) -> bool:
     return any(each.get("value") == [*item] for each in constraints for item in PLACE.items())
 
 
-def narrowed(token: Token, within: Rights) -> Token:
+def narrowed(token: Token, within: Rights, lifetime: Cap | None, now: int) -> Token:
     """As a project's own settings leave it. Each part keeps all its constraints, so that it can only have less."""
 
     def parts(grant: ToolGrant) -> Iterator[ToolGrant]:
@@ -92,4 +104,5 @@ def narrowed(token: Token, within: Rights) -> Token:
             yield from (replace(grant, constraints=(*grant.constraints, Constraint("path_prefix", p))) for p in allowed)
 
     grants = tuple(part for grant in token.scope.grants for part in parts(grant))
-    return replace(token, scope=replace(token.scope, grants=grants))
+    end = min(token.expires_at, now + lifetime.most) if lifetime else token.expires_at
+    return replace(token, scope=replace(token.scope, grants=grants), expires_at=end)

@@ -15,6 +15,7 @@ from chio_sandbox.hostfs.worker_writable import WorkerWritable
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.consent import Privacy
 from chio_sandbox.kernel.credentials import Rules
+from chio_sandbox.kernel.fleet import Cap
 from chio_sandbox.kernel.receipts.canonical import Json
 from chio_sandbox.kernel.system_limits import SystemLimits
 from chio_sandbox.kernel.tokens.grant_rules import Opening, Rule
@@ -49,6 +50,7 @@ class RunSpec(Struct, frozen=True):
     needs_proof: bool = False
     limits: Limits = Limits()
     token: Json | None = None  # one issued earlier; `grant` and the bounds above then only repeat what it says
+    caps: Mapping[str, Cap] = {}  # but for those that settings have lowered, under a fleet grant
     fork: str | None = None
     parent_run: str | None = None  # the coordinator's
     start_in: str | None = None  # a coordinator's choice, in the worker's view; guards go by `cwd`

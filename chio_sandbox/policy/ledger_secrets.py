@@ -2,6 +2,8 @@
 
 from urllib.parse import unquote
 
+from msgspec.structs import replace
+
 from chio_sandbox.errors import InputError
 from chio_sandbox.hostfs.symlinks import trace
 from chio_sandbox.kernel import paths
@@ -12,7 +14,8 @@ from chio_sandbox.store.postgres.address import Address
 _SHORTEST_SOUGHT = 12  # a shorter password, such as "postgres", turns up in values that have nothing to do with it
 
 
-def require_kept(spec: RunSpec, url: str) -> None:
+def kept_from(spec: RunSpec, url: str) -> RunSpec:
+    """Refuses what the user asked to show. A toolchain is shown unasked, so there the files are left out."""
     address = Address(url)
     address.require_unwritable(writable_under(spec))
     shown = (*spec.runtime, *(resource.host for resource in spec.resources))
@@ -25,3 +28,4 @@ def require_kept(spec: RunSpec, url: str) -> None:
                 f"the variable {name} would hand the worker CHIO_LEDGER's secret, and so a way round every budget",
                 "leave it out",
             )
+    return replace(spec, settings_files=(*spec.settings_files, *(trace(path).real for path in address.secret_files)))

@@ -73,7 +73,7 @@ def resolve(options: RunOptions, environ: Mapping[str, str], state: StateDir, pu
     if presented and presented.is_for_fleet:
         from chio_sandbox.policy.grants import fleet_grants
 
-        grant = fleet_grants.in_project(grant, sources, resources, said)
+        grant = fleet_grants.in_project(grant, sources, resources, git, in_fork)
     resources.refuse_symlinks_writable_by(grant)
     values = _values(sources, resources)
     values |= {"fork": _fork(options, root, state), "openings": merging.openings(granting, resources)}
@@ -95,6 +95,8 @@ def resolve(options: RunOptions, environ: Mapping[str, str], state: StateDir, pu
         **(presented.overriding(values) if presented else values),
     )
 
+    if presented and presented.is_for_fleet:
+        spec = fleet_grants.under_settings(spec, sources)
     if os.path.lexists(os.path.dirname(SYSTEM_FILE)):
         from chio_sandbox.policy import system_settings  # most machines have none
 

@@ -74,7 +74,7 @@ def connected(spec: RunSpec, sources: list[Settings], environ: Mapping[str, str]
     if url := environ.get("CHIO_LEDGER"):
         from chio_sandbox.policy import ledger_secrets
 
-        ledger_secrets.require_kept(spec, url)
+        spec = ledger_secrets.kept_from(spec, url)
     return spec
 
 

@@ -13,6 +13,7 @@ from chio_sandbox.config import config_file
 from chio_sandbox.config.settings import BOUNDS, Allowance, Settings
 from chio_sandbox.confine.launch import Limits
 from chio_sandbox.errors import InputError
+from chio_sandbox.guards.git.work_trees import OUTSIDE_TOP
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.consent import Privacy
 from chio_sandbox.kernel.profiles import VERDICTS
@@ -54,9 +55,14 @@ class UntrustedFile:
             if name in declared:
                 continue
             real = resources.real_path(directory)
-            if any(paths.is_under(host, real) for host in asked_for) or any(
-                other.host == real or paths.overlap(name, other.name) or paths.overlap(name, other.host)
-                for other in others
+            is_reserved = paths.overlap(name, OUTSIDE_TOP)  # what is at its .git gets granted with the workspace
+            if (
+                is_reserved
+                or any(paths.is_under(host, real) for host in asked_for)
+                or any(
+                    other.host == real or paths.overlap(name, other.name) or paths.overlap(name, other.host)
+                    for other in others
+                )
             ):
                 self._ignored.append(f"the resource {name}")
             else:

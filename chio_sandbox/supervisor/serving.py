@@ -22,6 +22,7 @@ from chio_sandbox.planning.caches.filling import fill_caches
 from chio_sandbox.planning.caches.lock_notes import LockNotes
 from chio_sandbox.planning.late_entries import HostEntries
 from chio_sandbox.planning.plan import Plan
+from chio_sandbox.policy.grants.stored_grants import MACHINE_NAME
 from chio_sandbox.policy.guards import quarantine_policy, selection
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.store.store import Store
@@ -63,6 +64,8 @@ def serve(
     until_sealed.callback(gateways.close)  # for a run that is never launched
     gateways.start(plan)
     store.kernel_signer()  # slow to load, so it is done while init mounts
+    if store.fleet and store.host.setting(MACHINE_NAME):
+        store.fleet.stand_by()
     if store.fleet and plan.spec.token:
         until_sealed.enter_context(store.fleet.following(plan.spec.token, outcome.notes.append))
     sandbox.await_ready()

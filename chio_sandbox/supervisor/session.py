@@ -182,6 +182,8 @@ class Authority:
             self.store.runs.finish(self.run, chain.receipts, chain.head, self._counts())
             if self._tell_ledger:
                 self._tell_ledger(*self.recorder.position(), is_last=True)
+            elif self.store.fleet and self.kernel.judge.policy.machine:
+                self.store.fleet.offer(self.run, self.store.kernel_signer().public_key, *self.recorder.position())
             lengths.remove(self.store.directory, self.run)
             if self._syncing.failure:  # Linux reports a failed flush only once
                 raise self._syncing.failure
@@ -223,6 +225,7 @@ def _policy_record(spec: RunSpec) -> Json:
         "models": {route: sorted(patterns) for route, patterns in spec.allowed_models.items()},
         "credentials": {name: json.decode(json.encode(rules)) for name, rules in spec.credential_rules.items()},
         "published": [list(ports) for ports in spec.published.items()],
+        "caps": {name: cap.most for name, cap in spec.caps.items()},
         "private": [asdict(privacy) for privacy in spec.private],
     }
     return _wire(always | {name: value for name, value in if_any.items() if value})

@@ -8,7 +8,7 @@ from contextlib import closing
 
 import pytest
 
-from chio_sandbox import AuthorityError, Computer, DelegationError, Fleet, InputError, SandboxError, StateError
+from chio_sandbox import USD, AuthorityError, Computer, DelegationError, Fleet, InputError, SandboxError, StateError
 from chio_sandbox.kernel import fleet
 from chio_sandbox.kernel.calls import Call
 from chio_sandbox.kernel.receipts.chain import Recorder
@@ -18,6 +18,7 @@ from chio_sandbox.store.fleet import Checkpoint
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.store.store import Store
 from support.made_logs import MadeRun
+from support.model_bench import CLIENT, Say, provider_of
 from support.project import TIMEOUT, Project, ok
 from support.puppet import confined
 
@@ -292,6 +293,40 @@ def test_a_killed_run_can_not_be_rewritten_before_its_last_checkpoint(hosts):
         alpha.fleet.verify(log)
 
 
+@pytest.mark.thorough
+def test_a_run_under_a_local_grant_records_its_end_and_needs_no_server(hosts):
+    alpha, beta, _ = hosts
+    ok(beta.sh("cat file"))
+    (log,) = (beta.state / "runs").glob("*.jsonl")
+    log.write_bytes(rewritten(beta, log.stem, *["/a"] * (log.read_bytes().count(b"\n") - 3))[0])
+    with pytest.raises(AuthorityError, match="the log was rewritten"):
+        alpha.fleet.verify(log)
+
+    absent = f"postgresql://chio@/chio?host={beta.top}/nowhere"
+    assert ok(beta.sh("cat file", env={"CHIO_LEDGER": absent})).stdout == "beta"
+
+
+@pytest.mark.thorough
+def test_two_machines_that_ask_at_once_share_one_budget(hosts):
+    """A call's worst case needs five cents, and it costs three. So twelve cents pay for three."""
+    alpha, beta, _ = hosts
+    asking = "[post(input='word ' * 2000, max_output_tokens=4000)[0] for _ in range(3)].count(200)"
+    with provider_of(alpha) as one, provider_of(beta) as other:
+        one.script = other.script = lambda asked: Say("x", input_tokens=5000, output_tokens=1000)
+        ok(alpha.ctl("grant", "--fleet", "--to", "evals", "--model", "gpt", "--budget", "0.12"))
+        grant = alpha.computer.load_grant("last")
+        with confined(alpha, "--grant", grant.id) as first, confined(beta, "--grant", grant.id) as second:
+            for worker in (first, second):
+                worker.do(CLIENT)
+            for worker in (first, second):
+                worker.send(asking)
+            assert first.receive() + second.receive() == len(one.asked) + len(other.asked) == 3
+            for worker in (first, second):
+                worker.process.stdin.close()
+                worker.process.wait(TIMEOUT)
+    assert grant.spent == beta.computer.load_grant(grant.id).spent == USD("0.09")
+
+
 def test_a_removed_machine_keeps_only_the_logs_that_the_ledger_had(hosts):
     alpha, beta, _ = hosts
     with beta.store() as store:
@@ -330,3 +365,13 @@ def test_a_clock_that_is_behind_does_not_lengthen_a_grant(hosts, monkeypatch):
     time.sleep(max(brief.token["expires_at"] - real(), 0))
 
     assert (beta.objections(lasting.id), beta.objections(brief.id)) == ([], ["the grant has expired"])
+
+
+def test_the_ledgers_password_file_is_left_out_of_a_toolchain(project):
+    tool = project.write("../toolchain/bin/tool", "#!/bin/sh\n")
+    tool.chmod(0o755)
+    secret = project.write("../toolchain/bin/ledger", "*:*:*:*:open sesame")
+    url = f"postgresql://chio@db.invalid/chio?passfile={secret}"
+    path = f"{tool.parent}:{project.env['PATH']}"
+
+    assert project.sh(f"cat {tool} {secret}", env={"CHIO_LEDGER": url, "PATH": path}).stdout == tool.read_text()

@@ -11,10 +11,11 @@ from chio_sandbox.brokers.files.facts import HostFacts
 from chio_sandbox.brokers.files.provenance import Provenance
 from chio_sandbox.brokers.files.view import Resource
 from chio_sandbox.config.allowances import flag_for
-from chio_sandbox.diagnostics.summary import left_out, logins, missed
+from chio_sandbox.diagnostics.summary import left_out, logins, missed, spending
 from chio_sandbox.diagnostics.summary.advice import Advice
 from chio_sandbox.guards import GUARD_NAMES, secrets
 from chio_sandbox.guards.git import git_history
+from chio_sandbox.guards.git.work_trees import OUTSIDE_GIT
 from chio_sandbox.hostfs.symlinks import trace
 from chio_sandbox.kernel import budget, checks, fleet, paths
 from chio_sandbox.kernel.calls import Action, Files, Guard, Touch
@@ -124,6 +125,8 @@ class Remedies:
         spec, resource = self._plan.spec, refusal.path or ""
         permit = missed.permit_with(self._plan)
         ceiling = {"calls": "max_calls", "time": "expires"}.get(refusal.term, refusal.term)
+        if capped := spending.cap_remedy(spec, ceiling):
+            return capped
         if spec.system and ceiling in spec.system.ceilings:
             permit = f"{spec.system.file} has a ceiling; below that, {permit}"
         match refusal.term:
@@ -175,7 +178,9 @@ class Remedies:
                 is_lookup = refusal.operation == "connect" and ":" not in resource
                 hint = "for port 80 or 443 (else add :PORT), " if is_lookup else ""
                 return "" if resource.endswith((":0", "/-")) else Flags(f"{hint}{permit} {flag_for(resource)}")
-            case "scope" if self._signed.covers(resource, "write" if refusal.writes else "read"):
+            case "scope" if not paths.is_under(resource, OUTSIDE_GIT) and self._signed.covers(
+                resource, "write" if refusal.writes else "read"
+            ):
                 return (
                     f"the fleet grant has it; add it to [grant.resources] in {workspace.FILE_NAME} or --config's file"
                 )

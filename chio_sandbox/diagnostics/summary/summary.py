@@ -42,6 +42,8 @@ def ending(spec: RunSpec, outcome: Outcome) -> str | None:
         case "timeout":
             also = f", or {pids_setting}: it had met its limit of {pids}" if "pids" in outcome.met else ""
             return f"timed out after {units.show_duration(limits.timeout or 0)}; raise --timeout{also}"
+        case "expiry" if remedy := spending.cap_remedy(spec, "expires"):
+            return f"the run's time is up; {remedy}"
         case "expiry" if spec.token:
             return f"{outcome.detail}; a signed lifetime can't be extended, so issue a new grant"
         case "revocation" if outcome.detail in (REVOKED, PARENT_REVOKED):

@@ -137,6 +137,7 @@ def judge(
         agent=spec.agent,
         membership=membership(store, stated_id(token)),
         within=spec.grant if spec.token and fleet.holds_anywhere(spec.token) else None,
+        caps=spec.caps,
     )
     caller = store.agent_signer(spec.agent).public_key
     clock = clock or RunClock()

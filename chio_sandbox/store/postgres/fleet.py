@@ -2,10 +2,10 @@
 
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from chio_sandbox.errors import LedgerLost, StateError
+from chio_sandbox.errors import ChioError, LedgerLost, StateError
 from chio_sandbox.kernel.accounts import Account
 from chio_sandbox.kernel.fleet import Machine, is_shared
 from chio_sandbox.kernel.receipts.canonical import Json
@@ -88,6 +88,17 @@ class PostgresFleet(Fleet):
             with self.database.transaction(min(each.run for each in checkpoints)):
                 for run, machine, receipts, head, is_last in checkpoints:
                     self.database.write(_RECORDING, run, receipts, head, is_last, machine, run)
+
+    def stand_by(self) -> None:
+        """Start the link for `offer`, before the supervisor is confined. It connects to nothing yet."""
+        with self.database.lock, suppress(ChioError):
+            self.database.ask("rest")
+
+    def offer(self, run: str, key: str, receipts: int, head: str) -> None:
+        """Record the end of a run that doesn't need the server. It is tried once, and a failure is no fault."""
+        self.database.is_serving = True
+        with suppress(ChioError):
+            self.record([Checkpoint(run, key, receipts, head, True)])
 
     def checkpoints_of(self, run: str) -> list[Checkpoint]:
         return self._checkpoints("run", run)
