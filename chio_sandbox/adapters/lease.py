@@ -45,7 +45,8 @@ class Lease:
                     "if it was applied or discarded, set the state's fork to None to go on in a new one",
                 )
             self.fork = fork
-            arguments: dict[str, Any] = dict(self._settings.model_extra or {})
+            arguments: dict[str, Any] = {"environ": self._settings.environ(fork.computer.path)}
+            arguments |= self._settings.model_extra or {}
             try:
                 arguments["labels"] = {**self._labels, **arguments.get("labels", {})}
                 self.session = self.fork.session(grant=self._settings.grant, **arguments)
@@ -63,9 +64,12 @@ class Lease:
             if not was_open:
                 return
             self.session.close()
-            self.is_kept = self.keep and bool(self.fork.changes())
-            if not self.is_kept:
-                self.fork.discard()
+            try:
+                self.is_kept = self.keep and bool(self.fork.changes())
+                if not self.is_kept:
+                    self.fork.discard()
+            except InputError as error:  # a person has removed it or is using it, which should fail no sample
+                self._logger.warning("chio: %s", error, extra={"markup": False})
             for line in self.summary():
                 self._logger.info("chio: %s", line, extra={"markup": False})  # a worker chose the paths in it
             atexit.unregister(self.close)  # only now, so that an exit waits for another thread's close

@@ -1,6 +1,7 @@
 """What every adapter is told: where its sandboxes start from, and what they may do."""
 
 import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ class ChioSettings(BaseModel, frozen=True, extra="allow"):
     config: Path | dict[str, Any] | None = None  # as for `Computer.open`
     grant: str | None = None
     keep: bool | None = None  # whether a fork with changes outlives its sandbox; None leaves that to the adapter
+    harness_packages: bool = False  # whether the harness's virtualenv is a toolchain, as it would be for chio-run
 
     @field_validator("grant", mode="before")
     @classmethod
@@ -44,6 +46,17 @@ class ChioSettings(BaseModel, frozen=True, extra="allow"):
                 "move its files away, and run 'chioctl discard quarantine' there",
             )
         return computer
+
+    def environ(self, project: Path) -> dict[str, str]:
+        """The harness's variables, less those that lead to its packages, among which may be an eval's answers."""
+        own = Path(sys.prefix).resolve()
+        if self.harness_packages or own.is_relative_to(project):
+            return dict(os.environ)
+        environ = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "VIRTUAL_ENV")}
+        if sys.prefix != sys.base_prefix:
+            path = (each for each in os.get_exec_path() if not Path(each).resolve().is_relative_to(own))
+            environ["PATH"] = ":".join(path)
+        return environ
 
     def find_fork(self, fork_id: str | None) -> Fork | None:
         """Only among the project's own."""

@@ -6,7 +6,7 @@ import contextlib
 import os
 import time
 
-from chio_sandbox import Command
+from chio_sandbox import Command, SessionEnded
 from chio_sandbox.adapters.lease import MAX_OUTPUT, shell_status
 
 _POLL_SECONDS = 0.01
@@ -43,8 +43,9 @@ class Job:
         return output, None if returncode is None else shell_status(returncode)
 
     def close(self) -> None:
-        if self._command.poll() is None:
-            self._command.kill()
+        with contextlib.suppress(SessionEnded):
+            if self._command.poll() is None:
+                self._command.kill()
         self._stop_reading()
         if self._command.stdin:
             self._command.stdin.close()

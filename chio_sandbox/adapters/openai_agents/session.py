@@ -160,7 +160,7 @@ class ChioSession(BaseSandboxSession):
         if "\0" in "".join(words):  # the model's mistake, and an error would end the whole run
             return pty_types.PtyExecUpdate(None, b"a command can't hold a null byte", 126, None)
         if tty:  # The terminal is made inside, so none of the host's is shared.
-            words = ["script", "-qefc", shlex.join(words), "/dev/null"]
+            words = ["env", "SHELL=/bin/sh", "script", "-qefc", shlex.join(words), "/dev/null"]
         with _failing_as_exec(command):
             variables = await self.state.manifest.environment.resolve()
             started = await asyncio.to_thread(

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 
+import anyio
 import psutil
 import pytest
 from inspect_ai import Task, eval
@@ -97,7 +98,7 @@ def test_a_project_is_forked_under_the_given_grant_and_refusals_are_in_the_log(p
     project.write("tests/check", "kept\n")
     computer = Computer.open(project.workspace)
     grant = computer.grant(to="solver", resources={"/workspace": ["read"], "/workspace/src": ["read", "write"]})
-    settings = ChioSettings(project=project.workspace, grant=grant, labels={"team": "evals"}, runtime=[BIN])
+    settings = ChioSettings(project=project.workspace, grant=grant, labels={"team": "evals"})
     calls = [shell("echo new > src/code; echo new > tests/check; cat src/code tests/check")]
     log = evaluate(calls, sandbox=SandboxEnvironmentSpec("chio", settings), sandbox_cleanup=True)
 
@@ -155,12 +156,15 @@ def test_a_revoked_sandbox_is_reported_as_unavailable(empty):
     @solver
     def revoking():
         async def solve(state, generate):
-            empty.load_grant(sandbox().as_type(ChioSandboxEnvironment).session.grant_id).revoke()
+            box = sandbox().as_type(ChioSandboxEnvironment)
+            empty.load_grant(box.session.grant_id).revoke()
+            while empty.ps():
+                await anyio.sleep(0.05)
             return state
 
         return solve
 
-    log = evaluate([shell("sleep 50")], setup=revoking())
+    log = evaluate([shell("true")], setup=revoking())
     assert (results(log.samples[0]), empty.forks()) == (["sandbox_unavailable"], [])
 
 

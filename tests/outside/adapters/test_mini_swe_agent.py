@@ -2,12 +2,13 @@
 
 import gc
 import json
+import sys
 import time
 
 import pytest
 
 from chio_sandbox import Computer, SandboxError
-from support.project import BIN, ok
+from support.project import BIN, REPOSITORY, ok
 
 CLASS = "chio_sandbox.adapters.mini_swe_agent.ChioEnvironment"
 SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
@@ -71,11 +72,27 @@ def test_a_bad_command_is_told_to_the_model_and_the_session_goes_on(empty):
     assert (empty.forks(), empty.ps()) == ([], [])
 
 
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_the_harnesss_packages_show_only_when_asked_for(monkeypatch, is_asked):
+    monkeypatch.setenv("VIRTUAL_ENV", sys.prefix)
+    monkeypatch.setenv("PYTHONPATH", "/evals")
+    box = environment(harness_packages=is_asked)
+    checks = (
+        f"ls {sys.prefix}/lib/*/site-packages/minisweagent",
+        "printenv PYTHONPATH",
+        f"ls {REPOSITORY}/chio_sandbox",
+    )
+    assert [box.execute({"command": each})["returncode"] == 0 for each in checks] == [is_asked] * 3
+    box.cleanup()
+
+
 def test_a_revocation_stops_the_agent_and_a_dropped_environment_is_cleaned_up(empty):
     box = environment()
     empty.load_grant(box.session.grant_id).revoke()
+    while not box.session.ended_by:
+        time.sleep(0.05)
     with pytest.raises(SandboxError, match="revo"):
-        box.execute({"command": "sleep 25"})
+        box.execute({"command": "true"})
     del box
     gc.collect()
     while empty.forks():  # bounded by the test's time-out

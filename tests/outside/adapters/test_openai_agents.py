@@ -200,10 +200,11 @@ async def test_what_a_sandbox_cannot_do_is_refused_before_it_starts(project, emp
 
 async def test_a_revoked_session_is_not_started_again(empty):
     async with await ChioSandboxClient().create() as session:
+        await session.pty_exec_start("trap '' TERM; sleep 600", yield_time_s=0)
         (grant,) = empty.grants()
         grant.revoke()
-        with pytest.raises(ExecTransportError, match="revo"):
-            await session.exec("sleep 100")
+        while await session.running():
+            await asyncio.sleep(0.05)
         for _ in range(2):
             with pytest.raises(ExecTransportError, match="revo"):
                 await run(agent(), session=session)
