@@ -46,10 +46,17 @@ class _Record:
 class Process(subprocess.Popen[Any], _Record):
     """A confined command. The pid is its supervisor's: signals pass on, and SIGKILL ends the whole sandbox."""
 
-    def __init__(self, state: StateDir, options: RunOptions, streams: Mapping[str, Any], is_owned: bool) -> None:
+    def __init__(
+        self,
+        state: StateDir,
+        options: RunOptions,
+        streams: Mapping[str, Any],
+        is_owned: bool,
+        environ: Mapping[str, str] | None,
+    ) -> None:
         self._state = state
         self._channel = channel = SupervisorChannel()
-        with channel.spawning(RunJob(options, os.getpid() if is_owned else None), state) as arguments:
+        with channel.spawning(RunJob(options, os.getpid() if is_owned else None), state, environ) as arguments:
             super().__init__(**arguments, cwd=options.workspace, **streams)
         self.args = list(options.command)
         with channel.wakeups:

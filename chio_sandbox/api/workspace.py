@@ -50,6 +50,7 @@ class GrantArguments(Bounds, total=False):
 class SessionArguments(GrantArguments, total=False):
     cwd: Path | None  # from the workspace's top
     env: Mapping[str, Path] | None  # set in the worker, beside the few variables that always pass
+    environ: Mapping[str, str] | None  # stands in for os.environ, where toolchains, keys and those few are found
     timeout: Duration | None
     approval_timeout: Duration | None
     ask: bool
@@ -104,15 +105,15 @@ class BaseWorkspace:
         """Like `subprocess.Popen`. Raises a ChioError if the launch is refused, or the host can't confine."""
         given = self._run_options(tuple(map(os.fsdecode, words_of(command, options.get("shell")))), options)
         streams = {name: value for name, value in options.items() if name in _STREAMS}
-        return Process(self._state, given, streams, options.get("owned", False))
+        return Process(self._state, given, streams, options.get("owned", False), options.get("environ"))
 
     def session(self, **options: Unpack[SessionArguments]) -> Session:
         """A sandbox that lives across commands, until it is closed or this process ends."""
-        return _opened(self._state, self._run_options(SESSION, options))
+        return _opened(self._state, self._run_options(SESSION, options), options.get("environ"))
 
     def async_session(self, **options: Unpack[SessionArguments]) -> AsyncSession:
         """The same for asyncio. It opens with `async with`, or `await ....open()`."""
-        return AsyncSession(partial(_opened, self._state, self._run_options(SESSION, options)))
+        return AsyncSession(partial(_opened, self._state, self._run_options(SESSION, options), options.get("environ")))
 
     def _run_options(self, command: tuple[str, ...], options: SessionArguments) -> RunOptions:
         given = replace(
@@ -201,10 +202,10 @@ class BaseWorkspace:
         return directory
 
 
-def _opened(state: StateDir, options: RunOptions) -> Session:
+def _opened(state: StateDir, options: RunOptions, environ: Mapping[str, str] | None) -> Session:
     """In a session of its own, so that Ctrl-C reaches only the owner, who may want to go on."""
     apart = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "start_new_session": True}
-    return Session(Process(state, options, {**apart, "stderr": subprocess.DEVNULL}, is_owned=True))
+    return Session(Process(state, options, {**apart, "stderr": subprocess.DEVNULL}, is_owned=True, environ=environ))
 
 
 def _variable(name: str, value: Path) -> str:

@@ -34,9 +34,9 @@ def read_past(state: StateDir) -> Past:
         return store.host.past()
 
 
-def host_variables(state: StateDir) -> dict[str, str]:
+def host_variables(state: StateDir, environ: Mapping[str, str] | None = None) -> dict[str, str]:
     """For a process that we start outside any run. Workers may have written since this one loaded its libraries."""
-    return for_the_host(os.environ, WorkerWritable(read_past(state).writable))
+    return for_the_host(os.environ if environ is None else environ, WorkerWritable(read_past(state).writable))
 
 
 def choose(

@@ -6,7 +6,7 @@ byte to a pipe, which the parent may wait on or close. So a parent that isn't li
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
@@ -90,13 +90,13 @@ class SupervisorChannel:
             raise
 
     @contextmanager
-    def spawning(self, job: Job, state: StateDir) -> Iterator[dict[str, Any]]:
+    def spawning(self, job: Job, state: StateDir, environ: Mapping[str, str] | None) -> Iterator[dict[str, Any]]:
         """Yields the arguments for a `subprocess.Popen`."""
         with self.passing(job) as fds:
             yield {
                 "args": [*own_python.command("chio_sandbox.runs.spawned"), *map(str, fds)],
                 "env": {
-                    **host_variables(state),
+                    **host_variables(state, environ),
                     "CHIO_HOME": state.path,
                     "CHIO_LEDGER": os.environ.get("CHIO_LEDGER", ""),
                 },

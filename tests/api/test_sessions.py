@@ -277,3 +277,8 @@ def test_it_dies_with_an_owner_that_is_killed(each_user, how):
         os.close(supervisor)
     if how == "session":
         ok(each_user.ctl("verify"))
+
+
+def test_environ_stands_in_for_the_callers_variables(computer):
+    with computer.session(environ={**os.environ, "TZ": "Asia/Tokyo"}) as box:
+        assert box.run(["printenv", "TZ"], capture_output=True).stdout == b"Asia/Tokyo\n"
