@@ -50,8 +50,10 @@ class Session:
             entered = self._command(line, "enter", ["."], {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL})
             if entered._completed(None, None, False).returncode:
                 raise SandboxError("the session's HOME can't be set up", "if it is a kept one, remove it")
-        except BaseException:
+        except BaseException as error:
             self.close()
+            if isinstance(error, OSError) and error.filename == ".":
+                raise InputError(f"cwd: {error.strerror}", "give a directory that the grant can read") from None
             raise
         self.cwd = line.cwd
 
