@@ -51,7 +51,7 @@ class OutsideGit:
     def added_to(self, grant: Rights, in_fork: bool) -> Rights:
         """It is granted as the workspace's own `.git` is, unless the grant names it. A fork has no copy of it."""
         view = self._resources.view
-        if not self._directory or view.name_of(self._directory) != OUTSIDE_GIT:
+        if not self._directory or self._doubt or view.name_of(self._directory) != OUTSIDE_GIT:
             return grant
         if any(paths.is_under(prefix, OUTSIDE_GIT) for prefix in grant):
             return grant
