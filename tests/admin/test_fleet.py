@@ -19,6 +19,7 @@ from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.store.store import Store
 from support.made_logs import MadeRun
 from support.model_bench import CLIENT, Say, provider_of
+from support.postgres import Cable
 from support.project import TIMEOUT, Project, ok
 from support.puppet import confined
 
@@ -302,8 +303,18 @@ def test_a_run_under_a_local_grant_records_its_end_and_needs_no_server(hosts):
     with pytest.raises(AuthorityError, match="the log was rewritten"):
         alpha.fleet.verify(log)
 
-    absent = f"postgresql://chio@/chio?host={beta.top}/nowhere"
-    assert ok(beta.sh("cat file", env={"CHIO_LEDGER": absent})).stdout == "beta"
+    with Cable(beta.env["CHIO_LEDGER"]) as silent:
+        silent.cut()
+        for url in (silent.url, f"postgresql://chio@/chio?host={beta.top}/nowhere"):
+            assert ok(beta.sh("cat file", env={"CHIO_LEDGER": url})).stdout == "beta"
+
+
+@pytest.mark.thorough
+def test_a_projects_cap_is_counted_in_the_ledger_too(hosts):
+    alpha, beta, _ = hosts
+    grant = alpha.computer.grant(to="evals", fleet=True, delegable=True)
+    beta.write("chio.toml", "grant.max_calls = 2")
+    assert beta.sh("cat file; chio-run -- cat file file; cat file", "--grant", grant.id).stdout == "betabeta"
 
 
 @pytest.mark.thorough

@@ -159,6 +159,14 @@ def test_an_untrusted_file_can_not_name_another_repository_as_the_projects_own(p
     assert list(resolved(project, "--workspace", str(project.top / "unpacked"), *words).spec.grant) == ["/workspace"]
 
 
+def test_a_pointer_gains_nothing_from_a_resource_that_is_named_repository(project):
+    linked_work_tree(project)
+    unpacked = project.write("../unpacked/.git", f"gitdir: {project.top}/main/.git\n").parent
+    words = "--resource", f"/repository={project.top}/main", "--allow", "/repository:read"
+
+    assert set(resolved(project, *words, cwd=unpacked).spec.grant) == {"/workspace", "/repository"}
+
+
 def test_nothing_of_the_issuing_project_is_signed(project, computer):
     project.write("chio.toml", NARROWING + RULE)
     project.write(".env", "TOKEN=secret")

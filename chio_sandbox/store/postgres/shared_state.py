@@ -91,7 +91,7 @@ class _Registry(SqliteRegistry):
         self._unrevoked: list[tuple[str, str, int]] = []
 
     def has_changed(self) -> bool:
-        if self._unrevoked and self._shared.heard_at:
+        if self._unrevoked and self._shared.heard_at and not self._shared.is_in_transaction:  # that may be rolled back
             self.revoke(*self._unrevoked.pop(0))
         is_announced_here = super().has_changed()
         return self._fleet.follower.has_changed(is_announced_here) or is_announced_here
