@@ -21,14 +21,16 @@ from chio_sandbox.records.verified_runs import PastRun
 from chio_sandbox.text import plural, shown
 
 START = "<!doctype html><!-- chio-sandbox report -->"
+_POLICY = (
+    "default-src 'none'; style-src {style}; script-src {script}; img-src data:; base-uri 'none'; form-action 'none'"
+)
 
 
 def render(runs: Sequence[PastRun], activity: Activity, grants: GrantNode | None, key: str) -> str:
     style, script = _source("page.css"), _source("page.js")
     faults = (run.verdict for run in runs if run.verdict.problem)
     page = _filled(
-        security_policy=f"default-src 'none'; style-src {_hash(style)}; script-src {_hash(script)}; img-src data:; "
-        "base-uri 'none'; form-action 'none'",
+        security_policy=_POLICY.format(style=_hash(style), script=_hash(script)),
         style=style,
         script=script,
         version=__version__,
@@ -42,6 +44,13 @@ def render(runs: Sequence[PastRun], activity: Activity, grants: GrantNode | None
         file_tree=_file_tree(activity),
     )
     return f"{START}\n{page}\n"
+
+
+def without_script(template: str, **values: object) -> str:
+    style = _source("page.css")
+    policy = _POLICY.format(style=_hash(style), script="'none'")
+    page = _environment().get_template(template).render(values, security_policy=policy, style=style)
+    return f"<!doctype html>\n{page}\n"
 
 
 def _filled(**values: object) -> str:

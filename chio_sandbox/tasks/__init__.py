@@ -1,0 +1,1 @@
+"""Many tasks under one fleet grant, on a Ray cluster."""
