@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 ADAPTERS := $(CURDIR)/build/adapters
 DEMO := $(CURDIR)/build/demo
 
-.PHONY: test test-all lint docs demo test-adapters test-agents test-browser test-network test-credentials test-toolchains test-cpython test-kernels bench bench-parts fuzz
+.PHONY: test test-all lint docs demo demo-fleet test-fleet test-adapters test-agents test-browser test-network test-credentials test-toolchains test-cpython test-kernels bench bench-parts bench-fleet fuzz
 
 test: .venv/has-test
 	"$(BIN)/pytest" -n 3 --maxschedchunk 1
@@ -32,6 +32,14 @@ test-adapters: .venv/has-test
 	"$(ADAPTERS)/bin/uv" pip install --quiet --python "$(ADAPTERS)" --editable '.[test,inspect,mini-swe-agent,openai-agents]'
 	"$(BIN)/python" tests/support/altered_host.py 'from own_network import run; run(sys.argv[2:])' \
 		"$(ADAPTERS)/bin/pytest" tests/outside/adapters
+
+demo-fleet: .venv/has-test .venv/has-ray
+	@rm -rf "$(DEMO)-fleet"
+	"$(BIN)/python" -B fixtures/demo.py "$(DEMO)-fleet" --tasks 6
+
+# As root. TASKS=20 is quicker than the 300.
+test-fleet: .venv/has-test .venv/has-ray
+	CHIO_TEST_TASKS=$(or $(TASKS),300) "$(BIN)/pytest" -s tests/outside/test_batches.py tests/outside/test_fleet_trial.py
 
 test-agents: .venv/has-test
 	"$(BIN)/pytest" -s tests/outside/test_agents.py tests/outside/test_resumed_agents.py
@@ -68,6 +76,9 @@ bench-parts: .venv/has-test
 	"$(BIN)/python" benchmarks/broker_stalls.py
 	"$(BIN)/python" benchmarks/connections.py
 	"$(BIN)/python" benchmarks/ledger_rate.py
+
+bench-fleet: .venv/has-test .venv/has-ray
+	"$(BIN)/python" benchmarks/task_cost.py
 
 fuzz: .venv/has-fuzz
 	for target in fuse tokens receipts configuration; do "$(BIN)/python" tests/fuzz/fuzz.py $$target -max_total_time=60 || exit; done

@@ -35,6 +35,9 @@ if TYPE_CHECKING:
     from chio_sandbox.diagnostics.why import Explanation
     from chio_sandbox.kernel.fleet import Machine
     from chio_sandbox.records.verify.verdict import LogVerdict
+    from chio_sandbox.tasks.mapping import TasksInterrupted, run_tasks
+    from chio_sandbox.tasks.result import LostAttempt, TaskResult
+    from chio_sandbox.tasks.task import Task
 else:
 
     def __getattr__(name: str) -> object:
@@ -70,6 +73,9 @@ _LOADED_LATE = {
     "admin.manage_homes": ("KeptHome",),
     "admin.live": ("LiveRun",),
     "diagnostics.why": ("Explanation",),
+    "tasks.mapping": ("TasksInterrupted", "run_tasks"),
+    "tasks.result": ("LostAttempt", "TaskResult"),
+    "tasks.task": ("Task",),
 }
 __all__ = [
     "USD",
@@ -96,6 +102,7 @@ __all__ = [
     "KeptHome",
     "LiveRun",
     "LogVerdict",
+    "LostAttempt",
     "Machine",
     "OutputLimitExceeded",
     "Person",
@@ -108,7 +115,11 @@ __all__ = [
     "SessionEnded",
     "ShareError",
     "StateError",
+    "Task",
+    "TaskResult",
+    "TasksInterrupted",
     "WaitingCall",
     "__version__",
+    "run_tasks",
 ]
 __version__ = "0.1.0"

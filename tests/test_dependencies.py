@@ -38,7 +38,9 @@ def test_the_package_declares_exactly_what_it_imports():
     otlp = REPOSITORY / "chio_sandbox/records/otlp.py"
     libpq = REPOSITORY / "chio_sandbox/store/postgres/connection.py"
     assert imported_by([libpq]) == modules_of(SETTINGS["project"]["optional-dependencies"]["postgres"])
-    assert imported_by(files - {otlp, libpq}) == modules_of(NEEDED)
+    on_ray = {REPOSITORY / f"chio_sandbox/tasks/{name}.py" for name in ("connecting", "dispatching", "local_ray")}
+    assert imported_by(on_ray) - modules_of(NEEDED) == {"ray"}
+    assert imported_by(files - {otlp, libpq, *on_ray}) == modules_of(NEEDED)
     assert imported_by([otlp]) == modules_of(SETTINGS["project"]["optional-dependencies"]["otel"])
 
 

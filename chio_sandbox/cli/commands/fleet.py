@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 
 from chio_sandbox.admin import manage_fleet, manage_grants
 from chio_sandbox.cli import options
+from chio_sandbox.cli.commands import tasks
 from chio_sandbox.cli.common import print_table, tell
 
 
@@ -19,6 +20,9 @@ def fleet() -> None:
       chioctl fleet join --name alpha     # on each machine
       chioctl grant --fleet --to evals --model default --budget 20
     """
+
+
+fleet.add_command(tasks.run)
 
 
 @fleet.command()
