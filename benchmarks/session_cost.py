@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -26,26 +26,31 @@ _CASES: dict[str, tuple[Any, dict[str, Any]]] = {
     "`true`": (["true"], {}),
     "`true`, captured": (["true"], {"capture_output": True}),
     "`echo hi` in a shell, captured": ("echo hi", {"shell": True, "capture_output": True, "text": True}),
-    "`cat file`, captured, with a time-out": (["cat", "file"], {"capture_output": True, "timeout": 60}),
-    "`python3 -c pass`": (["python3", "-c", "pass"], {}),
+    "`cat file`, captured": (["cat", "file"], {"capture_output": True}),
+    "`git --version`, captured": (["git", "--version"], {"capture_output": True}),
 }
 
 
-def _milliseconds(run: Callable[..., object], command: Any, options: dict[str, Any]) -> float:
-    began = time.perf_counter()
+def _milliseconds(run: Callable[..., object], command: Any, options: dict[str, Any]) -> Iterator[float]:
     for _ in range(_IN_A_ROW):
+        began = time.perf_counter()
         run(command, check=True, **options)
-    return (time.perf_counter() - began) * 1000 / _IN_A_ROW
+        yield (time.perf_counter() - began) * 1000
 
 
 def _commands(box: Session, rounds: int) -> bool:
-    print("| command | `subprocess.run`, ms | `box.run`, ms | ratio |\n|---|---|---|---|")
+    """Waiting for a core hides the difference, so the fastest twentieth of each must meet the target too."""
+    print("| command | `subprocess.run`, ms | `box.run`, ms | ratio | of the fastest 5% |\n|---|---|---|---|---|")
     worst = 0.0
     for name, case in _CASES.items():
-        pairs = [(_milliseconds(subprocess.run, *case), _milliseconds(box.run, *case)) for _ in range(rounds)]
-        native, ours = map(statistics.median, zip(*pairs, strict=True))
-        worst = max(worst, ratio := statistics.median(one / other for other, one in pairs))
-        print(f"| {name} | {native:.2f} | {ours:.2f} | {ratio:.1f} |")
+        times: tuple[list[float], list[float]] = [], []
+        for _ in range(rounds):
+            times[0].extend(_milliseconds(subprocess.run, *case))
+            times[1].extend(_milliseconds(box.run, *case))
+        native, ours = (statistics.quantiles(each, n=20) for each in times)
+        median, fastest = ours[9] / native[9], ours[0] / native[0]
+        worst = max(worst, median, fastest)
+        print(f"| {name} | {native[9]:.2f} | {ours[9]:.2f} | {median:.1f} | {fastest:.1f} |", flush=True)
     return worst <= _MOST_TIMES
 
 
