@@ -14,7 +14,8 @@ OPTIONAL = [each for extra in SETTINGS["project"]["optional-dependencies"].value
 
 
 def modules_of(requirements):
-    requirements = [each.replace("pynacl", "nacl") for each in requirements]
+    for package, module in (("pynacl", "nacl"), ("openai-agents", "agents"), ("mini-swe-agent", "minisweagent")):
+        requirements = [each.replace(package, module) for each in requirements]
     return {re.match(r"opentelemetry|graphql|[\w-]+", each)[0].replace("-", "_") for each in requirements}
 
 
@@ -35,6 +36,12 @@ def test_every_requirement_has_a_floor():
 
 def test_the_package_declares_exactly_what_it_imports():
     files = set(REPOSITORY.glob("chio_sandbox/**/*.py")) - {REPOSITORY / "chio_sandbox/pytest_plugin.py"}
+    for extra in ("inspect", "mini-swe-agent", "openai-agents"):
+        stem = f"/chio_sandbox/adapters/{extra.replace('-', '_')}"
+        files -= (adapter := {file for file in files if stem in str(file)})
+        assert imported_by(adapter) - modules_of(NEEDED) == modules_of(
+            SETTINGS["project"]["optional-dependencies"][extra]
+        )
     otlp = REPOSITORY / "chio_sandbox/records/otlp.py"
     libpq = REPOSITORY / "chio_sandbox/store/postgres/connection.py"
     assert imported_by([libpq]) == modules_of(SETTINGS["project"]["optional-dependencies"]["postgres"])
