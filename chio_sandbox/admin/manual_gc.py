@@ -18,7 +18,7 @@ from chio_sandbox.errors import ChioError, InputError
 from chio_sandbox.kernel import paths
 from chio_sandbox.records import history, verified_runs
 from chio_sandbox.records.progress import size_of
-from chio_sandbox.store import build_caches, logs, retention
+from chio_sandbox.store import build_caches, logs, retention, sandboxes
 from chio_sandbox.store import forks as stored_forks
 from chio_sandbox.store.forks import ForkDir, ForkRecord
 from chio_sandbox.store.interfaces import RunRecord
@@ -58,6 +58,8 @@ def prune(older_than: str, unapplied: bool, dry_run: bool) -> Iterator[Pruned]:
         for cache in build_caches.expire(store.directory.path, before, dry_run):
             if cache.bytes:
                 yield Pruned("cache", os.path.basename(cache.directory), True, cache.bytes, "of builds")
+        if not dry_run:
+            sandboxes.sweep(store.directory)
         yield from _prune_forks(store, before, unapplied, dry_run)
         yield from _prune_runs(store, before, dry_run)
 

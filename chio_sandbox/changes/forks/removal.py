@@ -2,12 +2,10 @@
 
 import fcntl
 import os
-import stat
 from contextlib import suppress
-from itertools import count
 
-from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.host import Pinned
+from chio_sandbox.hostfs.removing import remove_tree
 from chio_sandbox.store.forks import ForkDir
 
 _GONE = ".gone"
@@ -26,25 +24,6 @@ def remove_via(top: str, path: str) -> None:
             for name in os.listdir(forks.fd):
                 if name.endswith(_GONE):
                     with suppress(OSError):  # the next removal tries again
-                        _remove_tree(f"{top}/{name}")
+                        remove_tree(f"{top}/{name}")
         finally:
             fcntl.flock(forks.fd, fcntl.LOCK_UN)
-
-
-def _remove_tree(top: str) -> None:
-    """Each directory is moved to the top before it is emptied, so no path grows long and no call recurses."""
-    names = (f"{top}/{os.urandom(4).hex()}-{number}" for number in count())
-    pending = [top]
-    while pending:
-        path = pending.pop()
-        with Pinned(os.open(path, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)) as directory:
-            for name, _, kind in list(host.list_dir(directory)):
-                if stat.S_ISDIR(kind):
-                    os.chmod(name, stat.S_IRWXU, dir_fd=directory.fd)
-                    pending.append(next(names))
-                    os.rename(name, pending[-1], src_dir_fd=directory.fd)
-                else:
-                    os.unlink(name, dir_fd=directory.fd)
-        if path != top:
-            os.rmdir(path)
-    os.rmdir(top)

@@ -1,7 +1,7 @@
 """What the supervisor's parts of this back end ask of each other."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Literal, Protocol
 
@@ -66,13 +66,23 @@ class Family(Protocol):
 
 
 class Place(Target, kw_only=True):
-    """Something that exists in the worker's view. Only what is served goes through `operations/`."""
+    """Something that exists in the worker's view. Only what is served goes through `operations/`.
+
+    What is served and has no resource is the made-up frame: reading `pinned` takes no admission, and changing it does.
+    """
 
     shown: str  # its path in the view
     kind: Literal["served", "writable", "read-only", "device", "proc", "nameless"]
     mount: str  # links and renames stay within one
     pinned: Pinned  # with O_PATH; the caller's `held` closes it
     most_access: int = os.R_OK | os.W_OK  # for what is nameless, that of the descriptor which led to it
+    is_fixed: bool = False  # a mount point, or on the way to one: removing, moving or replacing it gives EBUSY
+
+
+class Processes(Protocol):
+    def is_ours(self, pid: int) -> bool: ...
+
+    def pids(self) -> Iterable[int]: ...
 
 
 class Paths(Resolver[Place], Protocol):
@@ -82,7 +92,19 @@ class Paths(Resolver[Place], Protocol):
         """An empty path means `at` itself."""
 
     def find_name(self, caller: Caller, at: int, path: str, follows: bool = False) -> tuple[Place, str, Place | None]:
-        """The directory, the last name, and what has that name. The name is "." where the path ends in no name."""
+        """The directory, the last name, and what has that name. The name is "." where the path ends in no name.
+
+        With a slash at the end, what is found is a directory. If nothing is, only a directory may get the name.
+        """
+
+    def name_again(self, held: ExitStack, fd: int) -> Place:
+        """Where the file behind one of the supervisor's own descriptors is now. It may be nameless."""
+
+    def require_access(self, place: Place, access: int) -> None:
+        """Must precede each use of what isn't served, since the door may have rights that the worker lacks.
+
+        It checks the mode bits and `most_access`, and gives EROFS for writing to what is read-only.
+        """
 
     def link_text(self, caller: Caller, link: Place) -> bytes: ...
 

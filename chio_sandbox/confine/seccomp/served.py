@@ -1,0 +1,119 @@
+"""The file broker's part of the view: its resources, and the frame of made-up names that leads to them."""
+
+import errno
+import os
+import stat
+from contextlib import suppress
+
+from chio_sandbox.brokers.files import host
+from chio_sandbox.brokers.files.host import Pinned, error
+from chio_sandbox.brokers.files.operations.looking import LookupOperations
+from chio_sandbox.brokers.files.operations.target import Target
+from chio_sandbox.brokers.files.service import FileService
+from chio_sandbox.brokers.files.view import ViewEntry
+from chio_sandbox.confine.seccomp.copies import write_file
+from chio_sandbox.confine.seccomp.interfaces import Place
+from chio_sandbox.kernel import paths
+
+_TYPES = {"folder": stat.S_IFDIR, "file": stat.S_IFREG, "link": stat.S_IFLNK}
+_UNKNOWN_INODE = 0xFFFFFFFF
+
+
+class ServedFiles:
+    """The operations' `Resolver`. Nothing is remembered of a name, so there is nothing to keep in step."""
+
+    def __init__(self, service: FileService, frame: str) -> None:
+        """In `frame`, each made-up name becomes a real file at its first use, so that it can be handed over."""
+        self._service = service
+        self._host = service.host
+        self._looking = LookupOperations[Target](service, self)
+        self._frame = frame
+        self._made = {"/": b""}
+        os.chmod(frame, 0o755)
+
+    def pin(self, target: Target) -> Pinned:
+        if target.resource is None:
+            raise error(errno.EACCES)
+        pinned = self._host.pin(target.path, target.resource)
+        if target.mode and stat.S_IFMT(target.mode) != stat.S_IFMT(pinned.status.st_mode):
+            os.close(pinned.fd)
+            raise error(errno.ESTALE)
+        return pinned
+
+    def pin_held(self, target: Target) -> Pinned:
+        return self.pin(target)
+
+    def pin_parent(self, target: Target) -> Pinned:
+        return self.pin(Target(paths.split(target.path)[0], target.resource, mode=stat.S_IFDIR))
+
+    def status_in(self, directory: Target, name: str, path: str) -> os.stat_result | None:
+        try:
+            with self._host.pin(path, directory.resource) as pinned:
+                return pinned.status
+        except FileNotFoundError:
+            return None
+
+    def has_writer(self, target: Target) -> bool:
+        status = self._host.status(target.path, target.resource)
+        return status is not None and host.inode_of(status) in self._service.provenance.writers
+
+    def follow_new_inode(self, target: Target, copy: Pinned) -> None:
+        if isinstance(target, Place):
+            self._host.on_copied(target.path, host.inode_of(target.pinned.status), copy)
+
+    def note_changed(self, target: Target, child: str | None = None) -> None:
+        pass
+
+    def note_removed(self, directory: Target, name: str, removed: Pinned, after: os.stat_result) -> None:
+        pass
+
+    def _pin_served(self, shown: str, target: Target, is_late: bool) -> Pinned:
+        """Raises ENOENT for a name that the worker may not see, there or not."""
+        if is_late and not (target.entry or target.resource):
+            target.entry = self._service.late_entries.look_up(shown)
+            if target.entry is None:
+                raise error(errno.ENOENT)
+        if target.entry is None:
+            above, name = paths.split(target.path)
+            if self._looking.look_up(Target(above, target.resource), name) is None:
+                raise error(errno.ENOENT)
+            return self.pin(target)
+        if target.resource and self._service.kernel.sees(target.path):
+            target.mode = _TYPES[target.entry.kind]
+            with suppress(OSError):  # the frame stands even where the host has nothing
+                return self.pin(target)
+        return self._pin_made_up(shown, target.entry)
+
+    def _pin_made_up(self, shown: str, entry: ViewEntry) -> Pinned:
+        path = self._frame + shown.rstrip("/")
+        if self._made.get(shown) != entry.content:
+            for directory in reversed([*([shown] if entry.kind == "folder" else []), *paths.ancestors(shown)]):
+                with suppress(FileExistsError):
+                    os.mkdir(self._frame + directory, 0o755)
+            if entry.kind == "link":
+                os.symlink(entry.content, path)
+            elif entry.kind == "file":
+                with suppress(FileNotFoundError):  # a further grant has changed it
+                    os.unlink(path)
+                write_file(path, entry.content, 0o755 if entry.is_program else 0o644)
+            self._made[shown] = entry.content
+        return Pinned(os.open(path, os.O_PATH | os.O_NOFOLLOW))
+
+    def _served_entries(self, directory: Place) -> list[tuple[str, int, int]]:
+        is_admitted, _ = self._looking.open_dir(directory)
+        self._looking.require_listable(directory, is_admitted)
+        if is_admitted:
+            with self.pin(directory) as pinned:
+                found = {each[0]: each for each in self._looking.entries(directory, pinned)}
+        else:
+            ways = self._looking.entries_on_the_way(directory).items()
+            found = {name: (name, status.st_ino, stat.S_IFMT(status.st_mode)) for name, status in ways}
+        frame = directory.entry.children if directory.entry else {}
+        if directory.entry and directory.entry.on_demand and not directory.resource:
+            frame = self._service.late_entries.entries_in(directory.path) | frame
+        for name, entry in frame.items():
+            if entry.resource and not self._service.kernel.sees(entry.resource.name):
+                found.pop(name, None)
+            else:
+                found.setdefault(name, (name, _UNKNOWN_INODE, _TYPES[entry.kind]))
+        return list(found.values())
