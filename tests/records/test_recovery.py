@@ -142,7 +142,7 @@ def test_a_read_that_cannot_be_journalled_fails_and_leaves_no_gap(store):
 def test_a_read_keeps_its_receipt_when_the_supervisor_is_killed_before_signing(project):
     project.write("file", "read\n")
     never_signs = """
-from chio_sandbox.brokers.files.fuse.pacing import Pacer
+from chio_sandbox.brokers.files.pacing import Pacer
 from chio_sandbox.kernel.receipts.chain import Recorder
 Pacer.await_request = Recorder.sign_all = lambda self: False
 from chio_sandbox.cli.start import main

@@ -55,7 +55,7 @@ def busy_run(project, patch="", *flags):
         yield BusyRun(project, process)
 
 
-UNPACED = "from chio_sandbox.brokers.files.fuse.pacing import Pacer; Pacer.await_request = lambda self: False\n"
+UNPACED = "from chio_sandbox.brokers.files.pacing import Pacer; Pacer.await_request = lambda self: False\n"
 NEVER_PAUSES = (
     UNPACED + "from chio_sandbox.kernel.receipts.chain import Recorder; Recorder.sign_all = lambda self: None\n"
 )

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 _CONSTANTS = {
     "0": 0,
+    "1": 1,
     "CWD": -100,
     "NOFOLLOW": 0x100,
     "REMOVEDIR": 0x200,
@@ -80,9 +81,25 @@ PARKED = {
     **dict.fromkeys(("getpgid", "getsid", "get_robust_list", "prlimit64"), "aim i0"),
     **{f"sched_{verb}{what}": "aim i0" for verb in ("get", "set") for what in ("affinity", "attr", "param")},
     **dict.fromkeys(("sched_getscheduler", "sched_setscheduler", "sched_rr_get_interval"), "aim i0"),
-    **dict.fromkeys(("getpriority", "setpriority"), "aim_priority i0 i1"),
+    **dict.fromkeys(("getpriority", "setpriority"), "aim_priority i0 i1 0"),
+    **dict.fromkeys(("ioprio_get", "ioprio_set"), "aim_priority i0 i1 1"),
     "uname": "uname p0",
     **dict.fromkeys(("ptrace", "inotify_init", "inotify_init1", "shmget", "semget", "msgget", "mq_open"), "lack"),
+}
+
+# These change nothing, so no harm is done if a signal makes Linux start one again after its answer.
+REPEATABLE = {
+    call
+    for call, row in PARKED.items()
+    if row.startswith(("stat", "access", "readlink", "get", "list_", "own_", "peer_", "uname"))
+}
+
+# These are parked only with the rare arguments that `wall.py` names.
+PARKED_RARELY = {
+    **dict.fromkeys(("clone", "unshare", "seccomp"), "nest p0"),
+    **dict.fromkeys(("clock_gettime", "clock_getres", "clock_nanosleep", "timer_create"), "aim_clock i0"),
+    "fcntl": "aim_owner i2",
+    "socketpair": "pair i0 i1 i2 p3",
 }
 
 # Only the thread itself can make these, so init stops it. Those with a handler are brought to the supervisor.

@@ -1,7 +1,7 @@
 from itertools import count
 
-from chio_sandbox.brokers.files.fuse import pacing
-from chio_sandbox.brokers.files.fuse.pacing import Pacer
+from chio_sandbox.brokers.files import pacing
+from chio_sandbox.brokers.files.pacing import Pacer
 
 
 class Backlog:

@@ -14,9 +14,9 @@ from chio_sandbox.brokers.files.fuse.locks import Locks
 from chio_sandbox.brokers.files.fuse.lookups import Lookups
 from chio_sandbox.brokers.files.fuse.names import Names
 from chio_sandbox.brokers.files.fuse.nodes import Handle
-from chio_sandbox.brokers.files.fuse.pacing import Pacer
 from chio_sandbox.brokers.files.fuse.tree import Tree
 from chio_sandbox.brokers.files.operations.opening import opens_to_change
+from chio_sandbox.brokers.files.pacing import Pacer
 from chio_sandbox.kernel.calls import Refused, Undecided
 from chio_sandbox.linux import fuse, inotify
 from chio_sandbox.linux.fuse import Op, Request

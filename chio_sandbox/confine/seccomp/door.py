@@ -1,0 +1,283 @@
+"""The supervisor's side of a parked call: take it, bring it to its handler, and answer it, at once or later."""
+
+import errno
+import os
+import select
+import signal
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from time import monotonic
+from typing import TypeVar
+
+from msgspec import Struct
+
+from chio_sandbox.brokers.files.host import error
+from chio_sandbox.brokers.files.pacing import Pacer
+from chio_sandbox.brokers.files.service import FileService
+from chio_sandbox.confine.seccomp import calls
+from chio_sandbox.confine.seccomp.caller import Thread, field_of, read_text
+from chio_sandbox.confine.seccomp.interfaces import Answer, Family, Give, Handler, Proceed, Wait
+from chio_sandbox.kernel.calls import Refused, Undecided
+from chio_sandbox.linux import notifications, seccomp
+
+_Result = TypeVar("_Result")
+
+_BURST_SECONDS = 0.005  # how long signals and messages can be kept waiting
+_REPEATS = 3  # of a call whose path the host has changed meanwhile
+_MAX_KNOWN_THREADS = 64
+_EVERY_SIGNAL = (1 << 64) - 1 - (1 << signal.SIGKILL - 1) - (1 << signal.SIGSTOP - 1)
+_NOT_FATAL = sum(1 << signal.Signals[f"SIG{name}"] - 1 for name in ("CHLD", "CONT", "URG", "WINCH", "STOP", "TSTP"))
+_NOT_FATAL |= 1 << signal.SIGTTIN - 1 | 1 << signal.SIGTTOU - 1
+
+
+class _Waiting(Struct, eq=False):
+    """A call that is answered later."""
+
+    reason: Wait | Undecided
+    again: Callable[[], None]
+    is_cancelled: bool = False
+    outcome: int | BaseException = 0  # of a Wait's work
+
+
+class Door:
+    """An error from any method must end the run."""
+
+    host_events = -1  # nothing is cached, so the host's edits need no watching
+    has_waiters = False  # Linux keeps the locks
+
+    def __init__(
+        self,
+        service: FileService,
+        families: Iterable[Family],
+        after_receipt: Callable[[], None],
+        before_call: Callable[[], None],
+        follow_view: Callable[[], None],
+        notes: list[str],
+    ) -> None:
+        self.follow_view, self.notes = follow_view, notes
+        self._kernel, self._unsigned = service.kernel, service.unsigned
+        self._after_receipt, self._before_call = after_receipt, before_call
+        self._receipts = self._kernel.receipts
+        handlers = {name: handler for family in families for name, handler in family.handlers.items()}
+        self._rows: dict[int, tuple[str, Handler, Callable[[Sequence[int]], Sequence[int]]]] = {}
+        for call, row in (calls.PARKED | calls.PARKED_RARELY).items():
+            name, *words = row.split()
+            self._rows[seccomp.number(call)] = call, handlers.get(name, _unknown), partial(calls.arguments_for, words)
+        self._epoll = select.epoll()
+        self.readers = {self._epoll.fileno(): self._serve}
+        self._pacer = Pacer(lambda _: self._epoll.poll(0, 1), self._unsigned)
+        self._listeners: set[int] = set()
+        self._others: dict[int, Callable[[], None]] = {}
+        self._ticking: list[Callable[[], None]] = []
+        self._known: dict[int, Thread] = {}  # those between two calls, the least recent first
+        self._changing_hands: set[int] = set()
+        self._waiting: dict[Thread, _Waiting] = {}
+        self._worked: list[Thread] = []
+        self._woken, self._waking = os.pipe()
+        self.also_read(self._woken, self._finish_work)
+
+    def listen(self, listener: int) -> None:
+        """The door closes it, once no process can use it."""
+        notifications.hand_over_directly(listener)
+        self._listeners.add(listener)
+        self._epoll.register(listener, select.EPOLLIN)
+
+    def also_read(self, fd: int, read: Callable[[], None]) -> None:
+        """Until `read` raises EOFError."""
+        self._others[fd] = read
+        self._epoll.register(fd, select.EPOLLIN)
+
+    def each_tick(self, work: Callable[[], None]) -> None:
+        self._ticking.append(work)
+
+    def retry(self) -> None:
+        pass
+
+    def await_freshness(self) -> None:
+        pass
+
+    def tick(self) -> None:
+        for work in self._ticking:
+            work()
+        for caller, waiting in list(self._waiting.items()):
+            if isinstance(waiting.reason, Wait):
+                if not waiting.is_cancelled and _is_interrupted(caller):
+                    waiting.is_cancelled = True
+                    waiting.reason.cancel()
+            elif _is_interrupted(caller):
+                del self._waiting[caller]
+                self._kernel.abandon(waiting.reason.call)
+                self._answer(caller, errno.EINTR)
+            elif waiting.reason.is_ready():  # it starts over, so it is judged on the files as they are by now
+                del self._waiting[caller]
+                waiting.again()
+
+    def attempt(self, handler: Callable[..., _Result], caller: Thread, arguments: Sequence[int]) -> _Result:
+        """Raises the OSError that the call is to get, or Undecided."""
+        repeats = _REPEATS
+        while True:
+            try:
+                self._before_call()
+                return handler(caller, *arguments)
+            except Refused:
+                raise error(errno.EACCES) from None
+            except OverflowError:
+                raise error(errno.EINVAL) from None
+            except OSError as failure:
+                if failure.errno != errno.ESTALE or not repeats:
+                    raise
+                repeats -= 1
+            finally:
+                caller.held.close()
+
+    def forget_memory(self, thread: int, process: int) -> None:
+        """That thread may be about to start a program. If it does, it takes over the number of its process."""
+        if thread != process:
+            self._changing_hands.add(process)
+        for number in (thread, process):
+            if known := self._known.pop(number, None):
+                known.close()
+
+    def close(self) -> None:
+        """The pipe stays open while a thread of ours may still write to it."""
+        for waiting in self._waiting.values():
+            if isinstance(waiting.reason, Wait) and not waiting.is_cancelled:
+                waiting.reason.cancel()
+        for caller in (*self._waiting, *self._known.values()):
+            caller.close()
+        for fd in (*self._listeners, *(() if self._waiting else (self._woken, self._waking))):
+            os.close(fd)
+        self._epoll.close()
+
+    def _serve(self) -> None:
+        """Answer calls for as long as they follow each other closely, but for one burst at most."""
+        poll, await_request, end = self._epoll.poll, self._pacer.await_request, monotonic() + _BURST_SECONDS
+        while True:
+            for fd, events in poll(0, 1):  # one at a time, so that none is stale; Linux has them take turns
+                if fd not in self._listeners:
+                    self._read_other(fd)
+                elif events & select.EPOLLIN:
+                    self._take(fd)
+                elif events & select.EPOLLHUP:
+                    self._drop(fd)
+            if self._kernel.receipts != self._receipts:
+                self._receipts = self._kernel.receipts
+                self._unsigned.keep_bounded()
+                self._after_receipt()
+            if not await_request() or monotonic() > end:
+                return
+
+    def _read_other(self, fd: int) -> None:
+        try:
+            self._others[fd]()
+        except EOFError:
+            del self._others[fd]
+            self._epoll.unregister(fd)
+
+    def _drop(self, listener: int) -> None:
+        for caller in self._waiting:
+            if caller.listener == listener:
+                caller.listener = -1
+        self._listeners.remove(listener)
+        self._epoll.unregister(listener)
+        os.close(listener)
+
+    def _take(self, listener: int) -> None:
+        if not (call := notifications.take(listener)):
+            return
+        name, handler, arguments_for = self._rows[call.call]
+        caller = self._known.pop(call.pid, None)
+        if caller and caller.is_alive():
+            caller.call, caller.listener, caller.notification = name, listener, call.id
+        else:
+            if caller:
+                caller.close()
+            try:
+                caller = Thread(call.pid, name, listener, call.id)
+            except OSError as failure:
+                notifications.answer(listener, call.id, failure.errno or errno.EIO)
+                return
+        self._carry_out(handler, caller, arguments_for(call.arguments))
+
+    def _carry_out(self, handler: Handler, caller: Thread, arguments: Sequence[int]) -> None:
+        try:
+            answer = self.attempt(handler, caller, arguments)
+            if isinstance(answer, Give):
+                answer = _give(caller, answer)
+            elif isinstance(answer, int) and caller.call not in calls.REPEATABLE and caller.listener >= 0:
+                notifications.keep_from_repeating(caller.listener, caller.notification, self._woken)
+        except Undecided as undecided:
+            self._waiting[caller] = _Waiting(undecided, partial(self._carry_out, handler, caller, arguments))
+        except OSError as failure:
+            self._answer(caller, failure.errno or errno.EIO)
+        except BaseException:
+            self._answer(caller, errno.EIO)
+            raise
+        else:
+            if isinstance(answer, Wait):
+                self._start_work(caller, answer)
+            else:
+                self._answer(caller, 0, None if isinstance(answer, Proceed) else answer)
+
+    def _answer(self, caller: Thread, code: int, result: int | None = None) -> None:
+        if caller.listener >= 0:
+            notifications.answer(caller.listener, caller.notification, code, result)
+        if caller.thread in self._changing_hands or caller.thread in self._known:
+            caller.close()
+            return
+        self._known[caller.thread] = caller
+        if len(self._known) > _MAX_KNOWN_THREADS:
+            self._known.pop(next(iter(self._known))).close()
+
+    def _start_work(self, caller: Thread, wait: Wait) -> None:
+        def finish(_: Thread) -> Answer:
+            if isinstance(waiting.outcome, int):
+                return wait.finish(waiting.outcome)
+            raise error(errno.EINTR) if waiting.is_cancelled else waiting.outcome
+
+        def work() -> None:
+            try:
+                waiting.outcome = wait.work()
+            except BaseException as failure:
+                waiting.outcome = failure
+            self._worked.append(caller)
+            os.write(self._waking, b".")
+
+        self._waiting[caller] = waiting = _Waiting(wait, partial(self._carry_out, finish, caller, ()))
+        try:
+            threading.Thread(target=work, daemon=True).start()
+        except RuntimeError:  # the host has no thread to spare, so the caller must try again
+            waiting.is_cancelled = True
+            wait.cancel()
+            work()
+
+    def _finish_work(self) -> None:
+        os.read(self._woken, 1)
+        self._waiting.pop(self._worked.pop(0)).again()
+
+
+def _give(caller: Thread, given: Give) -> int:
+    """Ours is closed before the worker goes on, so its own close is the last."""
+    try:
+        return caller.add(given.fd, given.closes_on_exec)
+    finally:
+        os.close(given.fd)
+
+
+def _unknown(*_: object) -> int:
+    raise error(errno.ENOSYS)
+
+
+def _is_interrupted(caller: Thread) -> bool:
+    """Whether it has gone, or a signal waits that would have ended such a call. Linux lets none end a parked one."""
+    try:
+        status = read_text("status", caller.proc)
+        own, shared, blocked, ignored, caught = (
+            int(field_of(status, field), 16) for field in ("SigPnd", "ShdPnd", "SigBlk", "SigIgn", "SigCgt")
+        )
+    except OSError:
+        return not caller.is_waiting()
+    if blocked == _EVERY_SIGNAL:  # init has put its signals off until the call ends
+        blocked = 0
+    return bool((own | shared) & ~blocked & ~ignored & (caught | ~_NOT_FATAL)) or not caller.is_waiting()

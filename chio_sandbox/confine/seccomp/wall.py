@@ -1,0 +1,114 @@
+"""What binds a worker whatever the door does: no capabilities, a Landlock domain that only executes, and filters."""
+
+import errno
+import fcntl
+import os
+import socket
+from collections.abc import Collection, Iterable, Iterator
+
+from chio_sandbox.confine.channel import step
+from chio_sandbox.confine.seccomp import calls
+from chio_sandbox.linux import landlock, process, seccomp, syscall_policy
+from chio_sandbox.linux.seccomp import ALLOW, ERRNO, NOTIFY, TRACE, Rule, at_least, differs, equal
+
+CLONE_UNTRACED = 0x00800000
+
+# The door has no handler for these. The C library does without the first six, as on an older Linux or on Arm.
+_WITHHELD = """
+    fchmodat2 futimesat getdents openat2 utime utimes inotify_add_watch inotify_rm_watch process_vm_readv
+    process_vm_writev
+""".split()  # noqa: SIM905
+_IPC = [call for call in syscall_policy.ALLOWED if call.startswith(("mq_", "msg", "sem", "shm"))]
+
+# Duplicating, flags, locks, the owner, pipe sizes and seals. Not leases or F_NOTIFY, which reach the host's programs,
+# nor F_SETOWN_EX, whose pid is in memory.
+_FCNTLS = (*range(12), 16, 36, 37, 38, 1025, 1027, 1028, *range(1030, 1035))
+_TERMINAL_IOCTLS, _TIOCGPTPEER = ord("T") << 8, 0x5441
+_SET_DUMPABLE, _SCHED_CORE = 4, 62
+_SO_PASSPIDFD, _SO_PEERPIDFD = 76, 77
+_LAST_PLAIN_OPTION = socket.SO_SNDTIMEO
+_CLOCK_KIND, _PROCESS_CLOCK = 0x80000004, 0x80000000
+
+
+class Wall:
+    def __init__(self, executable: Iterable[str], has_own_ipc: bool = False) -> None:
+        """Init makes it before any worker runs, who could otherwise change where those paths lead."""
+        with step("apply Landlock"):
+            self._ruleset = landlock.make_ruleset(dict.fromkeys(executable, landlock.EXECUTE | landlock.READ_FILE))
+        with step("apply the system call filter"):
+            if os.getsid(0) != os.getpid():  # a worker can join any process group of its session, and signal it
+                raise OSError(errno.EPERM, "init has no session of its own")
+            parked = calls.PARKED.keys() - set(_IPC if has_own_ipc else ())
+            self._parking = seccomp.build(ALLOW, _parking(parked))
+            self._refusals = seccomp.build(ALLOW, _refusals(init=os.getpid()))
+            self._allow_list = seccomp.build(ERRNO | errno.ENOSYS, _allow_list(parked, has_own_ipc))
+
+    def enter(self) -> int:
+        """For a child of init. Returns the listener, and a parked call would wait until the door has that."""
+        with step("drop capabilities"):
+            process.drop_last_capability()
+            process.forbid_new_privileges()
+            process.allow_inspection()
+        with step("apply Landlock"):
+            landlock.enter(self._ruleset)
+        with step("apply the system call filter"):
+            seccomp.apply(self._allow_list)
+            seccomp.apply(self._refusals)
+            return seccomp.apply_with_listener(self._parking)
+
+
+def _allow_list(parked: Collection[str], has_own_ipc: bool) -> Iterator[Rule]:
+    """It has the parked calls too, since a refusal here would win over their parking."""
+    native = {*syscall_policy.ALLOWED, *syscall_policy.ALLOWED_BY_NUMBER, "socketpair"}
+    native -= {*_WITHHELD, *calls.TRACED, "fcntl", *(() if has_own_ipc else _IPC)}
+    yield from seccomp.allowing(native.union(parked))
+    yield from (Rule(TRACE, call) for call in calls.TRACED)
+    yield from (Rule(ALLOW, "fcntl", (equal(1, command),)) for command in _FCNTLS)
+
+
+def _parking(parked: Iterable[str]) -> Iterator[Rule]:
+    """A handler may get harmless arguments too, but none of the others may pass it by."""
+    for call in parked:
+        match calls.PARKED[call].split():
+            case ["aim", _]:  # 0 is the caller
+                yield Rule(NOTIFY, call, (differs(0, 0),))
+            case ["aim_priority", _, _, a_process]:
+                yield from _either(call, differs(0, int(a_process)), differs(1, 0))
+            case ["get_option", *_]:
+                others = {socket.SO_REUSEPORT, *range(_LAST_PLAIN_OPTION + 1, socket.SO_ACCEPTCONN)}
+                yield from _either(call, *(equal(2, option) for option in others))
+                yield from _either(call, differs(1, socket.SOL_SOCKET), at_least(2, socket.SO_ACCEPTCONN + 1))
+            case _:
+                yield Rule(NOTIFY, call)
+    for call, row in calls.PARKED_RARELY.items():
+        if row.startswith("aim_clock"):
+            yield Rule(NOTIFY, call, (equal(0, _PROCESS_CLOCK, _CLOCK_KIND),))
+    yield from seccomp.nesting(NOTIFY)
+    yield Rule(NOTIFY, "clone", (equal(0, CLONE_UNTRACED, CLONE_UNTRACED),))
+    yield Rule(NOTIFY, "fcntl", (equal(1, fcntl.F_SETOWN),))
+    # A datagram socket could send to any address. Of the types, only STREAM and SEQPACKET end in the bits 01.
+    yield from _either("socketpair", differs(0, socket.AF_UNIX), equal(1, 0, mask=1), equal(1, 2, mask=2))
+
+
+def _either(call: str, *conditions: seccomp.Comparison) -> list[Rule]:
+    return [Rule(NOTIFY, call, (condition,)) for condition in conditions]
+
+
+def _refusals(init: int) -> Iterator[Rule]:
+    """ERRNO alone makes the call return 0, and do nothing."""
+    yield from seccomp.refused_to_every_worker()
+    yield seccomp.NO_PREALLOCATION
+    # File systems have requests, such as chattr's, that change a file through a read-only descriptor.
+    for bit in (1 << number for number in range(8, 16)):
+        yield Rule(ERRNO | errno.ENOTTY, "ioctl", (equal(1, ~_TERMINAL_IOCTLS & bit, bit),))
+    yield Rule(ERRNO | errno.EPERM, "ioctl", (equal(1, _TIOCGPTPEER),))  # programs then open the terminal by name
+    yield Rule(ERRNO, "prctl", (equal(0, _SET_DUMPABLE),))  # the door could no longer read its calls
+    yield Rule(ERRNO | errno.EINVAL, "prctl", (equal(0, _SCHED_CORE),))  # it takes a pid
+    yield Rule(ERRNO | errno.EPERM, "setpgid", (equal(1, init),))
+    # Every socket is really a Unix one, which has no such options.
+    for level in (socket.IPPROTO_IP, socket.IPPROTO_TCP, socket.IPPROTO_IPV6):
+        yield Rule(ERRNO, "setsockopt", (equal(1, level),))
+    plain = equal(1, socket.SOL_SOCKET)
+    yield Rule(ERRNO, "setsockopt", (plain, equal(2, socket.SO_REUSEPORT)))
+    for call, option in (("setsockopt", _SO_PASSPIDFD), ("getsockopt", _SO_PEERPIDFD)):  # the peer may be a broker
+        yield Rule(ERRNO | errno.ENOPROTOOPT, call, (plain, equal(2, option)))
