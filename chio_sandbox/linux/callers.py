@@ -5,6 +5,7 @@ import errno
 import os
 import stat
 import struct
+from collections.abc import Callable
 from contextlib import suppress
 
 from chio_sandbox.linux.files import AT_FDCWD, by_descriptor
@@ -12,6 +13,7 @@ from chio_sandbox.linux.libc import checked, libc
 
 _PIECE = 4096  # no page is smaller, so a piece is either mapped or not
 _MAX_SYMLINKS = 40
+MAX_PATH, MAX_ARGUMENT_BYTES = 4095, 6 << 20  # Linux's own limits
 
 
 class Unknowable(Exception):
@@ -21,9 +23,9 @@ class Unknowable(Exception):
 class Memory:
     """Raises the OSError that Linux would give the call itself. A read can wait for the file behind a mapping."""
 
-    def __init__(self, pid: int) -> None:
-        self._pid = pid
-        self._buffer = ctypes.create_string_buffer(_PIECE)
+    def __init__(self, read: Callable[[int, int], bytes]) -> None:
+        """`read` takes an address and a size."""
+        self._read = read
         self._pieces: dict[int, bytes] = {}
 
     def string(self, address: int, most: int, too_long: int) -> bytes:
@@ -54,14 +56,19 @@ class Memory:
         if number not in self._pieces:
             if len(self._pieces) > 64:  # scattered strings must not make us hold all of the caller's memory
                 self._pieces.clear()
-            ours, theirs = (struct.pack("PN", at, _PIECE) for at in (ctypes.addressof(self._buffer), number * _PIECE))
-            one = ctypes.c_ulong(1)
-            try:
-                checked(libc.process_vm_readv(self._pid, ours, one, theirs, one, ctypes.c_ulong(0)))
-            except OSError as error:
-                raise error if error.errno == errno.EFAULT else Unknowable() from None
-            self._pieces[number] = self._buffer.raw
+            self._pieces[number] = self._read(number * _PIECE, _PIECE)
         return self._pieces[number], start
+
+
+def read_memory(pid: int, address: int, size: int) -> bytes:
+    """Within one page."""
+    buffer, one = ctypes.create_string_buffer(size), ctypes.c_ulong(1)
+    ours, theirs = (struct.pack("PN", at, size) for at in (ctypes.addressof(buffer), address))
+    try:
+        checked(libc.process_vm_readv(pid, ours, one, theirs, one, ctypes.c_ulong(0)))
+    except OSError as error:
+        raise error if error.errno == errno.EFAULT else Unknowable() from None
+    return buffer.raw
 
 
 def name_of(fd: int) -> bytes:

@@ -19,6 +19,7 @@ WRITE = WRITE_FILE | TRUNCATE
 MAKE = MAKE_DIR | MAKE_REG | MAKE_SOCK | MAKE_FIFO | MAKE_SYM
 USE = READ | WRITE | MAKE | REMOVE_DIR | REMOVE_FILE | REFER | RESOLVE_UNIX
 
+_EVERY_RIGHT = (RESOLVE_UNIX << 1) - 1
 _CHANGE = WRITE | MAKE | MAKE_CHAR | MAKE_BLOCK | REMOVE_DIR | REMOVE_FILE | REFER
 _FOR_FILES = EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE | IOCTL_DEV | RESOLVE_UNIX
 _SINCE_VERSION = {TRUNCATE: 3, IOCTL_DEV: 5, RESOLVE_UNIX: 9}
@@ -38,7 +39,7 @@ def version() -> int:
 
 def restrict(rights_beneath: Mapping[str, int]) -> None:
     """Deny this process and its children every right that this Linux knows, but those given."""
-    _enforce(rights_beneath, (RESOLVE_UNIX << 1) - 1, _SCOPE_SOCKETS_AND_SIGNALS)
+    _enforce(rights_beneath, _EVERY_RIGHT, _SCOPE_SOCKETS_AND_SIGNALS)
 
 
 def restrict_writing(writable: Iterable[str]) -> None:
@@ -57,7 +58,14 @@ def set_apart() -> None:
     _enforce({"/": REFER}, REFER, scopes=0)
 
 
-def _enforce(rights_beneath: Mapping[str, int], handled: int, scopes: int) -> None:
+def scope_signals() -> None:
+    """Keep our signals and abstract sockets among ourselves and our descendants, where Linux can: from 6.12."""
+    if version() >= _SCOPES_SINCE_VERSION:
+        _enforce({}, 0, _SCOPE_SOCKETS_AND_SIGNALS)
+
+
+def make_ruleset(rights_beneath: Mapping[str, int], handled: int = _EVERY_RIGHT, scopes: int = 0) -> int:
+    """For `enter`. It goes by the files that those paths lead to now."""
     known = version()
     for right, since in _SINCE_VERSION.items():
         if known < since:
@@ -67,9 +75,22 @@ def _enforce(rights_beneath: Mapping[str, int], handled: int, scopes: int) -> No
     try:
         for path, rights in rights_beneath.items():
             _allow(ruleset, path, rights & handled)
+    except OSError:
+        os.close(ruleset)
+        raise
+    return ruleset
+
+
+def enter(ruleset: int) -> None:
+    """It closes the ruleset."""
+    try:
         syscall(_RESTRICT_SELF, ruleset, 0)
     finally:
         os.close(ruleset)
+
+
+def _enforce(rights_beneath: Mapping[str, int], handled: int, scopes: int) -> None:
+    enter(make_ruleset(rights_beneath, handled, scopes))
 
 
 def _allow(ruleset: int, path: str, rights: int) -> None:

@@ -1,15 +1,16 @@
 """Seccomp user notification: a filter parks a system call until the holder of its listener answers."""
 
 import fcntl
+import os
 import select
 import struct
 from contextlib import suppress
 
 from msgspec import Struct
 
-RECEIVE, SEND, _IS_VALID, SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082102, 0x40082104
-_NOTIFICATION = struct.Struct("QIIiIQ6Q")
-_CONTINUE = _SYNC_WAKE_UP = 1
+RECEIVE, SEND, _IS_VALID, _ADD, SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103, 0x40082104
+_NOTIFICATION, _ANSWER, _ADDITION = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI"), struct.Struct("QIIII")
+_CONTINUE = _SYNC_WAKE_UP = _AT_NUMBER = 1
 
 
 class Notification(Struct, frozen=True):
@@ -27,17 +28,22 @@ def hand_over_directly(listener: int) -> None:
 
 def receive(listener: int) -> Notification | None:
     """Wait for the next call. None once no process is left to make one."""
-    while True:
-        try:
-            _ask(listener, RECEIVE, raw := bytearray(_NOTIFICATION.size))
-        except FileNotFoundError:  # its caller was killed or interrupted
-            poller = select.poll()
-            poller.register(listener, select.POLLHUP)
-            if any(events & select.POLLHUP for _, events in poller.poll(0)):
-                return None
-        else:
-            notification, pid, _, call, _, _, *arguments = _NOTIFICATION.unpack(raw)
-            return Notification(notification, pid, call, arguments)
+    while not (call := take(listener)):
+        poller = select.poll()
+        poller.register(listener, select.POLLHUP)
+        if any(events & select.POLLHUP for _, events in poller.poll(0)):
+            break
+    return call
+
+
+def take(listener: int) -> Notification | None:
+    """The next call, or None if its caller was killed or interrupted. It waits unless the listener was readable."""
+    try:
+        _ask(listener, RECEIVE, raw := bytearray(_NOTIFICATION.size))
+    except FileNotFoundError:
+        return None
+    notification, pid, _, call, _, _, *arguments = _NOTIFICATION.unpack(raw)
+    return Notification(notification, pid, call, arguments)
 
 
 def is_waiting(listener: int, notification: int) -> bool:
@@ -49,14 +55,36 @@ def is_waiting(listener: int, notification: int) -> bool:
     return True
 
 
-def answer(listener: int, notification: int, error: int) -> None:
-    """Fail the call with `error`. For 0 Linux carries it out, and reads what its arguments point to afresh."""
-    with suppress(FileNotFoundError):  # its caller has been killed
-        _ask(listener, SEND, bytearray(struct.pack("QqiI", notification, 0, -error, 0 if error else _CONTINUE)))
+def answer(listener: int, notification: int, error: int, result: int | None = None) -> None:
+    """End the call with `error` or `result`. With neither, Linux carries it out, and reads its memory afresh."""
+    flags = 0 if error or result is not None else _CONTINUE
+    try:
+        _ask(listener, SEND, bytearray(_ANSWER.pack(notification, result or 0, -error, flags)))
+    except FileNotFoundError:  # its caller has been killed
+        return
 
 
-def _ask(listener: int, request: int, buffer: bytearray) -> None:
+def add_descriptor(listener: int, notification: int, ours: int, closes_on_exec: bool, at: int | None = None) -> int:
+    """Give the caller a copy of a descriptor, and return its number there.
+
+    Linux could answer the call in the same step. But if we were stopped or frozen just then, the call would return 0.
+    """
+    placing = (0, ours, 0) if at is None else (_AT_NUMBER, ours, at)
+    return _ask(listener, _ADD, bytearray(_ADDITION.pack(notification, *placing, closes_on_exec and os.O_CLOEXEC)))
+
+
+def keep_from_repeating(listener: int, notification: int, any_fd: int) -> None:
+    """Older versions of Linux drop an answer that comes just as a signal wakes the caller, and repeat its call.
+
+    They don't once it has been woken to take a descriptor. It can take none at this number.
+    """
+    with suppress(OSError):
+        add_descriptor(listener, notification, any_fd, True, at=(1 << 31) - 1)
+
+
+def _ask(listener: int, request: int, buffer: bytearray) -> int:
     while True:
-        with suppress(InterruptedError):  # Python doesn't repeat an ioctl by itself
-            fcntl.ioctl(listener, request, buffer)
-            return
+        try:
+            return int(fcntl.ioctl(listener, request, buffer))
+        except InterruptedError:  # Python doesn't repeat an ioctl by itself
+            continue

@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from chio_sandbox.confine import events
 from chio_sandbox.confine.channel import Channel
@@ -19,7 +20,6 @@ from chio_sandbox.linux import callers, descriptors, notifications, seccomp, sys
 from chio_sandbox.linux.files import AT_EMPTY_PATH, AT_FDCWD
 from chio_sandbox.linux.notifications import Notification
 
-_MAX_PATH, _MAX_ARGUMENT_BYTES = 4095, 6 << 20  # Linux's own limits
 _AT_EXECVE_CHECK = 0x10000
 _RETRY_SECONDS = 0.1
 
@@ -83,15 +83,15 @@ class StartWatchers:
 
     def _take_start(self, call: Notification, directory: int, path_at: int, words_at: int, *, flags: int) -> None:
         """A call that can't start anything, as most of a PATH search can't, fails here and has no receipt."""
-        memory, path, file, cwd, words = callers.Memory(call.pid), b"", b"", b"", []
+        memory, path, file, cwd, words = callers.Memory(partial(callers.read_memory, call.pid)), b"", b"", b"", []
         try:
             with suppress(callers.Unknowable):
-                path = memory.string(path_at, _MAX_PATH, errno.ENAMETOOLONG)
+                path = memory.string(path_at, callers.MAX_PATH, errno.ENAMETOOLONG)
                 if not (path or flags & AT_EMPTY_PATH):
                     raise OSError(errno.ENOENT, "no path")
                 with suppress(callers.Unknowable):
                     file = callers.program_name(callers.pin(call.pid, directory, path))
-                words = memory.strings(words_at, _MAX_ARGUMENT_BYTES)
+                words = memory.strings(words_at, callers.MAX_ARGUMENT_BYTES)
         except OSError as error:
             if error.errno == errno.EINPROGRESS:  # the file broker is still asking the user
                 self._undecided.append(call)

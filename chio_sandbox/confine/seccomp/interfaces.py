@@ -34,6 +34,9 @@ class Caller(Protocol):
     def descriptor_state(self, fd: int) -> tuple[int, int]:
         """Its position and its flags."""
 
+    def add(self, ours: int, closes_on_exec: bool) -> int:
+        """Give it a copy of a descriptor, and return the copy's number."""
+
     def replace(self, fd: int, ours: int, closes_on_exec: bool) -> None: ...
 
 
