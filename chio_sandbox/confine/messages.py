@@ -96,6 +96,12 @@ class Resume(Message, frozen=True):
     mapped: tuple[bytes, ...] = ()  # the host's paths of the program and its loader, and no other file may be mapped
 
 
+class Swapped(Message, frozen=True):
+    """Linux loaded something other than the program that Resume named, so init killed the process."""
+
+    program: bytes
+
+
 class Failed(Message, frozen=True):
     step: bytes
     code: int
@@ -118,5 +124,6 @@ AnyMessage = (
     | Done
     | Paused
     | Resume
+    | Swapped
     | Failed
 ) | Event

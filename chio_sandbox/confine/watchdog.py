@@ -1,4 +1,4 @@
-"""Measuring the sandbox from inside, where /proc shows its processes and no others."""
+"""Measuring the sandbox's processes, by /proc."""
 
 import os
 import re
@@ -25,6 +25,7 @@ class Watchdog:
         self,
         limits: Limits,
         pools: list[Pool],
+        workers: Callable[[], list[int]],
         *,
         has_cgroup: bool,
         scratch: str | None,
@@ -36,6 +37,7 @@ class Watchdog:
         self._pids = limits.pids
         self._memory = None if has_cgroup else limits.memory
         self._pools = pools
+        self._workers = workers
         self._scratch = scratch
         self._has_met_scratch = False
         self._home = (kept_home, Reserve(os.statvfs(kept_home), limits.reserve)) if kept_home else None
@@ -53,13 +55,13 @@ class Watchdog:
             return "disk"
         if self._is_to_blame(pool if spare < 0 else None):
             return "shortage"
-        if self._is_stuck_at_limit(sum(map(_threads, workers()))):
+        if self._is_stuck_at_limit(sum(map(_threads, self._workers()))):
             return "pids"
         return "memory" if self._memory and self._surely_uses_more_than(self._memory) else None
 
     def note_exit(self) -> None:
         self._note_full_scratch()
-        self._is_stuck_at_limit(sum(map(_threads, workers())) + 1)
+        self._is_stuck_at_limit(sum(map(_threads, self._workers())) + 1)
 
     def _note_full_scratch(self) -> None:
         if self._scratch and not self._has_met_scratch:
@@ -76,7 +78,7 @@ class Watchdog:
             return False
         self._short_since = self._short_since or time.monotonic()
         share = max((1 - (time.monotonic() - self._short_since)) / 2, _LEAST_SHARE_TO_BLAME)
-        return self._uses_more_than(int(short.size * share), workers())
+        return self._uses_more_than(int(short.size * share), self._workers())
 
     def _is_stuck_at_limit(self, tasks: int) -> bool:
         if tasks >= self._pids and self._at_limit_since is None:
@@ -90,9 +92,9 @@ class Watchdog:
 
     def _surely_uses_more_than(self, limit: int) -> bool:
         """Take several readings: PSS shifts as processes map pages or exit, so one can count a page twice."""
-        return all(self._uses_more_than(limit, workers()) for _ in range(_READINGS))
+        return all(self._uses_more_than(limit, self._workers()) for _ in range(_READINGS))
 
-    def _uses_more_than(self, limit: int, pids: list[str]) -> bool:
+    def _uses_more_than(self, limit: int, pids: list[int]) -> bool:
         if self._scratch:
             space = os.statvfs(self._scratch)
             limit -= (space.f_blocks - space.f_bfree) * space.f_frsize
@@ -103,17 +105,13 @@ class Watchdog:
         return sum(_share_of(pid, device) for pid in pids) > limit
 
 
-def workers() -> list[str]:
-    return [name for name in os.listdir("/proc") if name.isdigit() and name != "1"]
-
-
-def _threads(pid: str) -> int:
+def _threads(pid: int) -> int:
     with suppress(OSError):
         return os.stat(f"/proc/{pid}/task").st_nlink - 2
     return 0
 
 
-def _mapped_from(device: int, pid: str) -> int:
+def _mapped_from(device: int, pid: int) -> int:
     """The process's share of the pages that it maps from one file system, less its private copies of them."""
     header = rf"^\S+ \S+ \S+ {os.major(device):02x}:{os.minor(device):02x} "
     pattern = (header + r".*?^Pss:\s+(\d+).*?^Anonymous:\s+(\d+)").encode()
@@ -129,7 +127,7 @@ def _sum(path: str, fields: str) -> int | None:
     return None
 
 
-def _share_of(pid: str, scratch_device: int | None) -> int:
+def _share_of(pid: int, scratch_device: int | None) -> int:
     """The process's PSS, without mapped scratch files, which are counted as scratch."""
     share = _sum(f"/proc/{pid}/smaps_rollup", "Pss_Anon|Pss_Shmem|SwapPss")
     if share is None:  # the process is non-dumpable, or has exited and so has no RSS

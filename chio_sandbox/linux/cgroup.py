@@ -79,16 +79,17 @@ class MemoryCgroup:
         self.hierarchy = Hierarchy([self._path], files)
 
     @classmethod
-    def create(cls, limit: int, pid: int) -> "MemoryCgroup | None":
-        """Put our child `pid` under a limit, or return None if no cgroup is delegated to us."""
+    def create(cls, limit: int, *children: int) -> "MemoryCgroup | None":
+        """Put our children under a limit, or return None if no cgroup is delegated to us."""
         hierarchy = own_hierarchy()
-        parent, files = _parent_for(hierarchy, {os.getpid(), pid}), hierarchy.files
+        parent, files = _parent_for(hierarchy, {os.getpid(), *children}), hierarchy.files
         if parent is None:
             return None
         group = cls(parent, files)
         try:
             os.mkdir(group._path)
-            _write(f"{group._path}/cgroup.procs", pid)
+            for pid in children:
+                group.admit(pid)
             if files is _V2 and not _enables_memory(parent):
                 group._move_to_leaf()
             _write(f"{group._path}/{files.limit}", limit)
@@ -96,11 +97,15 @@ class MemoryCgroup:
                 _write(f"{group._path}/{files.swap}", limit if files is _V1 else 0)  # memsw is memory plus swap
         except OSError:
             group._leave_leaf()
-            with suppress(OSError):
-                _write(f"{hierarchy.directories[0]}/cgroup.procs", pid)
+            for pid in children:
+                with suppress(OSError):
+                    _write(f"{hierarchy.directories[0]}/cgroup.procs", pid)
             group.remove()
             return None
         return group
+
+    def admit(self, pid: int) -> None:
+        _write(f"{self._path}/cgroup.procs", pid)
 
     def has_met_its_limit(self) -> bool:
         """Whether this cgroup hit its own limit. If not, the host or an ancestor cgroup ran out of memory."""

@@ -1,0 +1,147 @@
+"""The sandbox's first process: a new Python that confines each command, and traces all that they start."""
+
+import gc
+import os
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import cache
+
+from chio_sandbox.confine import events
+from chio_sandbox.confine.channel import Channel, step
+from chio_sandbox.confine.first_process import FirstProcess
+from chio_sandbox.confine.launch import Launch
+from chio_sandbox.confine.messages import AnyMessage, Filtered, Resume, Runnable
+from chio_sandbox.confine.seccomp.tracer import Tracer
+from chio_sandbox.confine.seccomp.wall import Wall
+from chio_sandbox.linux import cgroup, descriptors, landlock, memory, orphans, process
+
+SEIZE = "trace the command"
+END = signal.SIGTERM  # on which it kills and reaps every process
+_NAMESPACES = process.NEW_NET | process.NEW_IPC | process.NEW_UTS
+
+
+def run(channel: Channel, launch: Launch, supervisor: int, has_cgroup: bool, open_files: tuple[int, int]) -> None:
+    process.die_with_parent()
+    if os.getppid() == supervisor:
+        process.keep_only(channel.fileno())
+        Init(launch, channel, open_files).run(has_cgroup)
+
+
+class Init(FirstProcess):
+    def __init__(self, launch: Launch, channel: Channel, open_files: tuple[int, int]) -> None:
+        super().__init__(launch, channel)
+        self._open_files = open_files
+        self._tracer = Tracer(
+            channel,
+            self._pids + (not launch.command),  # and a keeper
+            on_full=cache(lambda: channel.send(events.LimitMet("pids", self._pids))),
+            before_start=lambda thread: self._joined.announcement(thread),
+        )
+
+    def run(self, has_cgroup: bool) -> None:
+        # We lead the terminal's session, so a worker could have the user's keys, or a hang-up, signal us.
+        self._mask = signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGCHLD, END})
+        self._on_end = signal.signal(END, self._end)
+        if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        os.chdir("/")
+        orphans.adopt_orphans()
+        process.replace_command_line(b"chio-init")
+        resource.setrlimit(resource.RLIMIT_NOFILE, (self._open_files[1],) * 2)
+        with step("measure the host's memory"):
+            cgroup.remove_abandoned(place := cgroup.own_hierarchy())
+            pools = memory.pools(place)
+            process.be_killed_first()
+        with step("make namespaces"):
+            has_own_ipc = _enter_namespaces()
+        self._prepare(pools, has_cgroup, scratch=None, kept_home=self._launch.kept_home)
+        self._joined.hears_of_starts = True
+        if not isinstance(runnable := self._channel.receive(), Runnable):
+            return
+        self._wall = Wall(descriptors.unpacked(runnable.fds[0]), has_own_ipc)
+        with step("confine the sandbox's first process"):
+            process.drop_last_capability()
+            process.forbid_new_privileges()
+            landlock.scope_signals()
+        sys.meta_path.clear()  # in a command's process, an import could load the worker's code
+        gc.freeze()
+        gc.enable()
+        try:
+            self._reap_until_exit(self._start_command(), {})
+        finally:
+            self._tracer.end_all()
+
+    def _end(self, *_: object) -> None:
+        self._tracer.end_all()
+        os._exit(0)
+
+    def _fork(self, work: Callable[[socket.socket], None]) -> tuple[int, socket.socket]:
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            if not (pid := os.fork()):
+                with self._channel.ending_process():
+                    ours.close()
+                    self._enter(theirs)
+                    try:
+                        work(theirs)
+                    finally:
+                        os._exit(125)  # a keeper has closed the channel
+        with step(SEIZE):
+            self._tracer.seize(pid)
+        ours.send(b".")
+        return pid, ours
+
+    def _enter(self, line: socket.socket) -> None:
+        """In a new child: wait to be traced, then be confined."""
+        gc.disable()  # a collected socket would close a descriptor number that has since been reused
+        signal.set_wakeup_fd(-1)
+        signal.signal(END, self._on_end)
+        for number in (signal.SIGCHLD, signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(number, signal.SIG_DFL)
+        if not line.recv(1):
+            os._exit(125)
+        self._channel.hand_over(Filtered(fds=(self._wall.enter(),)))
+        resource.setrlimit(resource.RLIMIT_NOFILE, self._open_files)
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+
+    def _workers(self) -> list[int]:
+        return self._tracer.pids()
+
+    def _changes(self) -> Iterator[tuple[int, int]]:
+        return self._tracer.changes()
+
+    def _signal_all(self, number: int) -> None:
+        self._tracer.signal_all(number)
+
+    def _take(self, message: AnyMessage) -> None:
+        assert isinstance(message, Resume)
+        self._tracer.take(message)
+
+
+def _enter_namespaces() -> bool:
+    """A second wall, where the host allows one."""
+    with suppress(OSError):
+        process.unshare(_NAMESPACES)
+        return True
+    # A child tries first, since AppArmor lets a process into a user namespace and then denies it an id there.
+    if not (trial := os.fork()):
+        try:
+            _enter_user_namespace()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    if is_possible := not os.waitpid(trial, 0)[1]:
+        _enter_user_namespace()
+    return is_possible
+
+
+def _enter_user_namespace() -> None:
+    uid, gid = os.geteuid(), os.getegid()
+    process.unshare(process.NEW_USER | _NAMESPACES)
+    for name, text in {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}.items():
+        with open(f"/proc/self/{name}", "w") as file:
+            file.write(text)

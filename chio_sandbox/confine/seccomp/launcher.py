@@ -1,0 +1,208 @@
+"""The supervisor's side of this back end: it starts init, and joins the parts of the door.
+
+    supervisor -- init -- each command
+
+Init dies with the supervisor, and Linux kills all that init traces when init dies.
+"""
+
+import errno
+import gc
+import os
+import resource
+import select
+import signal
+import socket
+from collections import deque
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, ExitStack, suppress
+
+from chio_sandbox.brokers.files.layers import Layers
+from chio_sandbox.brokers.files.service import FileService
+from chio_sandbox.confine import afresh, diagnosis, events
+from chio_sandbox.confine.channel import Channel
+from chio_sandbox.confine.init_line import InitLine
+from chio_sandbox.confine.launch import BindDevice, Launch
+from chio_sandbox.confine.messages import Failed, Filtered, Paused, Resume, Runnable, Swapped
+from chio_sandbox.confine.seccomp import init
+from chio_sandbox.confine.seccomp.door import Door
+from chio_sandbox.confine.seccomp.mounts import Mounts
+from chio_sandbox.confine.seccomp.neighbours import Neighbours
+from chio_sandbox.confine.seccomp.programs import Starts
+from chio_sandbox.confine.seccomp.run_dir import RunDir
+from chio_sandbox.confine.seccomp.walk import Walker
+from chio_sandbox.errors import SandboxError
+from chio_sandbox.linux import descriptors
+from chio_sandbox.linux.syscall_policy import NOT_FOR_THE_SUPERVISOR, Calls, When
+from chio_sandbox.store.state_dir import StateDir
+from chio_sandbox.text import shown
+
+_MILLISECONDS_TO_END = 1000
+_FAMILIES, _PROTOCOL_BITS = 64, 5  # Linux has no more
+_SWAPPED = (
+    "since Linux loaded another program or other arguments than its receipt names; start it again once its file has "
+    "stopped changing, or use --backend namespaces"
+)
+
+
+class SeccompBackend:
+    def __init__(self, state: StateDir) -> None:
+        self._state = state
+
+    def probe(self) -> None:
+        diagnosis.require_linux()
+        diagnosis.require_libseccomp()
+
+    def open_fork(self, state: StateDir, fork_id: str) -> AbstractContextManager[Layers]:
+        raise SandboxError("the seccomp back end has no forks", "use --backend namespaces")
+
+    def launch(self, launch: Launch) -> "SeccompConfinement":
+        return SeccompConfinement(launch, self._state)
+
+
+class SeccompConfinement(InitLine):
+    def __init__(self, launch: Launch, state: StateDir) -> None:
+        self.gone = -1  # init's pidfd
+        devices = (each.path for each in launch.operations if isinstance(each, BindDevice))
+        # The door opens these for a worker, and writes to a worker's memory by /proc. It never opens our own terminal.
+        self.writable = list(filter(os.path.exists, {"/proc", "/dev/ptmx", "/dev/pts", *devices} - {"/dev/tty"}))
+        self.forbidden = _not_for_the_door()
+        self._launch, self._state = launch, state
+        self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._init = 0
+        self._held = ExitStack()
+        self._sources = self._held.enter_context(select.epoll())
+        self._queued: deque[events.Event] = deque()  # those that arise in this process
+        self._bell, self._ringing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)  # it holds a byte while any is queued
+        self._held.callback(os.close, self._bell)
+        self._held.callback(os.close, self._ringing)
+        self._sources.register(self._bell, select.EPOLLIN)
+
+    def start(self) -> None:
+        self._run_dir = RunDir(self._state, self._launch.variables["CHIO_RUN"])
+        self._held.callback(self._run_dir.close)
+        self._limit_memory(self._launch.limits.memory)
+        if home := self._launch.kept_home:
+            try:
+                os.makedirs(home, mode=0o700, exist_ok=True)
+            except OSError as error:
+                raise diagnosis.explain("make the kept home", error.errno or 0, error.strerror or "") from None
+
+    def await_ready(self) -> None:
+        pass
+
+    def begin(self) -> None:
+        """Only now, since Landlock lets us read the memory of no process that began outside our domain."""
+        self._channel, theirs = Channel.pair()
+        self._held.callback(self._channel.close)
+        supervisor = os.getpid()
+        self._init = os.fork()
+        if not self._init:
+            with theirs.ending_process():
+                gc.disable()  # a collected file object would close a descriptor number that has since been reused
+                signal.set_wakeup_fd(-1)
+                os.setsid()
+                afresh.become(init.__name__, theirs, self._launch, supervisor, self.has_cgroup, self._open_files)
+        theirs.close()
+        self.gone = descriptors.of_process(self._init)
+        self._sources.register(self._channel.fileno(), select.EPOLLIN)
+        if self._cgroup:
+            self._cgroup.admit(self._init)
+
+    def serve_files(self, service: FileService, after_receipt: Callable[[], None]) -> Door:
+        launch, run_dir = self._launch, self._run_dir
+        mounts = Mounts(launch, service, run_dir)
+        with descriptors.packed(map(os.fsencode, executable := mounts.executable())) as listed:
+            self._send(Runnable(fds=(listed,)))
+        neighbours = Neighbours(self._init, mounts.notes, self._queue)
+        self._paths = paths = Walker(mounts, service, neighbours)
+        self._door = door = Door(service, [neighbours], after_receipt, lambda: None, mounts.follow_view, mounts.notes)
+        self._held.callback(door.close)
+        self._starts = Starts(door, service, paths, self._send, executable)
+        door.each_tick(lambda: self._queue(*self._starts.retry()))
+        door.each_tick(self._watch_scratch)
+        self._queue(events.WritingFixed())
+        return door
+
+    def fileno(self) -> int:
+        return self._sources.fileno()
+
+    def next_event(self) -> events.Event | None:
+        if self._queued:
+            if len(self._queued) == 1:
+                os.read(self._bell, 1)
+            return self._queued.popleft()
+        match message := self._channel.receive():
+            case None:
+                self._sources.unregister(self._channel.fileno())
+            case Filtered(fds=(listener,)):
+                self._door.listen(listener)
+            case Paused(result=None):
+                return self._starts.take(message)
+            case Paused(thread, _, arguments, int(connection)):
+                self._send(Resume(thread, self._take_connection(thread, arguments, connection)))
+            case Swapped(program):
+                self._note_swap(program)
+            case Failed():
+                return events.SetupFailed(str(diagnosis.explain_failure(message)))
+            case events.StreamEnds(names, fds=fds):
+                if "terminal" in names:
+                    self._paths.adopt_terminal(fds[names.index("terminal")])
+                return message
+            case _ if isinstance(message, events.Event):
+                return message
+        return None
+
+    def limit_programs(self, files: Collection[str] | None, loaders: Collection[str]) -> None:
+        """Init lets only that very program run which has its receipt, so a list needs no wall of its own."""
+
+    def is_waiting(self, start: events.Starting) -> bool:
+        return True
+
+    def answer(self, start: events.Starting, error: int) -> None:
+        self._starts.answer(start, error)
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            if self.gone >= 0:
+                descriptors.send_signal(self.gone, init.END)
+
+    def close(self) -> None:
+        if self._init:
+            self.kill()
+            (ending := select.poll()).register(self.gone, select.POLLIN)
+            if self.gone < 0 or not ending.poll(_MILLISECONDS_TO_END):
+                os.kill(self._init, signal.SIGKILL)
+            os.waitpid(self._init, 0)
+            self._init = 0
+        self._held.close()
+        if self.gone >= 0:
+            os.close(self.gone)
+        if self._cgroup:
+            self._cgroup.remove()
+
+    def _queue(self, *happened: events.Event) -> None:
+        if happened and not self._queued:
+            os.write(self._ringing, b".")
+        self._queued += happened
+
+    def _watch_scratch(self) -> None:
+        if self._run_dir.exceeds(self._launch.limits.scratch):
+            self._queue(events.LimitMet("scratch", self._launch.limits.pids), events.LimitExceeded("disk"))
+
+    def _take_connection(self, thread: int, registers: list[int], connection: int) -> int:
+        """Returns the errno that the thread's accept is to get."""
+        return errno.ENOSYS
+
+    def _note_swap(self, program: bytes) -> None:
+        if not any(note.endswith(_SWAPPED) for note in self._door.notes):
+            self._door.notes.append(f"a process was killed as it started {shown(os.fsdecode(program))}, {_SWAPPED}")
+
+
+def _not_for_the_door() -> Calls:
+    """It makes and connects a worker's sockets, but none is of another family than Unix or netlink's routes."""
+    making, families = ("socket", "socketpair"), set(range(_FAMILIES)) - {socket.AF_UNIX, socket.AF_NETLINK}
+    return [
+        *(call for call in NOT_FOR_THE_SUPERVISOR if call not in ("connect", *making)),
+        *(When(call, 0, family) for call in making for family in families),
+        *(When("socket", 2, 1 << bit, 1 << bit) for bit in range(_PROTOCOL_BITS)),
+    ]

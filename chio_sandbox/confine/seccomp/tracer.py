@@ -1,0 +1,176 @@
+"""Init traces every thread in the sandbox. So it knows them all, and Linux kills them when it ends.
+
+It signals only a thread whose end it has yet to collect, so it never hits a process that has got an old id.
+"""
+
+import errno
+import os
+import select
+import signal
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+from chio_sandbox.confine.channel import Channel
+from chio_sandbox.confine.messages import Paused, Resume, Swapped
+from chio_sandbox.confine.seccomp import detours
+from chio_sandbox.confine.seccomp.calls import PARKED, TRACED
+from chio_sandbox.confine.seccomp.detours import Tracee
+from chio_sandbox.linux import descriptors, seccomp, tracing
+
+_SHARES_MEMORY_UNTIL_EXEC = 0x4100  # CLONE_VM and CLONE_VFORK
+
+
+class Tracer:
+    def __init__(
+        self, channel: Channel, most: int, on_full: Callable[[], None], before_start: Callable[[int], object]
+    ) -> None:
+        """`most` bounds the threads, with those that have ended and that no parent has waited for."""
+        self._channel, self._most, self._on_full, self._before_start = channel, most, on_full, before_start
+        self._parked = set(map(seccomp.number, PARKED))
+        self._traced = {seccomp.number(name): name for name in TRACED}
+        self._tracees: dict[int, Tracee] = {}
+        self._forking: set[int] = set()
+        self._zombies: set[int] = set()
+        self._for_newborns = 0  # the signal that all others have been sent
+        self._unsent: deque[Paused | Swapped] = deque()
+        self._room = select.poll()
+        self._room.register(channel.fileno(), select.POLLOUT)
+
+    def seize(self, child: int) -> None:
+        tracing.seize(child)
+        self._adopt(child)
+
+    def pids(self) -> list[int]:
+        return [each.thread for each in self._tracees.values() if each.is_leader]
+
+    def signal_all(self, number: int) -> None:
+        self._for_newborns = 0 if number == signal.SIGCONT else number
+        for pid in filter(tracing.is_ours, self.pids()):
+            os.kill(pid, number)
+
+    def end_all(self) -> None:
+        """Our exit would kill them too, but would leave their remains to a container's pid 1, which may never reap."""
+        self.signal_all(signal.SIGKILL)
+        with suppress(ChildProcessError):
+            while True:
+                thread, status = os.waitpid(-1, tracing.ALL_THREADS)
+                if os.WIFSTOPPED(status):
+                    os.kill(thread, signal.SIGKILL)
+
+    def take(self, answer: Resume) -> None:
+        words = descriptors.take(answer.fds[0]) or b"\0" if answer.fds else None  # Linux gives an empty list one word
+        if (tracee := self._tracees.get(answer.thread)) and tracee.is_asking:
+            tracee.is_asking, tracee.answer, tracee.words = False, answer, words
+            with suppress(ProcessLookupError):
+                self._advance(tracee)
+
+    def changes(self) -> Iterator[tuple[int, int]]:
+        """Serve the threads that have stopped. Yields as `FirstProcess._changes` does."""
+        # All are collected before any goes on, or the newest threads could keep the others waiting.
+        statuses = {}
+        with suppress(ChildProcessError):
+            while (found := os.waitpid(-1, os.WNOHANG | tracing.ALL_THREADS))[0]:
+                statuses[found[0]] = found[1]
+        for thread, status in statuses.items():
+            self._forking.discard(thread)
+            if os.WIFSTOPPED(status):
+                with suppress(ProcessLookupError):  # it has been killed since
+                    if self._serve(self._adopt(thread), os.WSTOPSIG(status), status >> 16):
+                        yield thread, status
+            elif (tracee := self._tracees.pop(thread, None)) and not tracee.is_leader:
+                pass
+            elif _is_zombie(thread):  # we have heard only as its tracer, and its parent hears next
+                self._zombies.add(thread)
+            else:
+                yield thread, status
+        # If we blocked here, the supervisor might block in sending its answers, and neither would ever read.
+        while self._unsent and self._room.poll(0):
+            self._channel.send(self._unsent.popleft())
+
+    def _adopt(self, thread: int) -> Tracee:
+        if thread not in self._tracees:
+            self._tracees[thread] = Tracee(thread, tracing.leads_a_process(thread))
+            if self._for_newborns:
+                os.kill(thread, self._for_newborns)
+        return self._tracees[thread]
+
+    def _serve(self, tracee: Tracee, number: int, event: int) -> bool:
+        """Returns whether its process has been suspended."""
+        thread = tracee.thread
+        if event == tracing.STOP and number != signal.SIGTRAP:
+            tracing.leave_stopped(thread)
+            return True
+        if event == tracing.EXEC:
+            self._check_start(thread)
+        elif event == tracing.SECCOMP and not tracee.detour:
+            tracee.detour = self._detour_for(tracee, tracing.stop_of(thread))
+            self._advance(tracee)
+        elif event == tracing.SECCOMP or number == tracing.AT_A_CALL:
+            self._advance(tracee)
+        elif event:
+            if event != tracing.STOP and tracing.is_ours(child := tracing.other_thread(thread)):
+                tracee.child = self._adopt(child)
+            tracing.resume(thread, 0, bool(tracee.detour))
+        else:
+            if not tracee.detour and (call := tracing.interrupted_call(thread)) and call[1] in self._parked:
+                tracee.detour = detours.finish_first(tracee, *call)
+            self._advance(tracee, number)  # Linux queues a blocked signal again
+        return False
+
+    def _advance(self, tracee: Tracee, passed_on: int = 0) -> None:
+        try:
+            question = next(tracee.detour) if tracee.detour else None
+        except StopIteration:
+            question = tracee.detour = None
+        if question:
+            tracee.is_asking = True
+            self._unsent.append(question)
+        else:
+            tracing.resume(tracee.thread, passed_on, bool(tracee.detour))
+
+    def _detour_for(self, tracee: Tracee, stop: tracing.Stop) -> detours.Steps[None] | None:
+        match name := self._traced.get(stop.value):
+            case "chdir":
+                return detours.change_directory(tracee, stop)
+            case "accept" | "accept4":
+                return detours.accept(tracee, stop)
+            case "execve" | "execveat":
+                self._before_start(tracee.thread)
+                return detours.execute(tracee, stop)
+            case None:  # a filter of the worker's own asks for a tracer of its own
+                detours.refuse(tracee, errno.ENOSYS)
+            case _ if self._is_full():
+                self._on_full()
+                detours.refuse(tracee, errno.EAGAIN)
+            case _:
+                self._forking.add(tracee.thread)
+                if name == "vfork" or (name == "clone" and not ~stop.arguments[0] & _SHARES_MEMORY_UNTIL_EXEC):
+                    return detours.lend_memory(tracee)
+        return None
+
+    def _is_full(self) -> bool:
+        room = self._most - len(self._tracees) - len(self._forking)
+        if len(self._zombies) >= room:
+            self._zombies = set(filter(_is_zombie, self._zombies))
+        return len(self._zombies) >= room
+
+    def _check_start(self, pid: int) -> None:
+        """Whichever thread started the program, it now has the leader's id, and the others have gone."""
+        tracee = self._tracees.pop(tracing.other_thread(pid))
+        self._tracees[pid] = tracee
+        tracee.thread, tracee.is_leader, tracee.has_executed, tracee.detour = pid, True, True, None
+        if not detours.has_started_as_allowed(tracee):
+            tracing.stop_of(pid)  # which raises if something else has killed it, and so made it unreadable
+            os.kill(pid, signal.SIGKILL)
+            self._unsent.append(Swapped(tracee.answer.mapped[0] if tracee.answer.mapped else b""))
+            return
+        tracee.words = None
+        detours.restore_signals(tracee)
+        tracing.resume(pid, 0, False)
+
+
+def _is_zombie(pid: int) -> bool:
+    with suppress(OSError), open(f"/proc/{pid}/stat", "rb", buffering=0) as status:
+        return status.read().rpartition(b") ")[2].startswith(b"Z")
+    return False
