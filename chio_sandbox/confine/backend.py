@@ -1,12 +1,13 @@
 """What a confinement back end must offer. `backends.choose` picks one."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Literal, Protocol
 
 from chio_sandbox.brokers.files.layers import Layers
 from chio_sandbox.confine.events import Event, Starting
 from chio_sandbox.confine.launch import Launch
+from chio_sandbox.linux.syscall_policy import Calls
 from chio_sandbox.store.state_dir import StateDir
 
 if TYPE_CHECKING:
@@ -53,10 +54,21 @@ class Confinement(Protocol):
     def gone(self) -> int:
         """A descriptor that is readable once every process in the sandbox has ended."""
 
+    @property
+    def writable(self) -> Sequence[str]:
+        """What the supervisor must be able to write for this back end's sake."""
+
+    @property
+    def forbidden(self) -> Calls:
+        """The calls that the supervisor can do without."""
+
     def start(self) -> None:
         """Build the sandbox, in the background. This and `await_ready` raise SandboxError."""
 
     def await_ready(self) -> None: ...
+
+    def begin(self) -> None:
+        """The supervisor is in its Landlock domain, has no filter yet, and has no other thread."""
 
     def serve_files(self, service: "FileService", after_receipt: Callable[[], None]) -> FileServer: ...
 

@@ -28,7 +28,7 @@ _ANNOUNCEMENT = msgpack.Decoder(keeper.Announcement)
 
 def deliver(number: int, command: int) -> None:
     with suppress(ProcessLookupError):
-        if number in _FOR_THE_GROUP and (group := os.getpgid(command)) > 1:
+        if number in _FOR_THE_GROUP and (group := os.getpgid(command)) != os.getpgid(0):
             os.killpg(group, number)
         else:
             os.kill(command, number)
@@ -93,8 +93,8 @@ class JoinedCommands:
         for each in self._keepers.values():
             if each.number == number and which == signal.SIGKILL:
                 each.is_doomed = True
-            elif each.number == number:
-                deliver(which, each.command or each.pid)
+            elif each.number == number and (pid := each.command or each.pid) in self._workers():
+                deliver(which, pid)
 
     def take_reports(self) -> None:
         with suppress(BlockingIOError):
@@ -131,7 +131,7 @@ class JoinedCommands:
                 if (tag := resource.prlimit(pid, TAG_LIMIT)[1]) in doomed:
                     gone.discard(tag)
                     os.kill(pid, signal.SIGKILL)
-                    if (group := os.getpgid(pid)) > 1:  # this also stops what is forking right now
+                    if (group := os.getpgid(pid)) != os.getpgid(0):  # this also stops what is forking right now
                         os.killpg(group, signal.SIGKILL)
         for tag in gone:
             self._finish(self._keepers[tag], -signal.SIGKILL)

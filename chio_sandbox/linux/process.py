@@ -52,6 +52,14 @@ def close_all_but(*kept: int) -> None:
                 os.close(fd)
 
 
+def keep_only(kept: int) -> None:
+    """Close all other descriptors, and point the standard streams at /dev/null."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for fd in (0, 1, 2):
+        os.dup2(null, fd)
+    close_all_but(0, 1, 2, kept)
+
+
 def forbid_inspection() -> None:
     """Keep other processes of the same uid out of our memory, environment and descriptors."""
     prctl(_SET_DUMPABLE, 0)

@@ -4,20 +4,22 @@ import os
 from collections.abc import Iterable, Iterator
 
 from chio_sandbox.brokers.files.layers import Layers
+from chio_sandbox.confine.backend import Confinement
 from chio_sandbox.errors import SandboxError
 from chio_sandbox.kernel import paths
-from chio_sandbox.linux import cgroup, files, landlock, process, seccomp, syscall_policy
+from chio_sandbox.linux import cgroup, files, landlock, process, seccomp
 from chio_sandbox.planning.plan import Plan
 
 
-def confine_supervisor(plan: Plan, fork: Layers | None, has_cgroup: bool, output_dirs: Iterable[str]) -> None:
+def confine_supervisor(plan: Plan, fork: Layers | None, sandbox: Confinement, output_dirs: Iterable[str]) -> None:
     """Call it before any thread starts: Landlock and seccomp bind one thread and those that it starts later."""
-    cgroups = cgroup.own_hierarchy().directories[-1:] if has_cgroup else []
+    cgroups = cgroup.own_hierarchy().directories[-1:] if sandbox.has_cgroup else []
     writable = [plan.state_directory, os.devnull, *_changed_resources(plan, fork), *cgroups, *output_dirs]
     try:
         process.forbid_new_privileges()
-        landlock.restrict_writing(writable)
-        seccomp.forbid(syscall_policy.NOT_FOR_THE_SUPERVISOR)
+        landlock.restrict_writing([*writable, *sandbox.writable])
+        sandbox.begin()
+        seccomp.forbid(sandbox.forbidden)
     except OSError as error:
         raise SandboxError(
             f"the supervisor can't confine itself ({error})", "'chioctl doctor' checks this host"

@@ -74,7 +74,7 @@ def serve(
     host, provenance = _open_resources(plan, layers, keeper), Provenance()
     routing = Routing(host, provenance, selection.MadeHere(plan, marks))
     listener = until_sealed.enter_context(live_socket.listening(state, outcome.run))
-    confine_supervisor(plan, layers, sandbox.has_cgroup, hooks.output_dirs)
+    confine_supervisor(plan, layers, sandbox, hooks.output_dirs)
     quarantining = Quarantining(plan, held, state, routing, outcome, until_sealed)
     quarantining.say = hooks.on_overtaken
     quarantining.open(host)

@@ -66,7 +66,7 @@ def main():
     is_apart = PLACES[where][0].startswith("brokers.")
     with open(__file__) as file:
         itself = f"{file.read()}\nrun_here({where!r}, {source!r})"
-    module = PLACES[where][1].partition(":")[0] if is_apart else "confine.namespaces.afresh"
+    module = PLACES[where][1].partition(":")[0] if is_apart else "confine.afresh"
     run = f"exec({itself!a}, {{'__name__': ''}})\n".replace("{", "{{").replace("}", "}}")
     if not where.startswith("supervisor"):
         inject = f"if 'chio_sandbox.{module}' in (*sys.argv, '{{module}}'): {run}"

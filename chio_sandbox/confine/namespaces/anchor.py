@@ -13,14 +13,14 @@ from chio_sandbox.confine.namespaces.init import Init
 from chio_sandbox.linux import cgroup, memory, process, seccomp, syscall_policy
 
 
-def run(launch: Launch, channel: Channel, supervisor: int) -> None:
+def run(channel: Channel, launch: Launch, supervisor: int) -> None:
     process.die_with_parent()
     if os.getppid() != supervisor:
         return
     init = Init(launch, channel)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     cgroup.remove_abandoned(place := cgroup.own_hierarchy())
-    _drop_descriptors(keep=channel.fileno())
+    process.keep_only(channel.fileno())
     with step("measure the host's memory"):
         pools = memory.pools(place)
         # A worker can lower its own oom_score_adj again, but not ours or init's, and it dies with either of us.
@@ -65,10 +65,3 @@ def run(launch: Launch, channel: Channel, supervisor: int) -> None:
         seccomp.allow_only(syscall_policy.ANCHOR)
         echoing.serve(echoes, pid, *view.fds)
     os.waitpid(pid, 0)
-
-
-def _drop_descriptors(keep: int) -> None:
-    null = os.open(os.devnull, os.O_RDWR)
-    for fd in (0, 1, 2):
-        os.dup2(null, fd)
-    process.close_all_but(0, 1, 2, keep)

@@ -10,29 +10,20 @@ import gc
 import os
 import select
 import signal
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from chio_sandbox.brokers.files.layers import Layers
 from chio_sandbox.confine import diagnosis
 from chio_sandbox.confine.channel import Channel, StepFailed, step
 from chio_sandbox.confine.events import Event, SetupFailed, Starting
+from chio_sandbox.confine.init_line import InitLine
 from chio_sandbox.confine.launch import Identity, Launch
-from chio_sandbox.confine.messages import (
-    Failed,
-    Filtered,
-    Mounted,
-    Proceed,
-    Runnable,
-    Signal,
-    StartCommand,
-    Started,
-    Unshared,
-)
+from chio_sandbox.confine.messages import Failed, Filtered, Mounted, Proceed, Runnable, Started, Unshared
 from chio_sandbox.confine.namespaces import idmap
 from chio_sandbox.errors import SandboxError
-from chio_sandbox.linux import cgroup, descriptors, notifications
+from chio_sandbox.linux import descriptors, notifications, syscall_policy
 from chio_sandbox.store.state_dir import StateDir
 
 if TYPE_CHECKING:
@@ -58,11 +49,13 @@ class NamespacesBackend:
         return NamespacesConfinement(launch)
 
 
-class NamespacesConfinement:
+class NamespacesConfinement(InitLine):
+    writable: Sequence[str] = ()
+    forbidden = syscall_policy.NOT_FOR_THE_SUPERVISOR
+
     def __init__(self, launch: Launch) -> None:
         self.gone = -1  # init's pidfd
         self._launch = launch
-        self._cgroup: cgroup.MemoryCgroup | None = None
         self._listener = -1  # the seccomp notification fd
         self._is_init_due = False
         self._channel, theirs = Channel.pair()
@@ -73,21 +66,17 @@ class NamespacesConfinement:
                 gc.disable()  # a collected file object would close a descriptor number that has since been reused
                 os.setsid()
                 if launch.has_credentials:
-                    from chio_sandbox.confine.namespaces import afresh
+                    from chio_sandbox.confine import afresh
 
-                    afresh.become(launch, theirs, supervisor)
+                    afresh.become(f"{__package__}.anchor", theirs, launch, supervisor)
                 # Only this process imports the set-up code, while the supervisor imports `chio_sandbox.kernel`.
                 from chio_sandbox.confine.namespaces import anchor
 
-                anchor.run(launch, theirs, supervisor)
+                anchor.run(theirs, launch, supervisor)
         theirs.close()
         self._held = ExitStack()
         self._sources = self._held.enter_context(select.epoll())
         self._sources.register(self._channel.fileno(), select.EPOLLIN)
-
-    @property
-    def has_cgroup(self) -> bool:
-        return self._cgroup is not None
 
     def start(self) -> None:
         """Do for the anchor what it can't do from inside its namespaces. It then starts init."""
@@ -97,20 +86,21 @@ class NamespacesConfinement:
         self._anchor = Channel.of(self._expect(Unshared))
         self._held.callback(self._anchor.close)
         self._give_ids(host_ids)
-        if launch.limits.memory:
-            self._cgroup = cgroup.MemoryCgroup.create(launch.limits.memory, self._anchor_pid)
+        self._limit_memory(launch.limits.memory, self._anchor_pid)
         with suppress(ConnectionError):  # the anchor has died, which the next `_expect` reports
             if host_ids[0] != launch.who.uid:
                 idmap.send_mounts(launch, self._anchor_pid, self._channel)
             self._channel.send(Proceed(self.has_cgroup))
         self._is_init_due = True
-        self._kills = cgroup.OomKills(self._cgroup.hierarchy if self._cgroup else cgroup.own_hierarchy())
 
     def await_ready(self) -> None:
         _file_server()  # once confined, the supervisor could not cache the bytecode that some installers leave unmade
         self._meet_init()
         self._device = self._expect(Mounted)
         self._held.callback(os.close, self._device)
+
+    def begin(self) -> None:
+        pass
 
     def serve_files(self, service: "FileService", after_receipt: Callable[[], None]) -> "FileServer":
         server = _file_server()(service, self._device, self._anchor, after_receipt)
@@ -135,35 +125,17 @@ class NamespacesConfinement:
         return None
 
     def limit_programs(self, files: Collection[str] | None, loaders: Collection[str]) -> None:
-        with suppress(ConnectionError):  # init has gone, which its events tell
-            if files is None:
-                self._channel.send(Runnable())
-                return
-            with descriptors.packed(map(os.fsencode, files)) as listed:
-                self._channel.send(Runnable(tuple(map(os.fsencode, loaders)), fds=(listed,)))
+        if files is None:
+            self._send(Runnable())
+            return
+        with descriptors.packed(map(os.fsencode, files)) as listed:
+            self._send(Runnable(tuple(map(os.fsencode, loaders)), fds=(listed,)))
 
     def is_waiting(self, start: Starting) -> bool:
         return notifications.is_waiting(self._listener, start.call)
 
     def answer(self, start: Starting, error: int) -> None:
         notifications.answer(self._listener, start.call, error)
-
-    def send_signal(self, number: int) -> None:
-        with suppress(OSError):  # init has gone
-            self._channel.send(Signal(number))
-
-    def start_command(self, number: int, job: int, caller: int) -> None:
-        with suppress(ConnectionError):
-            self._channel.send(StartCommand(number, fds=(job, caller)))
-
-    def signal_command(self, number: int, signal: int) -> None:
-        with suppress(ConnectionError):
-            self._channel.send(Signal(signal, number))
-
-    def oom_kill(self) -> Literal["limit", "shortage"] | None:
-        if not self._kills.has_killed():
-            return None
-        return "limit" if self._cgroup and self._cgroup.has_met_its_limit() else "shortage"
 
     def kill(self) -> None:
         with suppress(ProcessLookupError):
