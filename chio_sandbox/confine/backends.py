@@ -1,16 +1,62 @@
-"""The back ends that exist. There is no unconfined one."""
+"""The back ends that exist, and the choice between them. There is no unconfined one."""
 
-from chio_sandbox.confine.backend import Backend, LateSetup
-from chio_sandbox.confine.namespaces.launcher import NamespacesBackend
+import os
+from functools import cache
+from typing import TYPE_CHECKING
+
+from chio_sandbox.confine import diagnosis
+from chio_sandbox.confine.launch import AUTO, NAMESPACES, SECCOMP
+from chio_sandbox.linux import mounts
+
+if TYPE_CHECKING:
+    from chio_sandbox.confine.backend import Backend, LateSetup
+    from chio_sandbox.errors import SandboxError
+    from chio_sandbox.store.state_dir import StateDir
 
 
-def choose() -> Backend:
-    backend = NamespacesBackend()
-    backend.probe()
-    return backend
+def choose(asked: str) -> str:
+    """Each confines as tightly as the other, so `auto` takes whichever this host allows."""
+    if asked != AUTO:
+        return asked
+    return SECCOMP if obstacle() else NAMESPACES
 
 
-def late_setup() -> LateSetup:
+@cache
+def obstacle() -> "SandboxError | None":
+    """What keeps the namespaces back end from this host. An ordinary host is spared the trial."""
+    if not _looks_restricted():
+        return None
+    from chio_sandbox.confine.namespaces import trial
+
+    return trial.refusal()
+
+
+def load(name: str, state: "StateDir") -> "Backend":
+    diagnosis.require_linux()
+    diagnosis.require_libseccomp()
+    if name == SECCOMP:
+        diagnosis.require_tracing()
+        from chio_sandbox.confine.seccomp.launcher import SeccompBackend
+
+        return SeccompBackend(state)
+    from chio_sandbox.confine.namespaces.launcher import NamespacesBackend
+
+    return NamespacesBackend()
+
+
+def late_setup() -> "LateSetup":
     from chio_sandbox.confine.namespaces import late_setup
 
     return late_setup
+
+
+def _looks_restricted() -> bool:
+    if diagnosis.has_filter() or diagnosis.restricting_switch():
+        return True
+    try:
+        os.close(os.open("/dev/fuse", os.O_RDWR))
+        places = [mount.path for mount in mounts.host_mounts()]
+    except OSError:
+        return True
+    is_proc_masked = any(place.startswith("/proc/") and "binfmt_misc" not in place for place in places)
+    return is_proc_masked or "/" not in places  # a chroot's top is seldom a mount

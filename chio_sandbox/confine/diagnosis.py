@@ -17,14 +17,20 @@ MAKE_NAMESPACES = "make the worker's namespaces"
 OPEN_FUSE = "open /dev/fuse"
 MOUNT_FUSE = "mount the file broker"
 MOUNT_PROC = "mount /proc"
+_OF_NAMESPACES = (MAKE_USER_NAMESPACE, MAP_IDS, MAKE_NAMESPACES, OPEN_FUSE, MOUNT_FUSE, MOUNT_PROC)
+APPLY_FILTER = "apply the system call filter"
+TRACE = "trace the command"
 
 _OLDEST_LINUX = (6, 1)  # the oldest that the tests run on; FUSE and overlayfs differ in ways that can lose data
-_DOCKER = (
-    "in Docker, pass --device /dev/fuse --security-opt seccomp=unconfined --security-opt apparmor=unconfined "
-    "--security-opt systempaths=unconfined"
-)
 _APPARMOR_SWITCH = "kernel.apparmor_restrict_unprivileged_userns"
-_SWITCHES = (("kernel.unprivileged_userns_clone", "0", "1"), ("user.max_user_namespaces", "0", "15000"))
+_SWITCHES = {  # the value that forbids user namespaces, and one that allows them
+    "kernel.unprivileged_userns_clone": ("0", "1"),
+    "user.max_user_namespaces": ("0", "15000"),
+    _APPARMOR_SWITCH: ("1", "0"),
+}
+_GET_SECCOMP = 21
+_YAMA_SWITCH = "kernel.yama.ptrace_scope"
+_OR_NAMESPACES = "or use --backend namespaces ('chioctl doctor --backend namespaces' says what that needs)"
 
 
 def require_linux() -> None:
@@ -40,10 +46,10 @@ def require_linux() -> None:
             f"{upgrade} (on Ubuntu 22.04: sudo apt install linux-generic-hwe-22.04)",
         )
     if landlock.version() < landlock.MINIMUM_VERSION:
-        raise SandboxError(
-            f"Linux {release} offers no usable Landlock",
-            f"boot it with lsm=landlock,LIST, where LIST is what /sys/kernel/security/lsm holds now{_also_docker()}",
-        )
+        cure = "boot it with lsm=landlock,LIST, where LIST is what /sys/kernel/security/lsm holds now"
+        if has_filter():
+            cure += "; if the host has it already, allow the three landlock calls in this container's seccomp profile"
+        raise SandboxError(f"Linux {release} offers no usable Landlock", cure)
 
 
 def require_libseccomp() -> None:
@@ -55,6 +61,24 @@ def require_libseccomp() -> None:
         ) from None
 
 
+def require_tracing() -> None:
+    if (scope := _setting(_YAMA_SWITCH)) in ("2", "3"):
+        cure = f"set {_YAMA_SWITCH}=1 on the host{', which takes a reboot' * (scope == '3')}"
+        raise SandboxError(f"the seccomp back end can't {TRACE}, since Yama forbids it", f"{cure}, {_OR_NAMESPACES}")
+
+
+def has_filter() -> bool:
+    """Whether this process is under a seccomp filter, as in most containers."""
+    try:
+        return libc.prctl(_GET_SECCOMP) != 0
+    except OSError:
+        return True
+
+
+def restricting_switch() -> str | None:
+    return next((name for name, (forbidding, _) in _SWITCHES.items() if _setting(name) == forbidding), None)
+
+
 def explain_failure(failure: Failed) -> SandboxError:
     return explain(os.fsdecode(failure.step), failure.code, os.fsdecode(failure.detail))
 
@@ -64,39 +88,43 @@ def explain(step: str, code: int, detail: str) -> SandboxError:
 
 
 def _cure(step: str, code: int) -> str:
-    if os.uname().nodename == HOSTNAME and step in (OPEN_FUSE, MAKE_USER_NAMESPACE):
+    if os.uname().nodename == HOSTNAME and step in (*_OF_NAMESPACES, APPLY_FILTER, TRACE):
         return "this is inside another chio-run, which confines it already; run the command as it is"
-    if step == OPEN_FUSE and code in (errno.ENOENT, errno.ENODEV):
-        return f"load FUSE with 'sudo modprobe fuse'{_also_docker()}"
-    if step == OPEN_FUSE:
-        return f"let every user open it with 'sudo chmod 666 /dev/fuse', as distributions do{_also_docker()}"
-    if step in (MAKE_USER_NAMESPACE, MAP_IDS, MAKE_NAMESPACES, MOUNT_FUSE):
-        for name, forbidding, allowing in _SWITCHES:
-            if _setting(name) == forbidding:
-                return f"allow user namespaces with 'sudo sysctl {name}={allowing}'"
-        if _setting(_APPARMOR_SWITCH) == "1":
-            return _apparmor_cure()
-        return f"chio-run needs user namespaces, and can't run inside another sandbox or a chroot; {_DOCKER}"
-    if step == MOUNT_PROC:
-        return f"parts of the host's /proc are masked; {_DOCKER}"
+    if step in _OF_NAMESPACES:
+        repair = None if _is_in_container() else _repair(step, code)
+        return "use --backend seccomp, which needs neither namespaces nor FUSE" + (f", or {repair}" if repair else "")
+    if step == APPLY_FILTER and code == errno.EBUSY:
+        return f"WSL or another sandbox listens for system calls here, and only one can; leave it, {_OR_NAMESPACES}"
+    if step == TRACE:
+        return f"start chio-run under no debugger, and under no seccomp profile that forbids ptrace, {_OR_NAMESPACES}"
     if step.startswith("mount /") and code == errno.ENOTSUP:
         return "remove that file, or grant the directory with -r"
     return "'chioctl doctor' checks this host, and --plan shows what was to be set up"
 
 
+def _repair(step: str, code: int) -> str | None:
+    """What the administrator can do for the namespaces back end."""
+    if step == OPEN_FUSE and code in (errno.ENOENT, errno.ENODEV):
+        return "load FUSE with 'sudo modprobe fuse'"
+    if step == OPEN_FUSE:
+        return "let every user open it with 'sudo chmod 666 /dev/fuse', as distributions do"
+    if step == MOUNT_PROC or not (switch := restricting_switch()):
+        return None
+    if switch == _APPARMOR_SWITCH:
+        return _apparmor_cure()
+    return f"allow user namespaces with 'sudo sysctl {switch}={_SWITCHES[switch][1]}'"
+
+
 def _apparmor_cure() -> str:
     import shlex
 
-    for_all = f"sudo sysctl {_APPARMOR_SWITCH}=0"
-    if _is_in_container():  # a profile is the host's to load, and names the host's paths
-        return f"AppArmor restricts user namespaces; {_DOCKER}, and on the host run '{for_all}'"
     # A profile attaches to the real path of what is run, script or not, and its children keep it.
     directory = re.sub(r'([][{}*?^,"\\])', r"\\\1", _dir_of_our_commands())
     rule = f'abi <abi/4.0>, profile chio "{directory}/chio{{-run,ctl}}" flags=(unconfined) {{ userns, }}'
     return (
-        f"AppArmor restricts user namespaces; allow them for chio alone with: echo {shlex.quote(rule)} "
+        f"have AppArmor allow user namespaces for chio alone with: echo {shlex.quote(rule)} "
         "| sudo tee /etc/apparmor.d/chio && sudo apparmor_parser -r /etc/apparmor.d/chio "
-        f"(or for every program, the Python API included, with: {for_all})"
+        f"(or for every program, the Python API included, with: sudo sysctl {_APPARMOR_SWITCH}=0)"
     )
 
 
@@ -117,7 +145,3 @@ def _setting(name: str) -> str | None:
 
 def _is_in_container() -> bool:
     return any(map(os.path.exists, ("/.dockerenv", "/run/.containerenv", "/run/secrets/kubernetes.io")))
-
-
-def _also_docker() -> str:
-    return f"; {_DOCKER}" if _is_in_container() else ""

@@ -7,7 +7,8 @@ from chio_sandbox.brokers.models.routes import Route
 from chio_sandbox.brokers.tools.servers import ToolServer
 from chio_sandbox.config import units
 from chio_sandbox.config.settings import Settings, Wiring
-from chio_sandbox.confine.launch import HOME
+from chio_sandbox.confine import backends
+from chio_sandbox.confine.launch import HOME, SECCOMP
 from chio_sandbox.kernel.system_limits import SystemLimits
 from chio_sandbox.kernel.tokens import grant_rules
 from chio_sandbox.linux import cgroup, memory
@@ -24,6 +25,7 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     sections = {
         "command": [" ".join(map(quoted, spec.command))],
         "start in": [spec.cwd],
+        "back end": [backend(spec.backend)],
         "agent": [spec.agent],
         "labels": [f"{key}={value}" for key, value in spec.labels.items()],
         "grant": [f"{prefix:{width}}  {', '.join(sorted(ops))}" for prefix, ops in spec.grant.items()] or ["no files"],
@@ -63,6 +65,11 @@ def plan_lines(plan: Plan) -> Iterator[str]:
         ],
     }
     return table(sections.items())
+
+
+def backend(name: str) -> str:
+    obstacle = backends.obstacle() if name == SECCOMP else None
+    return f"{name}; the namespaces back end {obstacle.cause}" if obstacle else name
 
 
 def _system_lines(system: SystemLimits) -> Iterator[str]:

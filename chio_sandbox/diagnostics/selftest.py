@@ -11,6 +11,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from chio_sandbox.config import bundled
+from chio_sandbox.confine import backends
+from chio_sandbox.confine.launch import AUTO
 from chio_sandbox.diagnostics import doctor
 from chio_sandbox.errors import InputError, SandboxError
 from chio_sandbox.linux import own_python
@@ -33,15 +35,16 @@ class ProbeResult(NamedTuple):
         return shown(f"{self.status if self.ok else self.status.upper():10} {self.probe:46} {self.promise}{note}")
 
 
-def run(words: Sequence[str] = (), chio_run: Sequence[str] = ()) -> Iterator[ProbeResult]:
+def run(words: Sequence[str] = (), chio_run: Sequence[str] = (), backend: str = AUTO) -> Iterator[ProbeResult]:
     """The probes whose names hold any of `words`, or all. `chio_run` is the command under test."""
-    trial = next(check for check in doctor.checks() if check.name == "sandbox")
+    trial = next(check for check in doctor.checks(backend) if check.name == "sandbox")
     if not trial.ok:
         raise SandboxError(trial.detail)
     count = 0
     with tempfile.TemporaryDirectory(prefix="chio-selftest-", dir=_parent_dir()) as top:
         order = {
             "top": os.path.realpath(top),
+            "backend": backends.choose(backend),
             "words": list(words),
             "chio_run": list(chio_run) or _installed("chio-run", "start"),
             "chioctl": _installed("chioctl", "ctl"),

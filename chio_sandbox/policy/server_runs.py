@@ -52,6 +52,7 @@ def spec_of(
             expires=spec.expires,
             max_calls=int(system.ceilings["max_calls"]) if system and "max_calls" in system.ceilings else None,
             limits=spec.limits,
+            backend=spec.backend,
             profile_names=tuple(own.profile_names),
             profiles=spec.profiles,
             programs=spec.programs,

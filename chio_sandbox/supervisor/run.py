@@ -26,7 +26,7 @@ def supervise(plan: Plan, state: StateDir, streams: StreamPlan, hooks: Hooks) ->
         }
         plan = replace(plan, spec=replace(plan.spec, server_runs=linked))
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the caller ignores it, no child could be waited for
-    backend = backends.choose()
+    backend = backends.load(plan.spec.backend, state)
     with ExitStack() as until_sealed, ExitStack() as until_gone:
         layers = until_sealed.enter_context(backend.open_fork(state, plan.spec.fork)) if plan.spec.fork else None
         sandbox = backend.launch(launch_of(plan, streams, run))

@@ -11,11 +11,14 @@ from pathlib import Path
 
 import pytest
 
+from chio_sandbox.confine import backends
+
 REPOSITORY = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
 ORDINARY_UID = 54321
 TIMEOUT = 120
 IS_THOROUGH = bool(os.environ.get("CHIO_TEST_ALL"))
+BACKEND = backends.choose(os.environ.get("CHIO_BACKEND") or "auto")  # the one that the tests run on
 
 
 def missing(reason):
@@ -38,6 +41,7 @@ class Project:
             "HOME": str(self.home),
             "CHIO_HOME": str(self.state),
             "LANG": "C.UTF-8",
+            "CHIO_BACKEND": BACKEND,
         }
 
     def write(self, path, content="", mode=None):

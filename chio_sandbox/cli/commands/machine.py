@@ -8,12 +8,22 @@ from chio_sandbox.cli import options
 from chio_sandbox.cli.common import FAILED
 from chio_sandbox.cli.completion import script
 from chio_sandbox.cli.run_help import chio_run
+from chio_sandbox.confine.launch import AUTO, BACKENDS
 from chio_sandbox.text import shown
+
+_backend = click.option(
+    "--backend",
+    type=click.Choice(BACKENDS),
+    default=AUTO,
+    envvar="CHIO_BACKEND",
+    help="The back end to try. Default: auto, as the host allows.",
+)
 
 
 @click.command()
+@_backend
 @options.as_json
-def doctor(as_json: bool) -> int:
+def doctor(backend: str, as_json: bool) -> int:
     """Build a real sandbox, and say how to fix what is missing.
 
     \b
@@ -23,7 +33,7 @@ def doctor(as_json: bool) -> int:
     from chio_sandbox.diagnostics.doctor import checks
 
     status = 0
-    for check in checks():
+    for check in checks(backend):
         status |= not check.ok
         line = shown(f"{'ok' if check.ok else 'FAILED':7}{check.name:9}{check.detail}")
         click.echo(json.dumps(check._asdict()) if as_json else line)
@@ -32,8 +42,9 @@ def doctor(as_json: bool) -> int:
 
 @click.command()
 @click.argument("words", nargs=-1)
+@_backend
 @options.as_json
-def selftest(words: tuple[str, ...], as_json: bool) -> int:
+def selftest(words: tuple[str, ...], backend: str, as_json: bool) -> int:
     """Try to break out of real sandboxes, aiming only at canaries made for the purpose.
 
     With WORDS, runs only the probes whose names hold one of them. Exits 1 unless every probe holds.
@@ -46,7 +57,7 @@ def selftest(words: tuple[str, ...], as_json: bool) -> int:
     from chio_sandbox.diagnostics import selftest
 
     results = []
-    for result in selftest.run(words):
+    for result in selftest.run(words, backend=backend):
         results.append(result)
         click.echo(json.dumps(result._asdict()) if as_json else result.row())
     if not as_json:
