@@ -12,7 +12,7 @@ from hypothesis import settings
 
 from chio_sandbox import Computer
 from support.postgres import Server
-from support.project import IS_THOROUGH, ORDINARY_UID, Project
+from support.project import BACKEND, IS_THOROUGH, ORDINARY_UID, Project
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=200 if IS_THOROUGH else 40
@@ -32,6 +32,13 @@ def pytest_collection_modifyitems(config, items):
         config.hook.pytest_deselected(items=left_out)
         items[:] = [item for item in items if not _is_thorough(item)]
     items.sort(key=lambda item: item.path.name not in SLOWEST)  # started last, they would leave cores idle
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("only_on"):
+        backend, reason = mark.args
+        if backend != BACKEND:
+            pytest.skip(f"needs the {backend} back end: {reason}")
 
 
 def _is_thorough(item):

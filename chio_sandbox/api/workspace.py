@@ -56,6 +56,7 @@ class SessionArguments(GrantArguments, total=False):
     ask: bool
     memory: str | int | None
     pids: int | None
+    backend: str | None  # "auto", "namespaces" or "seccomp"
     home: str | None
     resume: str | None  # a run's id, or "last"; the other arguments then add to that run's
     runtime: Paths
@@ -128,6 +129,7 @@ class BaseWorkspace:
             ask=options.get("ask", False),
             memory=options.get("memory"),
             pids=options.get("pids"),
+            backend=options.get("backend"),
             home=options.get("home"),
             labels=tuple(f"{checked_key(key)}={value}" for key, value in options.get("labels", {}).items()),
             resume=options.get("resume"),

@@ -20,7 +20,7 @@ MAX_BYTES = 256 << 10
 _VALUES = {
     "grant": ("expires", "max_calls", "budget"),
     "limits": ("memory", "pids", "timeout", "scratch", "log", "reserve", "refusals", "subworkers"),
-    "run": ("agent", "home", "approval_timeout"),
+    "run": ("agent", "home", "approval_timeout", "backend"),
 }
 _LISTS = ("command", "env", "read", "write", "runtime", "no_guards")
 _WIRING = ("tool_entry", "instructions", "sign_in")

@@ -100,6 +100,9 @@ class RunOptions(Struct, frozen=True, kw_only=True):
     memory: Annotated[_Number, OptionSpec("SIZE", "End the run if it uses more, such as 2G.", inside=True)] = None
     pids: Annotated[_Number, OptionSpec("N", "Limit processes and threads. Default: 4096.", inside=True)] = None
     timeout: Annotated[_Text, OptionSpec("TIME", "End the run after this long, with status 124.", inside=True)] = None
+    backend: Annotated[
+        _Text, OptionSpec("NAME", "Confine by namespaces or seccomp. Default: auto, as the host allows.")
+    ] = None
     labels: Annotated[_Many, OptionSpec("KEY=VALUE", "Sign this into the run's log, for auditors to filter by.")] = ()
     receipts: Annotated[_Text, OptionSpec("FILE", "Also write this run's log there, as JSON Lines.")] = None
     plan: Annotated[bool, OptionSpec("", "Print the grant, view and limits, and run nothing.")] = False

@@ -14,7 +14,7 @@ from chio_sandbox.brokers.models.routes import Route
 from chio_sandbox.brokers.tools.servers import ToolServer
 from chio_sandbox.config import allowances, labels, units
 from chio_sandbox.config.options import RunOptions
-from chio_sandbox.confine.launch import HomeFile, Resume
+from chio_sandbox.confine.launch import BACKENDS, HomeFile, Resume
 from chio_sandbox.errors import InputError, at_origin
 from chio_sandbox.guards import GUARD_NAMES
 from chio_sandbox.kernel import paths
@@ -35,6 +35,14 @@ BOUNDS: dict[str, Callable[[Any], Any]] = {
     "refusals": units.count,
     "subworkers": lambda value: units.count(value, least=0),
 }
+
+
+def checked_backend(name: str) -> str:
+    if name not in BACKENDS:
+        raise InputError(f"unknown back end {name[:80]!r}", text.choices(name, list(BACKENDS)))
+    return name
+
+
 _SINGLE = {
     **BOUNDS,
     "reserve": units.size,
@@ -42,6 +50,7 @@ _SINGLE = {
     "home": checked_name,
     "approval_timeout": units.duration,
     "ask": bool,
+    "backend": checked_backend,
 }
 SIGNED_IN = "-signed-in"  # ends the name of a kept home in which an agent signs in
 

@@ -118,9 +118,6 @@ class LateSetup(Protocol):
 class Backend(Protocol):
     """Call `open_fork` and `launch` before loading any key or starting any thread, since they may fork."""
 
-    def probe(self) -> None:
-        """Raises SandboxError, with a remedy, if this host lacks something."""
-
     def open_fork(self, state: StateDir, fork_id: str) -> AbstractContextManager[Layers]: ...
 
     def launch(self, launch: Launch) -> Confinement: ...

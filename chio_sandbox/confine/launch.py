@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from chio_sandbox.confine.streams import StreamPlan
 
+BACKENDS = AUTO, NAMESPACES, SECCOMP = "auto", "namespaces", "seccomp"
 HOME = "/home/chio-worker"
 SESSION = ("(session)",)  # in place of the command of a run that only others join
 CONTROL_DIR = "/run/chio"

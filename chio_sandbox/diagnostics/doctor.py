@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from chio_sandbox.admin import auto_gc
-from chio_sandbox.confine import diagnosis
+from chio_sandbox.confine import backends, diagnosis
+from chio_sandbox.confine.launch import AUTO, SECCOMP
 from chio_sandbox.diagnostics import describe
 from chio_sandbox.errors import ChioError, InputError, SandboxError
 from chio_sandbox.hostfs.worker_writable import WorkerWritable
@@ -29,16 +30,17 @@ class Check(NamedTuple):
     detail: str
 
 
-def checks() -> Iterator[Check]:
+def checks(asked: str = AUTO) -> Iterator[Check]:
     """Each missing piece has a check of its own, so that one visit gives every remedy."""
+    backend = backends.choose(asked)
     steps: dict[str, Callable[[], str]] = {
         "linux": _linux,
         "seccomp": _libseccomp,
-        "fuse": _fuse,
-        "sandbox": _trial_run,
+        "back end": lambda: _backend(backend),
+        "sandbox": lambda: _trial_run(backend),
         "memory": _memory,
         "state": _state,
-        "forks": _trial_fork,
+        "forks": lambda: _trial_fork(backend),
         **({"ledger": _ledger} if os.environ.get("CHIO_LEDGER") else {}),
     }
     failures: dict[str, str] = {}
@@ -71,12 +73,12 @@ def _libseccomp() -> str:
     return "libseccomp is installed"
 
 
-def _fuse() -> str:
-    try:
-        os.close(os.open("/dev/fuse", os.O_RDWR))
-    except OSError as error:
-        raise diagnosis.explain(diagnosis.OPEN_FUSE, error.errno or 0, error.strerror or "") from None
-    return "/dev/fuse can be opened"
+def _backend(name: str) -> str:
+    if name == SECCOMP:
+        diagnosis.require_tracing()
+    elif obstacle := backends.obstacle():
+        raise obstacle
+    return describe.backend(name)
 
 
 def _memory() -> str:
@@ -97,14 +99,14 @@ def _ledger() -> str:
         return store.fleet.described(store.kernel_signer().public_key)
 
 
-def _trial_run() -> str:
+def _trial_run(backend: str) -> str:
     with tempfile.TemporaryDirectory(prefix="chio-doctor-") as top:
         for directory in ("workspace", "private"):
             os.mkdir(f"{top}/{directory}")
         with open(f"{top}/private/canary", "w") as canary:
             canary.write("canary")
         script = "echo written > proof && ! cat /private/canary 2> /dev/null"
-        _confine(top, f"{top}/state", script, "--resource", "/private=../private", "--receipts", "../log")
+        _confine(top, f"{top}/state", script, backend, "--resource", "/private=../private", "--receipts", "../log")
         if not os.path.exists(f"{top}/workspace/proof"):
             raise SandboxError("what a trial run wrote is missing", "please report this")
         with Store(StateDir(f"{top}/state")) as store:
@@ -114,7 +116,7 @@ def _trial_run() -> str:
     return "a confined command wrote to its workspace, was refused a file outside its grant, and left a whole log"
 
 
-def _trial_fork() -> str:
+def _trial_fork(backend: str) -> str:
     """Its state lies inside the real state directory: the file system there is what decides, and no history is left."""
     directory = StateDir.from_environment(os.environ).path
     with suppress(InputError):  # the current directory needn't be in a workspace
@@ -130,7 +132,7 @@ def _trial_fork() -> str:
     ):
         os.makedirs(f"{top}/workspace/old")
         try:
-            _confine(top, state, "echo written > proof && rmdir old", "--fork")
+            _confine(top, state, "echo written > proof && rmdir old", backend, "--fork")
         except SandboxError as error:
             raise SandboxError(error.cause.replace(state, directory), error.remedy) from None
         untouched = os.listdir(f"{top}/workspace")
@@ -140,9 +142,9 @@ def _trial_fork() -> str:
     return "a fork kept in the state directory left its project untouched until it was applied"
 
 
-def _confine(top: str, state: str, script: str, *flags: str) -> None:
-    limit = ("--timeout", str(_TRIAL_SECONDS))
-    _call(top, state, "start", "-q", "--workspace", ".", *limit, *flags, "--", "/bin/sh", "-c", script)
+def _confine(top: str, state: str, script: str, backend: str, *flags: str) -> None:
+    common = ("-q", "--workspace", ".", "--backend", backend, "--timeout", str(_TRIAL_SECONDS))
+    _call(top, state, "start", *common, *flags, "--", "/bin/sh", "-c", script)
 
 
 def _call(top: str, state: str, module: str, *arguments: str) -> None:

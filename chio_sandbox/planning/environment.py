@@ -6,7 +6,7 @@ import pwd
 import sys
 from collections.abc import Callable, Iterable, Mapping
 
-from chio_sandbox.confine.launch import CONTROL_DIR, HOME, Identity
+from chio_sandbox.confine.launch import CONTROL_DIR, HOME, SECCOMP, Identity
 from chio_sandbox.hostfs.symlinks import trace
 from chio_sandbox.hostfs.worker_writable import WorkerWritable
 from chio_sandbox.kernel import paths
@@ -109,7 +109,7 @@ def is_our_python(path: str) -> bool:
     return paths.is_under_any(path, (sys.prefix, sys.base_prefix))
 
 
-def etc_files(who: Identity) -> dict[str, str]:
+def etc_files(who: Identity, backend: str) -> dict[str, str]:
     # Of two rows with one id the first counts, so the caller's comes first.
     users = [
         f"{who.user}:x:{who.uid}:{who.gid}::{HOME}:/bin/sh",
@@ -120,11 +120,12 @@ def etc_files(who: Identity) -> dict[str, str]:
         users.append("root:x:0:0::/root:/bin/sh")
     if who.gid != 0:
         groups.append("root:x:0:")
+    by_tcp = " use-vc" if backend == SECCOMP else ""  # its worker has no UDP
     return {
         "/etc/passwd": "\n".join(users) + "\n",
         "/etc/group": "\n".join(groups) + "\n",
         "/etc/hostname": f"{HOSTNAME}\n",
         "/etc/hosts": f"127.0.0.1 localhost {HOSTNAME}\n::1 localhost ip6-localhost ip6-loopback\n",
         "/etc/nsswitch.conf": "passwd: files\ngroup: files\nhosts: files dns\n",
-        "/etc/resolv.conf": "nameserver 127.0.0.1\noptions timeout:30\n",  # the broker may have to load first
+        "/etc/resolv.conf": f"nameserver 127.0.0.1\noptions timeout:30{by_tcp}\n",  # the broker may have to load first
     }

@@ -57,7 +57,9 @@ def make_plan(spec: RunSpec, state: StateDir, environ: Mapping[str, str]) -> Pla
     windows = [mount.path for mount in mounts if "drvfs" in f"{mount.kind} {mount.options}"]
     finder = discovery.ToolchainFinder(spec, environ, home, windows)
     tools = finder.detect()
-    made_up = {path: text.encode() for path, text in {**environment.etc_files(who), **tools.made_up}.items()}
+    made_up = {
+        path: text.encode() for path, text in {**environment.etc_files(who, spec.backend), **tools.made_up}.items()
+    }
     trust = {}
     if spec.authority:
         from chio_sandbox.planning import credential_view, worker_trust

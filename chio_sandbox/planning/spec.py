@@ -9,7 +9,7 @@ from chio_sandbox.brokers.files.view import Resource
 from chio_sandbox.brokers.models.routes import Route
 from chio_sandbox.brokers.net.variables import HostSocket
 from chio_sandbox.brokers.tools.servers import ToolServer
-from chio_sandbox.confine.launch import HomeFile, Limits, Resume
+from chio_sandbox.confine.launch import NAMESPACES, HomeFile, Limits, Resume
 from chio_sandbox.guards import GUARD_NAMES
 from chio_sandbox.hostfs.worker_writable import WorkerWritable
 from chio_sandbox.kernel import paths
@@ -49,6 +49,7 @@ class RunSpec(Struct, frozen=True):
     budget_cents: int | None = None
     needs_proof: bool = False
     limits: Limits = Limits()
+    backend: str = NAMESPACES  # "auto" is settled before a run is planned
     token: Json | None = None  # one issued earlier; `grant` and the bounds above then only repeat what it says
     caps: Mapping[str, Cap] = {}  # but for those that settings have lowered, under a fleet grant
     fork: str | None = None

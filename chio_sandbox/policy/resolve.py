@@ -11,7 +11,8 @@ from chio_sandbox.brokers.credentials.credential import Credential
 from chio_sandbox.config import config_file
 from chio_sandbox.config.options import RunOptions
 from chio_sandbox.config.settings import SIGNED_IN, Wiring, error_context, from_options
-from chio_sandbox.confine.launch import SESSION, Limits
+from chio_sandbox.confine import backends
+from chio_sandbox.confine.launch import AUTO, SESSION, Limits
 from chio_sandbox.errors import InputError
 from chio_sandbox.guards import GUARD_NAMES
 from chio_sandbox.hostfs.worker_writable import WorkerWritable
@@ -43,6 +44,8 @@ class Resolved(Struct, frozen=True):
 def resolve(options: RunOptions, environ: Mapping[str, str], state: StateDir, purpose: Purpose = "run") -> Resolved:
     cwd, home = options.cwd or workspace.current_dir(), home_dir(environ)
     typed = from_options(options, cwd, home)
+    if options.backend is None and environ.get("CHIO_BACKEND"):
+        typed.set_value("backend", environ["CHIO_BACKEND"], "CHIO_BACKEND")
     past = workspace.read_past(state)
     root, root_as_typed = workspace.choose(options, typed, environ, WorkerWritable(past.writable), state)
     resources = Resources(root, home, state, past)
@@ -77,6 +80,8 @@ def resolve(options: RunOptions, environ: Mapping[str, str], state: StateDir, pu
     resources.refuse_symlinks_writable_by(grant)
     values = _values(sources, resources)
     values |= {"fork": _fork(options, root, state), "openings": merging.openings(granting, resources)}
+    if purpose == "run":
+        values["backend"] = backends.choose(values.get("backend", AUTO))
     user_dir = os.path.dirname(config_file.user_file(environ))
     files = (source.source for source in (sources.user, sources.runner, sources.chosen) if source)
     spec = RunSpec(

@@ -113,6 +113,7 @@ class Authority:
             **spec.started_by,
             **({"labels": dict(spec.labels)} if spec.labels else {}),
             "cwd": spec.cwd,
+            "backend": spec.backend,
             "runtime": sorted((*plan.runtime.directories, *plan.runtime.files)),
             "variables": sorted(plan.all_variables),
             "limits": {name: value for name, value in limits.items() if value is not None},

@@ -36,10 +36,6 @@ _UNPRIVILEGED_IDS = (2_147_352_570, 65534)
 
 
 class NamespacesBackend:
-    def probe(self) -> None:
-        diagnosis.require_linux()
-        diagnosis.require_libseccomp()
-
     def open_fork(self, state: StateDir, fork_id: str) -> AbstractContextManager[Layers]:
         from chio_sandbox.confine.namespaces import overlay
 

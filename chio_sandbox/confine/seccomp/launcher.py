@@ -48,10 +48,6 @@ class SeccompBackend:
     def __init__(self, state: StateDir) -> None:
         self._state = state
 
-    def probe(self) -> None:
-        diagnosis.require_linux()
-        diagnosis.require_libseccomp()
-
     def open_fork(self, state: StateDir, fork_id: str) -> AbstractContextManager[Layers]:
         raise SandboxError("the seccomp back end has no forks", "use --backend namespaces")
 
