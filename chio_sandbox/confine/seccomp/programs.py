@@ -50,7 +50,7 @@ class Starts:
     ) -> None:
         """`executable` is what the worker's Landlock domain was made from."""
         self._door, self._paths, self._send = door, paths, send
-        self._host, self._kernel = service.host, service.kernel
+        self._kernel = service.kernel
         self._opening = OpenOperations(service, paths)
         self._executable = set(map(os.path.realpath, executable))
         self._names = {seccomp.number(call): call for call in ("execve", "execveat")}
@@ -138,15 +138,17 @@ class Starts:
     def _open(self, caller: Caller, file: Place) -> tuple[int, bytes]:
         """A descriptor and the first bytes, if the worker may execute it."""
         mode = file.pinned.status.st_mode
-        if not stat.S_ISREG(mode) or not file.most_access & os.R_OK or file.kind in ("proc", "device"):
+        if not stat.S_ISREG(mode):
             raise error(errno.ELOOP if stat.S_ISLNK(mode) else errno.EACCES)
-        if file.kind == "served":
+        if mode & 0o111 and not os.access(file.pinned.path, os.R_OK):  # Linux would hide its memory from the door
+            raise self._refusal(file, "this user may not read it; use --backend namespaces")
+        if file.resource:
             opened = self._opening.open(file, os.O_RDONLY, executes=True, pinned=file.pinned)
             caller.held.callback(os.close, fd := opened.fd)
             if opened.withheld:  # Linux would map all of it
                 raise error(errno.EACCES)
         else:
-            self._host.require_access(file.pinned, os.X_OK)
+            self._paths.require_access(file, os.R_OK | os.X_OK)
             caller.held.callback(os.close, fd := files.reopen(file.pinned.fd, os.O_RDONLY | os.O_NONBLOCK))
         return fd, os.pread(fd, executables.HEAD_BYTES, 0)
 

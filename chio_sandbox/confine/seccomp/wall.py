@@ -13,11 +13,8 @@ from chio_sandbox.linux.seccomp import ALLOW, ERRNO, NOTIFY, TRACE, Rule, at_lea
 
 CLONE_UNTRACED = 0x00800000
 
-# The door has no handler for these. The C library does without the first six, as on an older Linux or on Arm.
-_WITHHELD = """
-    fchmodat2 futimesat getdents openat2 utime utimes inotify_add_watch inotify_rm_watch process_vm_readv
-    process_vm_writev
-""".split()  # noqa: SIM905
+# The door has no handler for these. Programs do without them, as on an older Linux or on Arm.
+_WITHHELD = ("fchmodat2", "futimesat", "getdents", "openat2", "utime", "utimes", "inotify_add_watch")
 _IPC = [call for call in syscall_policy.ALLOWED if call.startswith(("mq_", "msg", "sem", "shm"))]
 
 # Duplicating, flags, locks, the owner, pipe sizes and seals. Not leases or F_NOTIFY, which reach the host's programs,
@@ -104,6 +101,7 @@ def _refusals(init: int) -> Iterator[Rule]:
     yield Rule(ERRNO | errno.EPERM, "ioctl", (equal(1, _TIOCGPTPEER),))  # programs then open the terminal by name
     yield Rule(ERRNO, "prctl", (equal(0, _SET_DUMPABLE),))  # the door could no longer read its calls
     yield Rule(ERRNO | errno.EINVAL, "prctl", (equal(0, _SCHED_CORE),))  # it takes a pid
+    yield from (Rule(ERRNO | errno.EPERM, call) for call in ("process_vm_readv", "process_vm_writev"))
     yield Rule(ERRNO | errno.EPERM, "setpgid", (equal(1, init),))
     # Every socket is really a Unix one, which has no such options.
     for level in (socket.IPPROTO_IP, socket.IPPROTO_TCP, socket.IPPROTO_IPV6):
