@@ -1,6 +1,7 @@
 """Watching directories with inotify."""
 
 import os
+import select
 import struct
 from typing import NamedTuple
 
@@ -38,6 +39,35 @@ def add_watch(queue: int, directory: int) -> int:
 def remove_watch(queue: int, watch: int) -> None:
     """Does nothing if the watch has gone with its directory."""
     libc.inotify_rm_watch(queue, watch)
+
+
+class Queue:
+    """For watching single files. It is made at the first watch, since closing one takes Linux milliseconds."""
+
+    def __init__(self) -> None:
+        self._fd = -1
+        self._poller = select.poll()
+
+    def watch_closes(self, file: int) -> int:
+        if self._fd < 0:
+            self._fd = new_queue()
+            self._poller.register(self._fd, select.POLLIN)
+        return checked(libc.inotify_add_watch(self._fd, files.by_descriptor(file).encode(), CLOSE_WRITE))
+
+    def forget(self, watch: int) -> None:
+        remove_watch(self._fd, watch)
+
+    def take(self) -> list[Event]:
+        events = []
+        while self._poller.poll(0):
+            events += decode(os.read(self._fd, 1 << 14))
+        return events
+
+    def close(self) -> None:
+        if self._fd >= 0:
+            self._poller.unregister(self._fd)
+            os.close(self._fd)
+            self._fd = -1
 
 
 def most_watches() -> int:

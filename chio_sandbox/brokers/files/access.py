@@ -5,9 +5,10 @@ import os
 import stat
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import chain
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
-from chio_sandbox.brokers.files.host import Inode, Pinned, error, inode_of, list_dir
+from chio_sandbox.brokers.files.host import Batches, Inode, Pinned, error, inode_of, scan_dir
 from chio_sandbox.brokers.files.layers import Layers
 from chio_sandbox.brokers.files.view import Resource, View
 from chio_sandbox.kernel import paths
@@ -46,6 +47,7 @@ class Host:
         self.require_live: Callable[[], None] = lambda: None  # long work calls it, and it raises once the run has ended
         # Set by the back end. Descriptors opened by that path on that inode must be switched to the copy.
         self.on_copied: Callable[[str, Inode, Pinned], None] = lambda path, inode, copy: None
+        self.hands_over = False  # whether the worker gets the descriptors themselves, and so shares pages and locks
         self.fork: ForkOverlay | None = None
         self.layers: dict[str, tuple[Changes, str]] = {}  # each resource's quarantine, and where it lies in that
         self.shown_inodes: dict[Inode, Inode] = {}  # the first number of each file that a fork has renumbered
@@ -112,8 +114,11 @@ class Host:
 
     def entries(self, directory: Pinned, path: str, resource: Resource | None = None) -> list[tuple[str, int, int]]:
         """As `list_dir`, with what is in quarantine."""
+        return list(chain.from_iterable(self.scan(directory, path, resource)))
+
+    def scan(self, directory: Pinned, path: str, resource: Resource | None = None) -> Batches:
         place = self.place(path, resource)
-        return place[0].layer.entries(place[1], directory) if place else list_dir(directory)
+        return place[0].layer.scan(place[1], directory) if place else scan_dir(directory)
 
     def make(
         self, directory: Pinned, path: str, resource: Resource | None, kind: Kind, make: Callable[[int], _T]

@@ -112,6 +112,8 @@ class HostFacts:
             return False
         # A lock in the project doesn't show in a fork, which would copy the database in mid-write.
         original = self._host.fork.pin_if_unchanged(path) if self._host.fork else None
+        if original is None and self._host.hands_over:
+            return False  # both sides map the same pages, and the lock may well be the worker's
         with original or self._pin(path) as pinned, open_file(pinned) as opened:
             return files.conflicting_lock(opened.fd, files.RangeLock(fcntl.F_WRLCK)) is not None
 

@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import chain
 from types import TracebackType
 
 from chio_sandbox.brokers.files.disk_reserve import DISK_RESERVE
@@ -12,6 +13,7 @@ from chio_sandbox.kernel.calls import Kind
 from chio_sandbox.linux import files
 
 Inode = tuple[int, int]  # device and number
+Batches = Iterator[list[tuple[str, int, int]]]  # of a directory's entries
 
 SET_ID_BITS = stat.S_ISUID | stat.S_ISGID
 _COPY_PIECE_BYTES = 16 << 20
@@ -53,15 +55,28 @@ End = tuple[str, Pinned, str]  # of a rename: the path as grants spell it, its d
 
 def list_dir(directory: Pinned) -> list[tuple[str, int, int]]:
     """The name, inode number and type bits of each entry."""
+    return list(chain.from_iterable(scan_dir(directory)))
+
+
+def scan_dir(directory: Pinned) -> Batches:
+    """As `list_dir`, reading only as far as it is asked to. It may outlive `directory`."""
+    return started(_scan(directory))
+
+
+def started(batches: Batches) -> Batches:
+    """Runs a generator up to its first batch, by which it has opened descriptors of its own."""
+    return chain([next(batches, [])], batches)
+
+
+def _scan(directory: Pinned) -> Batches:
     fd = files.reopen(directory.fd, os.O_RDONLY | os.O_DIRECTORY)
     try:
-        entries = files.read_dir(fd)
-        typed = [entry for entry in entries if entry[2]]
-        for name, number, kind in entries:
-            if not kind:  # some file systems don't say
+        for entries in files.read_dir(fd):
+            typed = [entry for entry in entries if entry[2]]
+            for name, number, _ in (entry for entry in entries if not entry[2]):  # some file systems don't say
                 with suppress(FileNotFoundError):
                     typed.append((name, number, stat.S_IFMT(os.stat(name, dir_fd=fd, follow_symlinks=False).st_mode)))
-        return typed
+            yield typed
     finally:
         os.close(fd)
 

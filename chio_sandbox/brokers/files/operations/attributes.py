@@ -37,8 +37,13 @@ class NewAttributes(Struct, frozen=True):
 
 
 class AttributeOperations(Operations[T]):
-    def change(self, target: T, new: NewAttributes, through: int | None = None) -> os.stat_result:
-        """`through` is the descriptor of an ftruncate. Returns the new status."""
+    def change(
+        self, target: T, new: NewAttributes, through: int | None = None, is_open: bool = False
+    ) -> os.stat_result:
+        """`through` is the descriptor of an ftruncate, and `is_open` says that only the worker has that.
+
+        Returns the new status.
+        """
         path, mode, resizes = self._name_of(target), new.mode or 0, new.size is not None
         editing = [Touch(Action.EDIT, path)] if resizes else []
         details = {} if new.mode is None else {"mode": f"{mode:04o}"}
@@ -47,14 +52,18 @@ class AttributeOperations(Operations[T]):
         if new.uid not in (None, self._host.owner[0]) or new.gid not in (None, self._host.owner[1]):
             raise host.error(errno.EPERM)
         is_minor = not resizes and not mode & ~target.mode & 0o111
-        with self._pin_for_change(target, os.W_OK if resizes and through is None else 0, is_minor) as pinned:
+        needs = os.W_OK if resizes and through is None and not is_open else 0
+        with self._pin_for_change(target, needs, is_minor) as pinned:
             if stat.S_ISLNK(pinned.status.st_mode) and (resizes or new.mode is not None):
                 raise host.error(errno.EINVAL if new.mode is None else errno.EOPNOTSUPP)
             if new.mode is not None:
                 os.chmod(pinned.path, mode)
             if new.size is not None:
                 clear_set_id_bits(pinned)
-                os.truncate(pinned.path if through is None else through, new.size)
+                with host.temporary_chmod(
+                    pinned, 0 if not is_open or os.access(pinned.path, os.W_OK) else stat.S_IWUSR
+                ):
+                    os.truncate(pinned.path if through is None else through, new.size)
             elif new.times:
                 files.set_times(pinned.fd, *new.times)
             status = self._note_written(pinned)

@@ -104,7 +104,7 @@ class Operations(Generic[T]):
                     return self._break_hard_link(target, pinned)
             return type(pinned)(os.dup(pinned.fd))
 
-    def _settle(self, target: T) -> None:
+    def _settle(self, target: Target) -> None:
         """After a change to a file, which the quarantine may now let through."""
         place = None if target.is_orphan else self._host.place(target.path, target.resource)
         if place and not self._kernel.why_ended():

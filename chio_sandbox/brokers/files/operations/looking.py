@@ -3,7 +3,9 @@
 import errno
 import os
 import stat
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 
 from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.host import Pinned
@@ -79,6 +81,11 @@ class LookupOperations(Operations[T]):
             self._host.require_access(pinned, os.R_OK)
             return True, pinned.status
 
+    def check_listing(self, directory: T) -> None:
+        """Fails where `open_dir` would be refused, for a back end that admits a listing only when it is read."""
+        if directory.resource and self._kernel.ways_through(directory.path) is None:
+            self._check(file_call("list", Touch(Action.READ, directory.path)))
+
     def require_listable(self, directory: T, is_admitted: bool) -> None:
         """Comes before each read of an open directory, since the grant or a consent may have ended."""
         if not self._kernel.keeps_open(directory.path) if is_admitted else self._kernel.why_ended():
@@ -86,9 +93,16 @@ class LookupOperations(Operations[T]):
 
     def entries(self, directory: T, pinned: Pinned) -> list[tuple[str, int, int]]:
         """For an admitted listing: as `host.list_dir`, without the names that the worker may not see."""
-        found = self._host.entries(pinned, directory.path, directory.resource)
-        seen = self._kernel.seen_among(directory.path, [entry[0] for entry in found])
-        return found if len(seen) == len(found) else [entry for entry in found if entry[0] in seen]
+        return list(self.scan(directory, pinned))
+
+    def scan(self, directory: T, pinned: Pinned) -> Iterator[tuple[str, int, int]]:
+        """As `entries`, reading only as far as it is asked to. It may outlive `pinned`."""
+
+        def seen_in(found: list[tuple[str, int, int]]) -> list[tuple[str, int, int]]:
+            seen = self._kernel.seen_among(directory.path, [entry[0] for entry in found])
+            return found if len(seen) == len(found) else [entry for entry in found if entry[0] in seen]
+
+        return chain.from_iterable(map(seen_in, self._host.scan(pinned, directory.path, directory.resource)))
 
     def entries_on_the_way(self, directory: T) -> dict[str, os.stat_result]:
         """For any other listing: the names that lead to granted paths."""

@@ -119,6 +119,9 @@ class NameOperations(Operations[T]):
             if start and end and not _is_plain(start, end, moved, exchanged):
                 if exchanges or start[0] is not end[0]:
                     raise host.error(errno.EINVAL if exchanges else errno.EXDEV)
+                is_written = host.inode_of(moved.status) in self._provenance.writers
+                if self._host.hands_over and is_written and moved.status.st_nlink > 1:
+                    raise host.error(errno.EXDEV)  # later writes would show under its other name; mv copies instead
                 if not is_idle:
                     self._move_through_layer(*start, end[1])
                 with self._host.pin(new, new_dir.resource) as arrived:

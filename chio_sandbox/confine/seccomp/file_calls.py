@@ -1,0 +1,45 @@
+"""What the families of file calls share. Each path is read once, and only our copy of it is used."""
+
+import errno
+import os
+import stat
+
+from chio_sandbox.brokers.files.host import SET_ID_BITS, error
+from chio_sandbox.confine.seccomp.interfaces import Caller, Paths, Place
+from chio_sandbox.linux.files import AT_EMPTY_PATH, AT_FDCWD
+
+AT_SYMLINK_NOFOLLOW = 0x100
+
+
+def path_at(caller: Caller, at: int, address: int, flags: int, other_flags: int = 0) -> str:
+    """Empty if the call is about `at` itself."""
+    if flags & ~(AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH | other_flags):
+        raise error(errno.EINVAL)
+    if not flags & AT_EMPTY_PATH:
+        if not (path := caller.string(address)):
+            raise error(errno.ENOENT)
+        return path
+    if at == AT_FDCWD and not address and caller.call not in ("newfstatat", "statx"):
+        raise error(errno.EBADF)
+    return caller.string(address) if address else ""
+
+
+def find(paths: Paths, caller: Caller, at: int, address: int, flags: int, other_flags: int = 0) -> Place:
+    return paths.find(caller, at, path_at(caller, at, address, flags, other_flags), not flags & AT_SYMLINK_NOFOLLOW)
+
+
+def less_umask(caller: Caller, mode: int) -> int:
+    return stat.S_IMODE(mode) & ~int(caller.status("Umask"), 8)
+
+
+def harmless(mode: int) -> int:
+    """For scratch space, which lies on one of the host's disks."""
+    return mode & ~SET_ID_BITS
+
+
+def require_room_in(paths: Paths, directory: Place) -> None:
+    """Before a name is added or removed. What is served is checked after its admission."""
+    if directory.kind != "served":
+        paths.require_access(directory, os.W_OK | os.X_OK)
+        if directory.kind != "writable":
+            raise error(errno.EACCES)

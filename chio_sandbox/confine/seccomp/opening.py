@@ -1,0 +1,138 @@
+"""Opening files. The worker gets the very descriptor that the operation opened, and uses it without us."""
+
+import errno
+import os
+import stat
+from contextlib import ExitStack
+
+from chio_sandbox.brokers.files.host import error
+from chio_sandbox.brokers.files.operations.looking import LookupOperations
+from chio_sandbox.brokers.files.operations.opening import HANDED_ON, Opened, OpenOperations, opens_to_change
+from chio_sandbox.brokers.files.service import FileService
+from chio_sandbox.confine.seccomp.file_calls import harmless, less_umask, path_at, require_room_in
+from chio_sandbox.confine.seccomp.interfaces import Caller, Give, Handler, Paths, Place, Wait
+from chio_sandbox.confine.seccomp.loans import Loans
+from chio_sandbox.confine.seccomp.run_dir import RunDir
+from chio_sandbox.confine.seccomp.stand_ins import StandIns
+from chio_sandbox.confine.seccomp.writers import Writers
+from chio_sandbox.kernel.paths import join
+from chio_sandbox.linux import files
+
+_WITH_O_PATH = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC  # Linux ignores the rest
+_UNNAMED = os.O_TMPFILE & ~os.O_DIRECTORY
+
+
+class Opening:
+    def __init__(self, service: FileService, paths: Paths, writers: Writers, run_dir: RunDir) -> None:
+        self._paths, self._writers = paths, writers
+        self._kernel, self._owner = service.kernel, service.host.owner
+        self._operations = OpenOperations(service, paths)
+        self._looking = LookupOperations(service, paths)
+        self._stand_ins = StandIns(service, paths, run_dir.standins)
+        self._loans = Loans(service.kernel)
+        self.handlers: dict[str, Handler] = {"open": self._open}
+
+    def tick(self) -> None:
+        self._writers.tick()
+        self._loans.tick()
+
+    def _open(self, caller: Caller, at: int, address: int, flags: int, mode: int) -> Give | Wait:
+        flags = flags & _WITH_O_PATH if flags & os.O_PATH else flags
+        path, follows = path_at(caller, at, address, 0), not flags & os.O_NOFOLLOW
+        if not flags & os.O_CREAT:
+            place = self._paths.find(caller, at, path, follows)
+        elif flags & os.O_DIRECTORY:
+            raise error(errno.EINVAL)
+        else:
+            trimmed = path.rstrip("/") or path
+            directory, name, found = self._paths.find_name(caller, at, trimmed, follows and not flags & os.O_EXCL)
+            if trimmed != path:
+                raise error(errno.EISDIR)
+            if found is None:
+                return _give(self._create(directory, name, flags, less_umask(caller, mode & 0o7777)), flags)
+            if flags & os.O_EXCL:
+                raise error(errno.EEXIST)
+            place = found
+        if flags & os.O_DIRECTORY and not stat.S_ISDIR(place.mode):
+            raise error(errno.ENOTDIR)
+        if flags & _UNNAMED:
+            return _give(self._create_unnamed(place, flags, less_umask(caller, mode & 0o7777)), flags)
+        if stat.S_ISDIR(place.mode) and (opens_to_change(flags) or flags & os.O_CREAT):
+            raise error(errno.EISDIR)
+        if place.kind not in ("proc", "nameless"):
+            if stat.S_ISDIR(place.mode):
+                return _give(self._open_dir(place, flags), flags)
+            if flags & os.O_PATH and not self._is_readable(place):
+                return _give(self._stand_ins.empty(place), flags)
+            if stat.S_ISREG(place.mode):
+                return _give(self._open_file(place, flags), flags)
+        return self._paths.open_special(caller, place, flags)
+
+    def _open_file(self, place: Place, flags: int) -> int:
+        if place.kind == "served" and (place.resource or opens_to_change(flags)):
+            is_at_limit = bool(flags & os.O_ACCMODE) and self._writers.is_at_limit
+            opened = self._operations.open(place, flags, is_at_limit=is_at_limit, pinned=place.pinned)
+            if opened.withheld and opened.access != os.O_WRONLY and not flags & os.O_TRUNC:
+                try:
+                    return self._stand_ins.redacted(place, opened)
+                finally:
+                    os.close(opened.fd)
+            return self._hand_over(place.path, opened, flags)
+        access = min(flags & os.O_ACCMODE, os.O_RDWR)
+        needs = (os.R_OK if access != os.O_WRONLY else 0) | (os.W_OK if opens_to_change(flags) else 0)
+        self._paths.require_access(place, needs)
+        return files.reopen(place.pinned.fd, access | flags & (HANDED_ON | os.O_TRUNC) | os.O_NONBLOCK)
+
+    def _open_dir(self, place: Place, flags: int) -> int:
+        """The descriptor confers nothing: what is listed or named through it is judged by its path."""
+        if not flags & os.O_PATH:
+            if place.kind == "served":
+                self._looking.check_listing(place)
+            self._paths.require_access(place, os.R_OK)
+        status = place.pinned.status
+        # Linux checks an fchdir itself, and root's worker has no right to other users' directories.
+        may_enter = self._owner[0] != 0 or status.st_mode & (stat.S_IXUSR if status.st_uid == 0 else stat.S_IXOTH)
+        if not flags & os.O_PATH or (may_enter and os.access(place.pinned.path, os.R_OK)):
+            return files.reopen(place.pinned.fd, os.O_RDONLY)
+        return self._stand_ins.empty(place)
+
+    def _create(self, directory: Place, name: str, flags: int, mode: int) -> int:
+        if directory.kind == "served":
+            opened = self._operations.create(directory, name, flags, mode, self._writers.is_at_limit)
+            return self._hand_over(join(directory.path, name), opened, flags)
+        require_room_in(self._paths, directory)
+        opening = min(flags & os.O_ACCMODE, os.O_RDWR) | flags & HANDED_ON | os.O_CREAT | os.O_EXCL
+        try:
+            return os.open(name, opening, harmless(mode), dir_fd=directory.pinned.fd)
+        except FileExistsError:  # another run shares the kept home
+            raise error(errno.EEXIST if flags & os.O_EXCL else errno.ESTALE) from None
+
+    def _create_unnamed(self, directory: Place, flags: int, mode: int) -> int:
+        if not flags & os.O_DIRECTORY or not flags & os.O_ACCMODE:
+            raise error(errno.EINVAL)
+        if directory.kind == "served":
+            raise error(errno.EOPNOTSUPP)
+        require_room_in(self._paths, directory)
+        opening = min(flags & os.O_ACCMODE, os.O_RDWR) | flags & (HANDED_ON | os.O_EXCL) | os.O_TMPFILE
+        return os.open(".", opening, harmless(mode), dir_fd=directory.pinned.fd)
+
+    def _hand_over(self, path: str, opened: Opened, flags: int) -> int:
+        with ExitStack() as unless_given:
+            unless_given.callback(os.close, opened.fd)
+            self._writers.note_opened(opened, flags)
+            self._loans.note(path, opened)
+            unless_given.pop_all()
+        return opened.fd
+
+    def _is_readable(self, place: Place) -> bool:
+        """Linux hands over no O_PATH descriptor, so the worker gets one to read with, if it may have that."""
+        try:
+            self._paths.require_access(place, os.R_OK)
+        except PermissionError:
+            return False
+        return stat.S_ISREG(place.mode) and (place.resource is None or self._kernel.may_read(place.path))
+
+
+def _give(fd: int, flags: int) -> Give:
+    os.set_blocking(fd, not flags & os.O_NONBLOCK)
+    return Give(fd, bool(flags & os.O_CLOEXEC))

@@ -1,0 +1,213 @@
+"""The files that a worker has open for writing. The quarantine vets a file, and undo stamps it, at its last close.
+
+Closes aren't trapped, so inotify says when to look. To take a file for closed too early is safe, since only
+a copy of it is ever vetted and passed on.
+"""
+
+import fcntl
+import os
+import resource
+import stat
+from contextlib import suppress
+from itertools import islice
+from time import monotonic
+
+from msgspec import Struct
+
+from chio_sandbox.brokers.files import host
+from chio_sandbox.brokers.files.host import Inode, Pinned, inode_of
+from chio_sandbox.brokers.files.operations.opening import HANDED_ON, Opened, OpenOperations
+from chio_sandbox.brokers.files.operations.target import Target
+from chio_sandbox.brokers.files.quarantine.layer import dir_of, name_of
+from chio_sandbox.brokers.files.service import FileService
+from chio_sandbox.confine.seccomp.interfaces import Caller, Paths, Place, Processes
+from chio_sandbox.errors import SandboxError
+from chio_sandbox.linux import files, holders, inotify
+
+_MOST_OPEN = 8192
+_POLLED_BEFORE_A_CALL = 16
+_COPYING_SHARE = 0.1  # of the time, for a copy whose writer goes on
+_QUICK_COPY_SECONDS = 0.002
+
+
+class _Written(Struct, eq=False):
+    pinned: Pinned  # with O_PATH: a second writer would keep its locks alive, and give ETXTBSY
+    watch: int = -1
+    holder: str = ""  # where in /proc it was last seen open
+    # A descriptor can't be switched to the copy that has taken its file's place. So we keep that copy in step.
+    copy: Pinned | None = None
+    copied: tuple[int, int] = (0, 0)  # the size and mtime that the copy has caught up with
+    next_copy: float = 0
+
+
+class Writers:
+    def __init__(self, service: FileService, paths: Paths, processes: Processes) -> None:
+        self._host, self._provenance = service.host, service.provenance
+        self._paths, self._processes = paths, processes
+        self._operations = OpenOperations(service, paths)
+        self._host.hands_over, self._host.on_copied = True, self._follow_copy
+        self._open: dict[Inode, _Written] = {}  # by the file that has the name, which may be the copy
+        self._replaced: dict[Inode, _Written] = {}  # those with a copy, by the file that is written to
+        self._watched: dict[int, _Written] = {}
+        self._polled: dict[_Written, None] = {}  # those with no watch
+        self._queue = inotify.Queue()
+        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        self._most_open = min(_MOST_OPEN, most // 4)
+
+    @property
+    def is_at_limit(self) -> bool:
+        return len(self._open) >= self._most_open
+
+    def note_opened(self, opened: Opened, flags: int) -> None:
+        """If others write to the file that this one is a copy of, the descriptor is switched to that."""
+        if written := self._open.get(inode := inode_of(opened.status)):
+            if written.copy:
+                _require_nameless(written)
+                with host.temporary_chmod(written.pinned, stat.S_IRUSR | stat.S_IWUSR):
+                    shared = files.reopen(written.pinned.fd, opened.access | flags & (HANDED_ON | os.O_TRUNC))
+                os.dup2(shared, opened.fd, inheritable=False)
+                os.close(shared)
+        elif opened.access != os.O_RDONLY:
+            self._open[inode] = written = _Written(Pinned(files.reopen(opened.fd, os.O_PATH)))
+            self._provenance.writers[inode] += 1
+            try:
+                written.watch = self._queue.watch_closes(opened.fd)
+                self._watched[written.watch] = written
+            except OSError:
+                self._polled[written] = None
+
+    def successor(self, caller: Caller, place: Place) -> Place:
+        """Where a call about this file's attributes belongs. Its copy is brought up to date first."""
+        inode = inode_of(place.pinned.status)
+        if (written := self._replaced.get(inode) or self._open.get(inode)) and written.copy:
+            self._catch_up(written)
+            named = self._paths.name_again(caller.held, written.copy.fd)
+            return place if named.kind == "nameless" else named
+        return place
+
+    def follow_size(self, truncated: os.stat_result) -> None:
+        if (written := self._open.get(inode_of(truncated))) and written.copy:
+            _require_nameless(written)
+            with host.temporary_chmod(written.pinned, stat.S_IWUSR):
+                os.truncate(written.pinned.path, truncated.st_size)
+
+    def drain(self) -> None:
+        """Comes before each call, so that a call sees the effects of every close before it."""
+        if not self._open:
+            return
+        due = dict.fromkeys(islice(reversed(self._polled), _POLLED_BEFORE_A_CALL))
+        for event in self._queue.take():
+            if event.mask & inotify.OVERFLOW:
+                due |= dict.fromkeys(self._open.values())
+            elif written := self._watched.get(event.watch):
+                due[written] = None
+                if event.mask & inotify.IGNORED:
+                    self._polled[self._watched.pop(event.watch)] = None
+        for written in self._replaced.values():
+            _require_nameless(written)
+            if monotonic() > written.next_copy:
+                self._catch_up(written)
+        for written in due:
+            self._close_if_done(written)
+
+    def tick(self) -> None:
+        self.drain()
+        for written in list(self._polled):
+            self._close_if_done(written)
+
+    def close(self) -> None:
+        """Call it once every process of the worker's has gone."""
+        try:
+            while self._open:
+                self._close(next(iter(self._open.values())))
+        finally:
+            self._queue.close()
+
+    def _close_if_done(self, written: _Written) -> None:
+        """A lease settles it quickly, unless the file is another user's, or the host is writing to it too."""
+        if files.is_open(written.pinned.fd, fcntl.F_RDLCK) is False:
+            written.holder = ""
+        elif not holders.still_writes(written.holder, written.pinned.status):
+            written.holder = holders.writer_among(self._processes.pids(), written.pinned.status)
+        if not written.holder:
+            self._close(written)
+
+    def _close(self, written: _Written) -> None:
+        named = written.copy or written.pinned
+        del self._open[inode_of(named.status)]
+        self._replaced.pop(inode_of(written.pinned.status), None)
+        self._polled.pop(written, None)
+        if self._watched.pop(written.watch, None):
+            self._queue.forget(written.watch)
+        try:
+            self._catch_up(written, is_last=True)
+            with suppress(OSError):
+                self._operations.note_writer_closed(self._name_in_quarantine(named), named.fd)
+        finally:
+            for fd in {named.fd, written.pinned.fd}:
+                os.close(fd)
+
+    def _name_in_quarantine(self, file: Pinned) -> Target:
+        """It may have been renamed. Outside the quarantine its name doesn't matter."""
+        with suppress(OSError):
+            on_disk = os.readlink(file.path)
+            for changes, _ in self._host.layers.values():
+                upper = os.readlink(files.by_descriptor(changes.layer.upper))
+                if on_disk.startswith(f"{upper}/") and os.fstat(file.fd).st_nlink:
+                    return Target(changes.top + on_disk[len(upper) :], None)
+        return Target("", None, is_orphan=True)
+
+    def _follow_copy(self, path: str, inode: Inode, copy: Pinned) -> None:
+        if not (written := self._open.get(inode)) or not (place := self._host.place(path)):
+            return
+        old = written.copy or written.pinned
+        if (status := os.fstat(old.fd)).st_nlink > 1 and not os.readlink(old.path).endswith(place[1]):
+            return  # it was opened by another of its names
+        # Held open for writing, as it would be by the worker, so that `apply` and forks take it for unfinished.
+        with host.temporary_chmod(copy, stat.S_IWUSR):
+            new = Pinned(files.reopen(copy.fd, os.O_WRONLY))
+        if written.copy:
+            os.close(written.copy.fd)
+        written.copy = new
+        self._open[inode_of(new.status)] = self._replaced[inode_of(written.pinned.status)] = self._open.pop(inode)
+        self._provenance.move_writers(inode, inode_of(new.status), 1)
+        layer = place[0].layer
+        if old is written.pinned and (on_host := layer.on_host(place[1])) and os.path.samestat(on_host, status):
+            # The host's name may outlast this call, and no further write may show there.
+            old.status = status
+            with layer.pin_on_host(dir_of(place[1])) as directory, host.temporary_chmod(old, stat.S_IRUSR):
+                host.replace_with_copy(old, directory, name_of(place[1]), self._host.require_live)
+            if left := layer.on_host(place[1]):
+                self._provenance.note_written(left)
+            place[0].bases.renew(place[1])
+
+    def _catch_up(self, written: _Written, is_last: bool = False) -> None:
+        """An mtime is coarse and misses writes through a mapping, so the last copy is made whatever it says."""
+        if written.copy is None:
+            return
+        status, started = os.fstat(written.pinned.fd), monotonic()
+        is_changed = written.copied != (status.st_size, status.st_mtime_ns)
+        if not (is_changed or is_last):
+            return
+        times = status if is_changed else os.fstat(written.copy.fd)
+        try:
+            with host.temporary_chmod(written.pinned, stat.S_IRUSR), open(written.pinned.path, "rb") as source:
+                os.ftruncate(written.copy.fd, 0)
+                host.copy_data(source.fileno(), written.copy.fd)
+            os.utime(written.copy.fd, ns=(times.st_atime_ns, times.st_mtime_ns))
+        except OSError as failure:
+            raise SandboxError(
+                f"a file that was moved while open could not be written ({failure.strerror})",
+                "free some disk space, and run the command again",
+            ) from None
+        written.copied, took = (status.st_size, status.st_mtime_ns), monotonic() - started
+        written.next_copy = started + took / _COPYING_SHARE if took > _QUICK_COPY_SECONDS else 0
+
+
+def _require_nameless(written: _Written) -> None:
+    if os.fstat(written.pinned.fd).st_nlink:
+        raise SandboxError(
+            "a file with several hard links went into or out of quarantine while it was open for writing",
+            "have the command close it first, or use --backend namespaces",
+        )

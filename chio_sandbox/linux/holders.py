@@ -1,0 +1,27 @@
+"""Finding, through /proc, a process that can write to a file. A descriptor on its way through a socket is missed."""
+
+import os
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+
+
+def writer_among(pids: Iterable[int], file: os.stat_result) -> str:
+    """The entry in /proc that shows one, for `still_writes`. Empty if there is none."""
+    for pid in pids:
+        with suppress(OSError):
+            for entry in (*(f"/proc/{pid}/fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd")), f"/proc/{pid}/maps"):
+                if still_writes(entry, file):
+                    return entry
+    return ""
+
+
+def still_writes(entry: str, file: os.stat_result) -> bool:
+    try:
+        if not entry.endswith("/maps"):
+            return bool(os.lstat(entry).st_mode & stat.S_IWUSR) and os.path.samestat(os.stat(entry), file)
+        wanted = [b"%02x:%02x" % (os.major(file.st_dev), os.minor(file.st_dev)), b"%d" % file.st_ino]
+        with open(entry, "rb") as maps:
+            return any(row.split()[3:5] == wanted for row in maps if b" rw-s " in row)
+    except OSError:
+        return False
