@@ -7,6 +7,7 @@ import os
 import signal
 import struct
 import sys
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from chio_sandbox.linux.libc import checked, libc, syscall
@@ -77,14 +78,14 @@ def reopen(fd: int, flags: int) -> int:
     return os.open(by_descriptor(fd), flags)
 
 
-def read_dir(fd: int) -> list[tuple[str, int, int]]:
-    """Each entry's name, inode number and type bits (0 if unknown).
+def read_dir(fd: int) -> Iterator[list[tuple[str, int, int]]]:
+    """Each entry's name, inode number and type bits (0 if unknown), a batch at a time.
 
     os.scandir needs a stat to tell a FIFO from a socket, which a directory without its search bit refuses.
     """
-    buffer, call, entries = _Records(), ctypes.c_long(_GETDENTS[_MACHINE]), []
+    buffer, call = _Records(), ctypes.c_long(_GETDENTS[_MACHINE])
     while length := checked(libc.syscall(call, fd, buffer, len(buffer))):
-        records, at = bytes(memoryview(buffer)[:length]), 0
+        records, at, entries = bytes(memoryview(buffer)[:length]), 0, []
         while at < length:
             number, size, kind = _DIRENT.unpack_from(records, at)
             start = at + _DIRENT.size
@@ -92,7 +93,7 @@ def read_dir(fd: int) -> list[tuple[str, int, int]]:
             if name not in (".", ".."):
                 entries.append((name, number, kind << 12))
             at += size
-    return entries
+        yield entries
 
 
 def rename(old_dir: int, old_name: str, new_dir: int, new_name: str, flags: int) -> None:
@@ -137,11 +138,27 @@ def has_writer(fd: int) -> bool:
 
     False where we can't have a lease at all: on another user's file, or on some network file systems.
     """
+    return bool(_is_lease_refused(fd, fcntl.F_RDLCK))
+
+
+def is_open(pin: int, lease: int) -> bool | None:
+    """Whether any process has the file open: with F_RDLCK, for writing. None where we can't have a lease at all."""
+    try:
+        fd = reopen(pin, os.O_RDONLY | os.O_NONBLOCK)
+    except OSError:
+        return None
+    try:
+        return _is_lease_refused(fd, lease)
+    finally:
+        os.close(fd)
+
+
+def _is_lease_refused(fd: int, lease: int) -> bool | None:
     fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGURG)  # a lease break then sends SIGURG, which is ignored, not SIGIO
     try:
-        fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_RDLCK)
+        fcntl.fcntl(fd, fcntl.F_SETLEASE, lease)
     except OSError as error:
-        return error.errno == errno.EAGAIN
+        return error.errno == errno.EAGAIN or None
     fcntl.fcntl(fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
     return False
 

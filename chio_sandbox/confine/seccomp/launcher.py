@@ -24,12 +24,19 @@ from chio_sandbox.confine.init_line import InitLine
 from chio_sandbox.confine.launch import BindDevice, Launch
 from chio_sandbox.confine.messages import Failed, Filtered, Paused, Resume, Runnable, Swapped
 from chio_sandbox.confine.seccomp import init
+from chio_sandbox.confine.seccomp.attributes import Attributes
 from chio_sandbox.confine.seccomp.door import Door
+from chio_sandbox.confine.seccomp.interfaces import Family
+from chio_sandbox.confine.seccomp.listings import Listings
+from chio_sandbox.confine.seccomp.looking import Looking
 from chio_sandbox.confine.seccomp.mounts import Mounts
+from chio_sandbox.confine.seccomp.naming import Naming
 from chio_sandbox.confine.seccomp.neighbours import Neighbours
+from chio_sandbox.confine.seccomp.opening import Opening
 from chio_sandbox.confine.seccomp.programs import Starts
 from chio_sandbox.confine.seccomp.run_dir import RunDir
 from chio_sandbox.confine.seccomp.walk import Walker
+from chio_sandbox.confine.seccomp.writers import Writers
 from chio_sandbox.errors import SandboxError
 from chio_sandbox.linux import descriptors
 from chio_sandbox.linux.syscall_policy import NOT_FOR_THE_SUPERVISOR, Calls, When
@@ -111,7 +118,19 @@ class SeccompConfinement(InitLine):
             self._send(Runnable(fds=(listed,)))
         neighbours = Neighbours(self._init, mounts.notes, self._queue)
         self._paths = paths = Walker(mounts, service, neighbours)
-        self._door = door = Door(service, [neighbours], after_receipt, lambda: None, mounts.follow_view, mounts.notes)
+        writers, naming = Writers(service, paths, neighbours), Naming(service, paths)
+        self._held.callback(writers.close)
+        opening, attributes = Opening(service, paths, writers, run_dir), Attributes(service, paths, writers)
+        families: list[Family] = [
+            neighbours,
+            opening,
+            naming,
+            attributes,
+            Looking(service, paths),
+            Listings(service, paths),
+        ]
+        self._door = door = Door(service, families, after_receipt, writers.drain, mounts.follow_view, mounts.notes)
+        door.each_tick(opening.tick)
         self._held.callback(door.close)
         self._starts = Starts(door, service, paths, self._send, executable)
         door.each_tick(lambda: self._queue(*self._starts.retry()))

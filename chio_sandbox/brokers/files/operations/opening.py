@@ -11,9 +11,11 @@ from msgspec import Struct
 from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.host import Pinned
 from chio_sandbox.brokers.files.operations.base import TOO_MANY_OPEN, Operations, T, clear_set_id_bits
+from chio_sandbox.brokers.files.operations.target import Target
 from chio_sandbox.kernel.calls import Action, Touch, file_call
 from chio_sandbox.linux import files
 
+HANDED_ON = os.O_APPEND | os.O_SYNC  # the flags that matter only to a descriptor which the worker gets
 _ACCESS_NAMES = {os.R_OK: "read", os.W_OK: "write", os.R_OK | os.W_OK: "read,write"}
 
 
@@ -37,19 +39,19 @@ class OpenOperations(Operations[T]):
         if is_at_limit:
             self._refuse(call, TOO_MANY_OPEN, errno.ENFILE)
         self._admit(call)
-        withheld = self._kernel.judge.touches.withheld(path)
+        withheld, opening = self._kernel.judge.touches.withheld(path), access | self._handed_on(flags)
         if needs & os.W_OK:
             with self._pin_for_change(target, needs, empties=bool(flags & os.O_TRUNC)) as changed:
                 self._require_openable(changed, needs, executes)
                 self._host.require_access(changed, needs)
                 clear_set_id_bits(changed)
-                return Opened(_reopen(changed, access | flags & os.O_TRUNC), access, changed.status, withheld)
+                return Opened(_reopen(changed, opening | flags & os.O_TRUNC), access, changed.status, withheld)
         found = pinned or self._pin_to_read(target)
         try:
             if not target.is_orphan:
                 self._host.require_as_judged(target.path, found.status)
             self._require_openable(found, needs, executes)
-            return Opened(_reopen(found, access), access, found.status, withheld)
+            return Opened(_reopen(found, opening), access, found.status, withheld)
         finally:
             if found is not pinned:
                 os.close(found.fd)
@@ -64,7 +66,7 @@ class OpenOperations(Operations[T]):
         if is_at_limit:
             self._refuse(call, TOO_MANY_OPEN, errno.ENFILE)
         self._admit(call)
-        opening = access | os.O_NONBLOCK | os.O_CREAT | os.O_EXCL
+        opening = access | self._handed_on(flags) | os.O_NONBLOCK | os.O_CREAT | os.O_EXCL
         try:
             fd = self._make_in(directory, path, "file", lambda at: os.open(name, opening, mode, dir_fd=at))
         except FileExistsError:  # the host has made it since, and opening that file is another call
@@ -78,9 +80,13 @@ class OpenOperations(Operations[T]):
         if not self._kernel.keeps_open(target.path, "write" if writes else "read"):
             raise host.error(errno.EACCES)
 
-    def note_writer_closed(self, target: T, fd: int) -> None:
+    def note_writer_closed(self, target: Target, fd: int) -> None:
         self._provenance.note_writer_closed(os.fstat(fd))
         self._settle(target)
+
+    def _handed_on(self, flags: int) -> int:
+        """Over FUSE, Linux says which writes append, and sends an fsync for O_SYNC."""
+        return flags & HANDED_ON if self._host.hands_over else 0
 
     def _pin_to_read(self, target: T) -> Pinned:
         try:
@@ -116,7 +122,7 @@ def redacted(withheld: Sequence[tuple[int, int]], data: bytes, offset: int) -> b
 
 
 def _reopen(pinned: Pinned, flags: int) -> int:
-    # O_NONBLOCK: a lease on the file must not stall the broker. O_SYNC isn't passed on, as Linux sends an fsync.
+    # O_NONBLOCK: a lease on the file must not stall the broker.
     return files.reopen(pinned.fd, flags | os.O_NONBLOCK)
 
 

@@ -9,6 +9,7 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 
 from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.host import Pinned
@@ -85,20 +86,32 @@ class Layer:
 
     def entries(self, path: str, directory: Pinned) -> list[tuple[str, int, int]]:
         """List the merged directory, in the format of `host.list_dir`."""
-        if not isinstance(directory, Held | Merged):
-            return host.list_dir(directory)
-        found = {entry[0]: entry for entry in host.list_dir(directory)} if isinstance(directory, Merged) else {}
-        with self.pin_in_layer(path) as upper:
-            for entry in host.list_dir(upper):
-                name, _, kind = entry
-                may_be_mark = kind in (stat.S_IFDIR, stat.S_IFIFO) or name.endswith(SIDECAR)
-                if kind == stat.S_IFDIR and name in found and found[name][2] == stat.S_IFDIR:
-                    continue
-                if not may_be_mark or not is_mark(_status(upper.fd, f"/{name}")):
-                    found[name] = entry
-                elif kind != stat.S_IFDIR:
-                    found.pop(name, None)
-        return list(found.values())
+        return list(chain.from_iterable(self.scan(path, directory)))
+
+    def scan(self, path: str, directory: Pinned) -> host.Batches:
+        """As `host.scan_dir`."""
+        is_layered = isinstance(directory, Held | Merged)
+        return host.started(self._scan(path, directory)) if is_layered else host.scan_dir(directory)
+
+    def _scan(self, path: str, directory: Pinned) -> host.Batches:
+        """The layer comes first, so a name that passes to the host meanwhile isn't missed."""
+        is_merged, overridden = isinstance(directory, Merged), set()
+        with Pinned(os.dup(directory.fd)) as lower, self.pin_in_layer(path) as upper:
+            for batch in host.scan_dir(upper):
+                shown = []
+                for entry in batch:
+                    name, _, kind = entry
+                    if kind == stat.S_IFDIR and is_merged and is_dir(_status(lower.fd, f"/{name}")):
+                        continue
+                    may_be_mark = kind in (stat.S_IFDIR, stat.S_IFIFO) or name.endswith(SIDECAR)
+                    if not may_be_mark or not is_mark(_status(upper.fd, f"/{name}")):
+                        shown.append(entry)
+                    elif kind == stat.S_IFDIR:
+                        continue
+                    overridden.add(name)
+                yield shown
+            for batch in host.scan_dir(lower) if is_merged else ():
+                yield [entry for entry in batch if entry[0] not in overridden]
 
     def names_on_host(self, path: str) -> list[str]:
         try:
@@ -177,5 +190,7 @@ def _merged(base: os.stat_result, upper: os.stat_result) -> os.stat_result:
         "st_mtime_ns": max(shown.st_mtime_ns, upper.st_mtime_ns),
         "st_ctime_ns": max(base.st_ctime_ns, upper.st_ctime_ns),
         "st_blocks": base.st_blocks,
+        "st_blksize": base.st_blksize,
+        "st_rdev": base.st_rdev,
     }
     return os.stat_result((shown.st_mode, base.st_ino, base.st_dev, links, *base[4:]), further)
