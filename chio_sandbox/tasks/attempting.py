@@ -13,12 +13,14 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from chio_sandbox.admin import manage_grants
 from chio_sandbox.api.computer import Computer, Fork
 from chio_sandbox.api.fleet import Fleet
 from chio_sandbox.api.process import Process
 from chio_sandbox.changes.forks import fork_commands
 from chio_sandbox.errors import ChioError, InputError, LedgerLost
 from chio_sandbox.records import exporting
+from chio_sandbox.store.store import Store
 from chio_sandbox.tasks import checkouts, local_ray
 from chio_sandbox.tasks.messages import DIFF, LOG, STDERR, STDOUT, Assignment, Attempt
 from chio_sandbox.tasks.task import OWN_LABEL
@@ -51,12 +53,12 @@ class _Attempting:
         attempt = self._attempt
         try:
             self._keep_on()
-            self._with_ledger(self._require_joined)
+            self._with_ledger(self._require_grant)
             fork = self._project().fork()
             try:
                 process = self._with_ledger(lambda: self._launch(fork))
             except BaseException:
-                fork.discard()
+                _discard(fork)
                 raise
         except _Stopped:
             attempt.reason = "it was stopped before it began"
@@ -80,11 +82,15 @@ class _Attempting:
             time.sleep(_REPORT_SECONDS)
         return action()
 
-    def _require_joined(self) -> None:
+    def _require_grant(self) -> None:
         if self._batch.is_shared:
             if not (machine := Fleet().this_machine) or machine.removed_at:
                 raise ChioError("it is not in the fleet", "set CHIO_LEDGER for its Ray, and run 'chioctl fleet join'")
             self._attempt.machine = machine.name
+        else:
+            with Store(manage_grants.own_state()) as store:
+                if not store.registry.token(self._batch.grant):
+                    raise ChioError("its state directory lacks the grant", "set CHIO_LEDGER, and issue a new one")
 
     def _project(self) -> Computer:
         directory = self._task.project
@@ -110,6 +116,7 @@ class _Attempting:
                 grant=self._batch.grant,
                 labels={**task.labels, OWN_LABEL: attempt.key},
                 runner=task.runner,
+                home=_home(fork) if task.runner else None,
                 cwd=task.cwd,
                 env=task.env,
                 timeout=task.timeout,
@@ -151,7 +158,8 @@ class _Attempting:
         attempt.messages += [
             f"the first {count:,} bytes of {name} are left out" for name, count in dropped.items() if count
         ]
-        attempt.messages += [line for line in process.messages if not line.startswith(_ABOUT_THE_FORK)]
+        said = (line for line in process.messages if line != process._explanation)
+        attempt.messages += [line for line in said if not line.startswith(_ABOUT_THE_FORK)]
 
     def _gather(self, fork: Fork, process: Process) -> None:
         """Any reason makes the attempt a lost one."""
@@ -164,14 +172,25 @@ class _Attempting:
             except (ChioError, OSError, _Stopped) as error:
                 attempt.reason = f"it left no whole log: {str(error) or 'the ledger is away'}"
         if attempt.reason:
-            fork.discard()
+            _discard(fork)
             return
         attempt.outcome, attempt.reason = "ran", process._explanation or ""
         try:
             attempt.files[DIFF] = _patch(fork)
-            fork.discard()
+            _discard(fork)
         except (ChioError, OSError) as error:
             attempt.messages.append(f"the work stays in fork {fork.id} on {attempt.machine}: {error}")
+
+
+def _home(fork: Fork) -> str:
+    """In a runner's usual kept home, one attempt could leave something for the next."""
+    return f"task-{fork.id}"
+
+
+def _discard(fork: Fork) -> None:
+    fork.discard()
+    with suppress(InputError):  # there is none
+        fork.computer.remove_home(_home(fork))
 
 
 def _bundle(run: str) -> bytes:

@@ -5,9 +5,11 @@ process of its own, in a session of its own, where Ctrl-C doesn't reach it.
 """
 
 import os
+import re
 import select
 import shutil
 import signal
+import socket
 import sys
 import tempfile
 import threading
@@ -39,6 +41,8 @@ def main() -> None:
             if address == LOCAL:
                 local_ray.start(directory)
             else:
+                if found := re.fullmatch(r"([\w.-]+):(\d+)", address):  # Ray would go on trying for minutes
+                    socket.create_connection((found[1], int(found[2])), _CLOSING_SECONDS).close()
                 ray.init(address, log_to_driver=False, logging_level="error")
         except Exception as error:
             doing = "start a local Ray" if address == LOCAL else f"reach Ray at {address}"

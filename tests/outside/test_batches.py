@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import sys
 from decimal import Decimal
 
@@ -61,3 +62,30 @@ with tempfile.TemporaryDirectory(dir="/tmp") as directory:
 """
     printed = ok(project.native(sys.executable, "-c", source)).stdout
     assert printed == "ok 4194304 end the first 805,700 bytes of stdout are left out timeout True\n"
+
+
+def test_the_local_ray_answers_only_to_its_token(project, batch):
+    batch.start({"command": ["sh", "-c", ASK]})
+    batch.next_call()
+    raylet = next(each for each in batch.family() if each.name() == "raylet")
+    address = next(word for word in raylet.cmdline() if word.startswith("--gcs-address=")).partition("=")[2]
+    source = f"from ray._raylet import GcsClient; GcsClient({address!r}).internal_kv_keys(b'', timeout=30)"
+    own = {name: value for name, value in raylet.environ().items() if name.startswith("RAY_")}
+    quick = {**own, "RAY_py_gcs_connect_timeout_s": "5"}
+
+    ok(project.native(sys.executable, "-c", source, env=own))
+    for stranger in ({"RAY_AUTH_TOKEN": "another"}, {"RAY_AUTH_MODE": "disabled"}):
+        refused = project.native(sys.executable, "-c", source, env=quick | stranger)
+        assert refused.returncode
+        assert "uthenticat" in refused.stderr
+
+
+def test_an_address_where_no_ray_is_gets_a_remedy(project):
+    ok(project.ctl("grant", "--fleet", "--to", "solver"))
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        task = '{"project": ".", "command": "true"}'
+        run = project.ctl("fleet", "run", "-", "--grant", "last", "--address", address, input=task)
+    assert run.returncode == 2
+    assert f"can't reach Ray at {address}" in run.stderr

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 from contextlib import suppress
 from decimal import Decimal
 
@@ -24,7 +25,7 @@ MARKUP = "<script>alert(1)</script>"
 @pytest.mark.thorough
 def test_a_batch_outlives_a_worker_and_leaves_nothing_behind(project, batch):
     command = batch.start(
-        {"command": ["sh", "-c", f"echo once >> trail; {ASK}"], "labels": {"kind": "lost"}},
+        {"command": ["sh", "-c", f"env; echo once >> trail; {ASK}"], "labels": {"kind": "lost"}},
         {"command": ["sh", "-c", f"echo '{MARKUP}'; exit 3"]},
         {"command": "true", "project": "absent"},
     )
@@ -57,6 +58,7 @@ def test_a_batch_outlives_a_worker_and_leaves_nothing_behind(project, batch):
     assert [Decimal(each["spent"]) for each in rerun["lost"]] == [Decimal("0.01")]
     assert project.read("../results/1/changes.patch").endswith("@@ -1 +1,2 @@\n start\n+once\n")
     assert (failed["status"], failed["returncode"], project.read("../results/2/stdout")) == ("failed", 3, f"{MARKUP}\n")
+    assert not re.search("^(RAY_|PYTHONPATH|CHIO_RAY)", project.read("../results/1/stdout"), re.MULTILINE)
     assert absent["status"] == "error"
     assert f"no directory {project.top}/absent" in absent["reason"]
     assert "task 1 kind=lost: ok" in err

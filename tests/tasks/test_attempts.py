@@ -1,4 +1,4 @@
-"""The caller takes no node's word. One real attempt is handed in, as it was and as a faulty node might alter it."""
+"""Real attempts, made here with no Ray, and what the caller believes of them."""
 
 import pytest
 from msgspec.structs import replace
@@ -43,3 +43,20 @@ def test_results_go_neither_into_a_project_nor_over_anything(project, computer, 
     grant = computer.grant(to="solver", fleet=True)
     with pytest.raises(InputError, match=said):
         ResultsDir(project.top / out, batch_of(grant), grant, [Task(project.workspace, "true")])
+
+
+def test_a_runners_home_does_not_last_from_one_attempt_to_the_next(project, computer):
+    project.write("Makefile", "all: ; @ls ~; touch ~/left\n")
+    task, kept_home = Task(project.workspace, runner="make"), ({"run": {"home": "agent"}}, "/")
+    batch = replace(batch_of(computer.grant(to="solver", fleet=True)), settings=kept_home)
+    for key in ("batch/1/1", "batch/1/2"):
+        attempt = carry_out(Assignment(batch, task, key), lambda attempt: True)
+        assert (attempt.outcome, attempt.files["stdout"], attempt.files["stderr"]) == ("ran", b"", b"")
+    assert not computer.homes()
+
+
+def test_a_node_that_lacks_the_grant_passes_the_task_on(project, computer):
+    grant = Computer.open(project.workspace, state=project.top / "other-state").grant(to="solver", fleet=True)
+    attempt = carry_out(Assignment(batch_of(grant), Task(project.workspace, "true"), "batch/1/1"), lambda attempt: True)
+    assert (attempt.outcome, attempt.fork) == ("unfit", None)
+    assert "lacks the grant" in attempt.reason
