@@ -89,5 +89,5 @@ fuzz: .venv/has-fuzz
 .venv/has-%: pyproject.toml | .venv/pyvenv.cfg
 	"$(BIN)/python" -m pip install --quiet --no-compile --editable '.[$*]'
 	@# On every core, which pip does not do. A confined supervisor can't cache what it imports late.
-	@-"$(BIN)/python" -m compileall -qq -j0 .venv/lib chio_sandbox fixtures/probes
+	@-"$(BIN)/python" -m compileall -qq -j0 -x /site-packages/ray/ .venv/lib chio_sandbox fixtures/probes
 	@touch $@
