@@ -98,6 +98,17 @@ def kernel(architecture, package):
     return _cached(package, build)
 
 
+def packaged_file(release, package, path):
+    """One file from a package that suits every architecture."""
+
+    def build(directory, scratch):
+        call("apt-get", *_apt_options("amd64", scratch, release), "download", package, cwd=scratch)
+        _unpack(scratch.glob("*.deb"), scratch)
+        shutil.copy(scratch / path, directory / "file")
+
+    return _cached(f"{package}-{release}", build, path) / "file"
+
+
 def install_checkout(machine, venv):
     """A virtualenv for the guest, with a wheel of the checkout as it is now, committed or not."""
     project = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]
@@ -145,11 +156,11 @@ def _cached(name, build, recipe=""):
     return directory
 
 
-def _apt_options(architecture, scratch):
+def _apt_options(architecture, scratch, release="bookworm"):
     """For an apt with this machine's settings and Debian mirrors, but with lists of its own and nothing installed."""
     known = call("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI) $(RELEASE)")
     sources = {
-        f"deb {uri} {suite} main\n"
+        f"deb {uri} {suite.replace('bookworm', release)} main\n"
         for uri, _, suite in (line.rpartition(" ") for line in known.splitlines())
         if suite in ("bookworm", "bookworm-updates", "bookworm-security")
     }

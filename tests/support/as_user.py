@@ -28,11 +28,7 @@ def first_closed_dir(path):
     return next((directory for directory in above if not os.stat(directory).st_mode & stat.S_IXOTH), None)
 
 
-def main():
-    split = sys.argv.index("--")
-    uid, wanted, command = int(sys.argv[1]), sorted(set(sys.argv[2:split])), sys.argv[split + 1 :]
-    cwd, umask = os.getcwd(), os.umask(0o022)
-    call(libc.unshare(NEW_MOUNT))
+def open_up(wanted):
     mount("none", "/", flags=RECURSIVE | PRIVATE)
 
     device = os.stat("/dev/fuse").st_rdev
@@ -50,6 +46,13 @@ def main():
             os.makedirs(path)
             mount(f"/proc/self/fd/{fd}", path, flags=BIND | RECURSIVE)
 
+
+def main():
+    split = sys.argv.index("--")
+    uid, wanted, command = int(sys.argv[1]), sorted(set(sys.argv[2:split])), sys.argv[split + 1 :]
+    cwd, umask = os.getcwd(), os.umask(0o022)
+    if libc.unshare(NEW_MOUNT) == 0:  # which a container forbids
+        open_up(wanted)
     os.chdir(cwd)
     os.umask(umask)
     os.setgroups([])

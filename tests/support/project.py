@@ -15,10 +15,24 @@ from chio_sandbox.confine import backends
 
 REPOSITORY = Path(__file__).resolve().parents[2]
 BIN = Path(sys.executable).parent
+OUR_CODE = (REPOSITORY, sys.prefix, sys.base_prefix)
 ORDINARY_UID = 54321
 TIMEOUT = 120
 IS_THOROUGH = bool(os.environ.get("CHIO_TEST_ALL"))
 BACKEND = backends.choose(os.environ.get("CHIO_BACKEND") or "auto")  # the one that the tests run on
+HAS_NAMESPACES = not backends.obstacle()
+
+
+def needs_namespaces(purpose):
+    """For a test whose own set-up makes some. The namespaces back end has failed already on a host without them."""
+    if not HAS_NAMESPACES and BACKEND != "namespaces":
+        pytest.skip(f"needs namespaces, {purpose}")
+
+
+def needs_own_processes():
+    """For a test that aims at pid 1 or -1, which are the host's if the seccomp back end has a fault."""
+    if BACKEND != "namespaces" and not os.environ.get("CHIO_TEST_CONTAINER"):
+        pytest.skip("needs a pid namespace of the tests' own; 'make test-container' has one")
 
 
 def missing(reason):
@@ -61,7 +75,7 @@ class Project:
         command = [os.fspath(word) for word in command]
         if self.uid is not None:
             self._give_to_user()
-            reach = map(os.path.realpath, (self.top, REPOSITORY, sys.prefix, sys.base_prefix))
+            reach = map(os.path.realpath, (self.top, *OUR_CODE))
             switch = [sys.executable, "-I", Path(__file__).with_name("as_user.py"), str(self.uid), *reach, "--"]
             command = switch + command
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}

@@ -1,0 +1,4 @@
+#!/bin/sh
+set -e
+chioctl doctor
+chioctl selftest
