@@ -2,6 +2,7 @@ import contextlib
 import os
 import shutil
 import signal
+import stat
 import subprocess
 import tempfile
 from pathlib import Path
@@ -12,7 +13,7 @@ from hypothesis import settings
 
 from chio_sandbox import Computer
 from support.postgres import Server
-from support.project import BACKEND, IS_THOROUGH, ORDINARY_UID, Project
+from support.project import BACKEND, HAS_NAMESPACES, IS_THOROUGH, ORDINARY_UID, OUR_CODE, Project, needs_namespaces
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=200 if IS_THOROUGH else 40
@@ -49,6 +50,10 @@ def _is_thorough(item):
 @contextlib.contextmanager
 def _project(uid=None, parent=None):
     # Not under /tmp by default: a worker has its own, so names beside the workspace would never reach the broker.
+    if uid and not HAS_NAMESPACES:  # so as_user.py can't open root's home
+        if not all(above.stat().st_mode & stat.S_IXOTH for each in OUR_CODE for above in Path(each).parents):
+            needs_namespaces("to show an ordinary user the code in a closed directory")
+        parent = Path("/home")
     parent = parent or Path.home() / ".cache"
     parent.mkdir(exist_ok=True)
     top = os.path.realpath(tempfile.mkdtemp(prefix="chio-test-", dir=parent))

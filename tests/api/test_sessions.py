@@ -14,7 +14,7 @@ import pytest
 
 from chio_sandbox import Computer, InputError, OutputLimitExceeded, SessionEnded
 from chio_sandbox.linux import descriptors
-from support.project import TIMEOUT, Project, ok
+from support.project import TIMEOUT, Project, needs_own_processes, ok
 
 SLEEPERS = "cat /proc/[0-9]*/cmdline 2>/dev/null | tr '\\0' '\\n' | grep -x '9[0-9][0-9][0-9]' | sort"
 
@@ -80,12 +80,15 @@ def test_a_time_out_ends_the_whole_tree_and_nothing_else(box):
     while len(left := sh(box, SLEEPERS).stdout.split()) < 2:
         pass
     assert (left, killed.returncode, beside.poll()) == (["9000", "9001"], -signal.SIGKILL, None)
+    needs_own_processes()
     sh(box, "kill -KILL -1")
     assert beside.wait() == -signal.SIGKILL
 
 
 @pytest.mark.parametrize("blow", ["kill -STOP $PPID; kill -KILL $PPID", "kill -KILL -1", "kill -STOP -1", "kill 1 2 3"])
 def test_no_signal_loses_a_status_or_harms_the_next_command(box, blow):
+    if "$PPID" not in blow:
+        needs_own_processes()
     statuses = [(sh(box, f"{blow}; exit 7").returncode, sh(box, "true").returncode) for _ in range(5)]
 
     assert statuses == [(7, 0)] * 5

@@ -8,13 +8,14 @@ import textwrap
 import time
 from pathlib import Path
 
-from support.project import BIN, TIMEOUT
+from support.project import BIN, TIMEOUT, needs_namespaces
 
 CHIO_RUN = BIN / "chio-run"
 
 
 def on_altered_host(project, setup, *command, **options):
     """See altered_host.py for what `setup` can do."""
+    needs_namespaces("to alter its view of the host")
     script = Path(__file__).with_name("altered_host.py")
     return project.native(sys.executable, "-I", script, textwrap.dedent(setup), *command, **options)
 
