@@ -7,10 +7,10 @@ import signal
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import cache
 
-from chio_sandbox.confine import events
+from chio_sandbox.confine import diagnosis, events
 from chio_sandbox.confine.channel import Channel, step
 from chio_sandbox.confine.first_process import FirstProcess
 from chio_sandbox.confine.launch import Launch
@@ -19,7 +19,6 @@ from chio_sandbox.confine.seccomp.tracer import Tracer
 from chio_sandbox.confine.seccomp.wall import Wall
 from chio_sandbox.linux import cgroup, descriptors, landlock, memory, orphans, process
 
-SEIZE = "trace the command"
 END = signal.SIGTERM  # on which it kills and reaps every process
 _NAMESPACES = process.NEW_NET | process.NEW_IPC | process.NEW_UTS
 
@@ -66,6 +65,7 @@ class Init(FirstProcess):
         with step("confine the sandbox's first process"):
             process.drop_last_capability()
             process.forbid_new_privileges()
+            landlock.restrict_writing(["/proc"])  # for the memory of a thread that starts a program
             landlock.scope_signals()
         sys.meta_path.clear()  # in a command's process, an import could load the worker's code
         gc.freeze()
@@ -81,7 +81,9 @@ class Init(FirstProcess):
 
     def _fork(self, work: Callable[[socket.socket], None]) -> tuple[int, socket.socket]:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        with theirs:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [END])  # until the child has dropped our handler, and we know of it
+        with theirs, ExitStack() as then:
+            then.callback(signal.pthread_sigmask, signal.SIG_UNBLOCK, [END])
             if not (pid := os.fork()):
                 with self._channel.ending_process():
                     ours.close()
@@ -90,8 +92,8 @@ class Init(FirstProcess):
                         work(theirs)
                     finally:
                         os._exit(125)  # a keeper has closed the channel
-        with step(SEIZE):
-            self._tracer.seize(pid)
+            with step(diagnosis.TRACE):
+                self._tracer.seize(pid)
         ours.send(b".")
         return pid, ours
 

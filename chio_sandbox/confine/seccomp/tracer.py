@@ -112,10 +112,11 @@ class Tracer:
             if event != tracing.STOP and tracing.is_ours(child := tracing.other_thread(thread)):
                 tracee.child = self._adopt(child)
             tracing.resume(thread, 0, bool(tracee.detour))
-        else:
-            if not tracee.detour and (call := tracing.interrupted_call(thread)) and call[1] in self._parked:
-                tracee.detour = detours.finish_first(tracee, *call)
+        elif not tracee.detour and (call := tracing.interrupted_call(thread)) and call[1] in self._parked:
+            tracee.detour = detours.finish_first(tracee, *call)
             self._advance(tracee, number)  # Linux queues a blocked signal again
+        else:
+            tracing.resume(thread, number, bool(tracee.detour))
         return False
 
     def _advance(self, tracee: Tracee, passed_on: int = 0) -> None:

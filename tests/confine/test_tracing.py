@@ -1,0 +1,91 @@
+"""The seccomp back end's init traces every process. Programs must not notice, and none may get away."""
+
+import json
+import os
+import select
+import shutil
+import signal
+import sys
+
+import psutil
+import pytest
+
+from chio_sandbox.linux import descriptors
+from support.project import REPOSITORY, TIMEOUT, ok
+
+SECCOMP = ("--backend", "seccomp")
+
+
+def test_a_traced_program_sees_what_an_untraced_one_does(each_user):
+    shutil.copy(REPOSITORY / "tests/support/traced_worker.py", each_user.workspace)
+    command = (sys.executable, "traced_worker.py")
+    confined = json.loads(ok(each_user.run(*SECCOMP, "--", *command)).stdout)
+    assert confined == json.loads(ok(each_user.native(*command)).stdout)
+
+
+def test_a_program_runs_only_with_the_words_of_its_receipt(project):
+    source = """
+        import ctypes
+        from probes.swapping import statuses
+        from probes.kit import libc
+
+        def start(letter):
+            words = (ctypes.c_void_p * 5)(*(ctypes.cast(word, ctypes.c_void_p) for word in fixed), letter, None)
+            return libc.execv(b"/bin/sh", words)
+
+        fixed = [ctypes.c_char_p(word) for word in (b"sh", b"-c", b"exit $0")]
+        print(*statuses(start, b"1", b"2", races=60))
+    """
+    fixtures = REPOSITORY / "fixtures"
+    result = ok(project.python(source, *SECCOMP, "--runtime", fixtures, "--env", f"PYTHONPATH={fixtures}"))
+    (kept,) = project.state.glob("commands/*")
+    recorded = [json.loads(line)["command"][-1] for line in kept.read_text().splitlines()[2:]]
+    pairs = set(zip(result.stdout.split(), recorded, strict=True))
+    assert {("2", "2")} <= {pair for pair in pairs if pair[0] != "-9"} <= {("1", "1"), ("2", "2")}
+    assert ("a process was killed as it started" in result.stderr) == ("-9" in result.stdout)
+
+
+def test_the_process_limit_is_exact_and_counts_threads_and_zombies(project):
+    source = """
+        import ctypes, os, threading
+
+        def zombies():
+            made = []
+            try:
+                while len(made) < 50:
+                    made.append(os.fork() or os._exit(0))
+                    os.waitid(os.P_PID, made[-1], os.WEXITED | os.WNOWAIT)
+            except BlockingIOError:
+                return [os.waitpid(pid, 0) for pid in made]
+
+        print(len(zombies()))
+        for _ in range(3):
+            threading.Thread(target=threading.Event().wait, daemon=True).start()
+        print(len(zombies()))
+        clone, untraced = 56 if os.uname().machine == "x86_64" else 220, 0x800000
+        print(ctypes.CDLL(None).syscall(*map(ctypes.c_long, (clone, untraced | 17, 0, 0, 0, 0))))
+    """
+    assert ok(project.python(source, *SECCOMP, "--pids", "10")).stdout.split() == ["9", "6", "-1"]
+
+
+@pytest.mark.parametrize("killed", ["supervisor", "init"])
+def test_no_process_outlives_a_sigkill(project, killed):
+    source = """
+        import os, signal
+        if not os.fork():
+            os.setsid()
+            os.fork() or print("ready") or os.kill(os.getpid(), signal.SIGSTOP)
+        signal.pause()
+    """
+    with project.start_python(source, *SECCOMP) as run:
+        try:
+            assert run.stdout.readline() == "ready\n"
+            (init,) = [child for child in psutil.Process(run.pid).children() if child.cmdline()[:1] == ["chio-init"]]
+            inside = [descriptors.of_process(each.pid) for each in (init, *init.children(recursive=True))]
+            (run if killed == "supervisor" else init).kill()
+            assert [bool(select.select([fd], [], [], TIMEOUT)[0]) for fd in inside] == [True] * 4
+            assert run.wait(TIMEOUT) == (-signal.SIGKILL if killed == "supervisor" else 125)
+        finally:
+            run.kill()
+    for fd in inside:
+        os.close(fd)
