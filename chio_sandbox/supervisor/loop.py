@@ -133,7 +133,8 @@ class Watch:
         """Serves to the very end, since a dying process may still have pages to write back."""
         readers, gone = self._readers, self._sandbox.gone
         readers |= {fd: partial(self._serve, fd, read) for fd, read in files.readers.items()}
-        readers |= {self._signals: self._take_signals, self._sandbox.fileno(): partial(self._take_event, files)}
+        readers[self._signals] = self._take_signals
+        readers[self._sandbox.fileno()] = partial(self._guarded, partial(self._take_event, files))
         for fd in (*readers, gone):
             self._poller.register(fd, select.POLLIN)
         next_tick = busy_at = time.monotonic()
