@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import socket
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from chio_sandbox.linux import process
+from chio_sandbox.planning.toolchains.managers import BUILD_CACHES
 from support.launching import CHIO_RUN, descendants, limits, on_altered_host, running, shell, status_of
 from support.project import ok
 
@@ -38,6 +40,7 @@ def test_root_of_an_ordinary_users_namespace_can_run_a_worker(ordinary_project):
 
 def test_the_environment_holds_only_what_is_listed_or_asked_for(project):
     caller = {"API_TOKEN": "private", "ASKED": "a b\n\udcff", "TERM": "vt100"}
+    caches = {name for program, name in BUILD_CACHES.items() if shutil.which(program, path=project.env["PATH"])}
     flags = ("--env", "ASKED", "--env", "SET=x=y", "--env", "EMPTY=", "--env", "UNSET")
     listed = ok(project.run(*flags, "--", "env", "-0", env=caller)).stdout
     found = dict(entry.split("=", 1) for entry in listed.split("\0")[:-1])
@@ -45,6 +48,7 @@ def test_the_environment_holds_only_what_is_listed_or_asked_for(project):
         "ASKED",
         "SET",
         "EMPTY",
+        *caches,
     }
     assert (found["ASKED"], found["SET"], found["EMPTY"], found["TERM"]) == (caller["ASKED"], "x=y", "", "vt100")
     assert found["HOME"] != str(project.home)
