@@ -85,9 +85,12 @@ class Pump:
 
     def _take(self, pipe: int, most: int) -> None:
         try:
+            os.set_blocking(pipe, False)  # the command can open its own pipe, and take what we have just seen there
             if data := os.read(pipe, most):
                 self.outputs[pipe](data)
                 return
+        except BlockingIOError:
+            return
         except BrokenPipeError:  # closing the pipe passes that on
             pass
         except OSError as error:
@@ -114,6 +117,7 @@ def discard(pipe: int) -> None:
 
     def drain() -> None:
         with suppress(OSError):
+            os.set_blocking(pipe, True)
             while os.read(pipe, _CHUNK):
                 pass
         os.close(pipe)

@@ -102,6 +102,7 @@ class JoinedCommands:
                 if not (each := self._find(pid)) or each.is_doomed:
                     continue
                 if code == keeper.FREE:
+                    self.announcement(pid)  # one that came to nothing must not pass for the next program's
                     each.idle_since = time.monotonic()
                     self._idle.append(each)
                 else:

@@ -7,6 +7,7 @@ only if the last has left no process in that domain. A worker can kill it, which
 
 import errno
 import os
+import resource
 import socket
 import stat
 import struct
@@ -17,12 +18,14 @@ from msgspec import Struct, msgpack
 from chio_sandbox.confine import executing, jobs, streams
 from chio_sandbox.confine.launch import HOME, Launch
 from chio_sandbox.linux import callers, descriptors, orphans, process
+from chio_sandbox.linux.syscall_policy import TAG_LIMIT
 
 REPORT = struct.Struct("ii")  # the keeper's pid, and its job's status or FREE
 FREE = 256
 MAX_ANNOUNCEMENT = 1 << 16
 _MAX_SPAWNED_BYTES = MAX_ANNOUNCEMENT // 2
 _CHUNK = 1 << 20
+_LIMITS = [each for each in range(resource.RLIMIT_RTTIME + 1) if each != TAG_LIMIT]
 _JOB = msgpack.Decoder(jobs.Job)
 
 
@@ -44,11 +47,12 @@ class Keeper:
         os.setsid()  # so that its process groups hold no other command's processes
         process.close_all_but(0, 1, 2, self._line.fileno(), self._reports)
         orphans.adopt_orphans()
+        at_birth = _heritage()
         while fds := descriptors.receive(self._line, 1)[1]:
             with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET, 0, fds[1]) as caller:
                 status = self._do(_JOB.decode(descriptors.take(fds[0])), caller)
             os.write(self._reports, REPORT.pack(os.getpid(), status))
-            if orphans.reap():
+            if orphans.reap() or _heritage() != at_birth:
                 return
             os.write(self._reports, REPORT.pack(os.getpid(), FREE))
 
@@ -98,6 +102,12 @@ class Keeper:
         orphans.adopt_orphans(False)
         _tell(caller, jobs.Executed(0))
         os._exit(_not_executed(job, executing.become(job.words, variables), 2, caller))
+
+
+def _heritage() -> list[object]:
+    """What a worker can change in us, and every later command would inherit."""
+    scheduling = os.getpriority(os.PRIO_PROCESS, 0), os.sched_getscheduler(0), os.sched_getaffinity(0)
+    return [*scheduling, *map(resource.getrlimit, _LIMITS)]
 
 
 def _status_of(command: int) -> int:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 
+from chio_sandbox.config import units
 from chio_sandbox.diagnostics.describe import program_rows, table
 from chio_sandbox.kernel import profiles
 from chio_sandbox.kernel.accounts import Account
@@ -39,6 +40,7 @@ def of(store: Store, spec: RunSpec, judge: Judge) -> Json:
             for each in spec.private
         ],
         "grant": grant_facts.of(store, judge.lineage) if judge.lineage else None,
+        "run_caps": {name: units.show_setting(name, cap.most) for name, cap in spec.caps.items()},
         "added": [grant_facts.of(store, (each,)) for each in judge.further if each.token.id not in judge.used_up],
         "ended": judge.ended and judge.ended.reason,
     }
@@ -66,6 +68,7 @@ def lines(bound: Json) -> Iterator[str]:
             for each in bound["consents"]
         ],
         **{label: rows for label, rows in grant.items() if label not in ("to", "on")},
+        "each run": [f"{name} at most {most}" for name, most in bound["run_caps"].items()],
         "added": [
             f"{name} {', '.join(operations)}"
             + (f", USD {each['budget']}" if each["budget"] and "invoke" in operations else "")

@@ -81,7 +81,7 @@ def _operations(plan: Plan) -> Iterator[Operation]:
             yield MountScratch(path, 0o700, watched=tuple(plan.home_dirs))
         elif path in mounts:
             yield mounts[path]
-        elif entry.kind == "link" and path in _FOLLOWED_AT_EACH_START and plan.spec.command == SESSION:
+        elif entry.kind == "link" and path in _FOLLOWED_AT_EACH_START:
             yield CopySymlink(path, entry.content)
     yield from (BindSocket(each.real) for each in plan.spec.sockets)
 

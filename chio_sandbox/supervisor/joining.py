@@ -15,7 +15,10 @@ from msgspec import Struct
 
 from chio_sandbox.confine import events, jobs
 from chio_sandbox.confine.backend import Confinement
+from chio_sandbox.errors import SandboxError
 from chio_sandbox.supervisor.session import Authority
+
+_TICKS_TO_DIE = 600  # half a minute, not counting any time for which we are suspended
 
 
 class Loop(Protocol):
@@ -30,6 +33,7 @@ class _Joined(Struct):
     log_size: int
     spent: int
     timed_out: bool = False
+    ticks_since_kill: int | None = None
 
 
 class Joining:
@@ -50,10 +54,15 @@ class Joining:
             os.close(fd)
 
     def tick(self) -> None:
+        """Raises if a tree outruns its kill or can't die, since only the run's end then frees its caller."""
         for number, joined in self.live.items():
-            if time.monotonic() >= joined.deadline and not joined.timed_out:
+            if joined.ticks_since_kill is not None:
+                joined.ticks_since_kill += 1
+                if joined.ticks_since_kill > _TICKS_TO_DIE:
+                    raise SandboxError("a command outlived its kill", "see what it started with 'chioctl receipts'")
+            elif time.monotonic() >= joined.deadline:
                 joined.timed_out = True
-                self._sandbox.signal_command(number, signal.SIGKILL)
+                self._signal(number, signal.SIGKILL)
 
     def note_ended(self, ended: events.CommandEnded) -> None:
         joined, (log_size, spent) = self.live.pop(ended.number), self._progress()
@@ -68,7 +77,12 @@ class Joining:
         said, _ = jobs.receive(connection)
         if not isinstance(said, jobs.Signal):
             self._watch.stop_reading(connection.fileno())
-        self._sandbox.signal_command(number, said.number if isinstance(said, jobs.Signal) else signal.SIGKILL)
+        self._signal(number, said.number if isinstance(said, jobs.Signal) else signal.SIGKILL)
+
+    def _signal(self, number: int, which: int) -> None:
+        if which == signal.SIGKILL:
+            self.live[number].ticks_since_kill = self.live[number].ticks_since_kill or 0
+        self._sandbox.signal_command(number, which)
 
     def _progress(self) -> tuple[int, int]:
         self._authority.recorder.sign_all()

@@ -158,7 +158,7 @@ class Watch:
                 self._guarded(self.on_tick)
                 self._guarded(files.tick)
                 if self._joining:
-                    self._joining.tick()
+                    self._guarded(self._joining.tick)
                 if self.relay:  # no signal tells a running job that it has come to the foreground
                     self.relay.claim_terminal()
                 next_tick = now + _TICK_SECONDS

@@ -120,6 +120,8 @@ def test_the_lowest_cap_holds_and_none_widens(project, computer):
     spec = resolved(project, "--grant", grant.id).spec
 
     assert (spec.max_calls, spec.expires <= 3600, spec.budget_cents, list(spec.caps)) == (7, True, None, ["max_calls"])
+    assert computer.whoami(grant=grant)["run_caps"] == {"max_calls": "7"}
+    assert "max_calls at most 7" in ok(project.sh("chioctl whoami", "--grant", grant.id)).stdout
     narrow = Computer.open(project.workspace, config={"grant": {"resources": {"/workspace/docs": ["read"]}}})
     assert [each.why("src", grant=grant).allowed for each in (computer, narrow)] == [True, False]
 

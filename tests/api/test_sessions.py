@@ -7,16 +7,18 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from subprocess import PIPE, STDOUT
 from unittest import mock
 
 import pytest
 
 from chio_sandbox import Computer, InputError, OutputLimitExceeded, SessionEnded
-from chio_sandbox.linux import descriptors
+from chio_sandbox.linux import descriptors, pipes
 from support.project import TIMEOUT, Project, needs_own_processes, ok
 
 SLEEPERS = "cat /proc/[0-9]*/cmdline 2>/dev/null | tr '\\0' '\\n' | grep -x '9[0-9][0-9][0-9]' | sort"
+ONE_PROCESSOR = f"taskset -cp {min(os.sched_getaffinity(0))}"
 
 
 @pytest.fixture(scope="module")
@@ -110,6 +112,32 @@ def test_a_server_in_the_background_may_go_on_printing(box):
     sh(box, "mkfifo /tmp/go /tmp/done; (cat /tmp/go; head -c 1000000 /dev/zero; echo $? > /tmp/done) &")
 
     assert sh(box, "echo > /tmp/go; cat /tmp/done", timeout=TIMEOUT).stdout == "0\n"
+
+
+def test_a_worker_that_reads_its_own_output_back_can_not_hang_the_owner(box):
+    with mock.patch.object(pipes, "unread_bytes", return_value=1):  # as if it took them just after they were counted
+        (owner := threading.Thread(target=sh, args=[box, "sleep 9005 &"], daemon=True)).start()
+        owner.join(TIMEOUT)
+    is_stuck = owner.is_alive()
+    sh(box, "kill -KILL -1")
+
+    assert not is_stuck
+
+
+def test_a_keeper_has_no_signal_handler_of_inits(box):
+    caught = int(sh(box, "grep SigCgt /proc/$PPID/status").stdout.split()[1], 16)
+
+    assert caught & 0x7FFFFFFF == 0  # the C library has some of the higher numbers
+
+
+@pytest.mark.parametrize("change", ["prlimit --fsize=0 --pid", "renice -n 19 -p", "chrt --idle -p 0", ONE_PROCESSOR])
+def test_what_a_command_does_to_its_keeper_reaches_no_later_one(box, change):
+    report = "ulimit -f; nice; cut -d' ' -f41 /proc/self/stat; grep Cpus_allowed: /proc/self/status"
+    before = sh(box, report).stdout
+
+    sh(box, f"{change} $PPID", check=True)
+
+    assert [sh(box, report).stdout for _ in range(3)] == [before] * 3
 
 
 def test_commands_overlap_and_keep_their_own_results(box):
@@ -232,6 +260,22 @@ def test_cancelling_the_opening_leaves_no_session(computer):
 
 
 @pytest.mark.thorough
+def test_a_start_that_failed_lends_its_words_to_no_later_receipt(computer):
+    with computer.session(pids=6) as box:
+        sleepers = []
+        with suppress(BlockingIOError):  # a cgroup may refuse the keeper itself
+            while not (sleeper := box.start(["sleep", "9006"], stderr=subprocess.DEVNULL)).start_error:
+                sleepers.append(sleeper)
+            sleeper.wait()
+        for sleeper in sleepers:
+            sleeper.kill()
+            sleeper.wait()
+
+        result = box.run(["true", "x" * 40_000])  # too long to announce
+
+        assert [each.command[0] for each in result.receipts] == ["true"]
+
+
 def test_a_session_outlives_its_thread_and_ends_with_its_grant(computer):
     grant, opened = computer.grant(to="agent"), []
 

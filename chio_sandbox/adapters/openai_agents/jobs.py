@@ -20,6 +20,7 @@ class Job:
         assert command.stdout
         self._command, self._pipe = command, command.stdout
         self._output, self._input = bytearray(), bytearray()
+        self._is_over = False  # what it left running may still print, to no one
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._loop = asyncio.get_running_loop()
         for stream in filter(None, (command.stdin, command.stdout)):
@@ -40,6 +41,7 @@ class Job:
         self._read()
         output = self._decoder.decode(self._output, final=returncode is not None)
         self._output.clear()
+        self._is_over = returncode is not None
         return output, None if returncode is None else shell_status(returncode)
 
     def close(self) -> None:
@@ -60,7 +62,7 @@ class Job:
             with contextlib.suppress(BlockingIOError):
                 if not (data := os.read(self._pipe.fileno(), _READ_SIZE)):
                     self._stop_reading()
-                self._output += data
+                self._output += b"" if self._is_over else data
                 del self._output[:-MAX_OUTPUT]
 
     def _stop_reading(self) -> None:

@@ -20,6 +20,7 @@ from chio_sandbox.kernel.network import HOSTNAME
 from chio_sandbox.linux import descriptors, network, process, seccomp, syscall_policy
 from chio_sandbox.linux.memory import Pool
 
+_MOST_REAPED = 1024  # between two looks at the limits, since workers can make children of ours faster than we reap
 _HELPERS = 3 + len(syscall_policy.INIT_THREADS)  # our threads and the anchor count towards RLIMIT_NPROC too
 
 
@@ -87,7 +88,9 @@ class Init(FirstProcess):
 
     def _changes(self) -> Iterator[tuple[int, int]]:
         with suppress(ChildProcessError):
-            while (reaped := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
+            for _ in range(_MOST_REAPED):
+                if not (reaped := os.waitpid(-1, os.WNOHANG | os.WUNTRACED))[0]:
+                    return
                 yield reaped
 
     def _signal_all(self, number: int) -> None:

@@ -64,8 +64,9 @@ class Starter:
                 process.drop_last_capability()
                 landlock.set_apart()
                 self._set_limits()
-                for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-                    signal.signal(ignored_by_python, signal.SIG_DFL)
+                # Python ignores two. Init's handler of the third writes to a descriptor whose number a keeper reuses.
+                for number in (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGCHLD):
+                    signal.signal(number, signal.SIG_DFL)
                 signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
                 work(theirs)
             finally:
