@@ -12,12 +12,15 @@ from typing import Any, TypeVar
 
 import h11
 
+from chio_sandbox.brokers.http import unix_stream
+from chio_sandbox.brokers.http.unix_stream import readable as readable
 from chio_sandbox.brokers.http.wire import BULK, Wire
 
 CHUNK = 1 << 16
 MAX_HEAD = 1 << 16
 HEAD_SECONDS = 60
 _LINGER_SECONDS = 2
+_MAX_AT_THE_END = 100
 HALF_CLOSE_SECONDS = 1  # a client may stop sending at once; one whose call still waits after this long has left
 _POLL_SECONDS = 0.05
 # h11 takes time by the square of a run of blanks in a head or in a chunk's line.
@@ -28,8 +31,14 @@ _Result = TypeVar("_Result")
 Handler = Callable[[socket.socket], Awaitable[None]]
 
 
-async def serve_connections(listener: socket.socket, handle: Handler, slots: asyncio.Semaphore) -> None:
-    """Until cancelled. A connection beyond `slots` waits in the listener's backlog.
+async def serve_connections(
+    listener: socket.socket,
+    handle: Handler,
+    slots: asyncio.Semaphore,
+    wrap_unix: Callable[[socket.socket], socket.socket] = lambda connection: connection,
+    too_late: Callable[[socket.socket], None] | None = None,
+) -> None:
+    """Until cancelled. A connection beyond `slots` waits in the backlog. At the end, `too_late` gets those unserved.
 
     A fault of a peer's ends its connection. Any other error ends them all, and is raised.
     """
@@ -39,8 +48,13 @@ async def serve_connections(listener: socket.socket, handle: Handler, slots: asy
             await handle(connection)
             await linger(connection)
 
+    def drop(connection: socket.socket) -> None:
+        with contextlib.suppress(OSError), contextlib.closing(connection):
+            if too_late:
+                too_late(connection)
+
     def finish(task: "asyncio.Task[None]") -> None:
-        running.pop(task).close()  # a task that was cancelled before its start has not
+        drop(running.pop(task))  # a task that was cancelled before its start has not
         slots.release()
         if not task.cancelled() and (error := task.exception()) and not failure.done():
             failure.set_exception(error)
@@ -51,6 +65,7 @@ async def serve_connections(listener: socket.socket, handle: Handler, slots: asy
             await slots.acquire()
             try:
                 connection, _ = listener.accept()
+                connection = wrap_unix(connection) if connection.family == socket.AF_UNIX else connection
             except OSError:  # the peer has given up, or there is no descriptor just now
                 slots.release()
                 await asyncio.sleep(_POLL_SECONDS)
@@ -66,6 +81,9 @@ async def serve_connections(listener: socket.socket, handle: Handler, slots: asy
         await first_of(accept(), failure)
     finally:
         await cancel(running)
+        with contextlib.suppress(OSError):
+            for _ in range(_MAX_AT_THE_END if too_late else 0):
+                drop(listener.accept()[0])
 
 
 @contextlib.contextmanager
@@ -86,8 +104,7 @@ def resetting_on_error(connection: socket.socket) -> Iterator[None]:
 
 
 async def receive(connection: socket.socket, most: int = CHUNK) -> bytes:
-    await asyncio.sleep(0)  # sock_recv doesn't yield while there is data, so one fast stream would starve the loop
-    return await asyncio.get_running_loop().sock_recv(connection, most)
+    return await unix_stream.receive(connection, most)
 
 
 async def send(connection: socket.socket, data: bytes) -> None:
@@ -221,15 +238,6 @@ class Http:
 def response(status: int, *headers: tuple[str, str], reason: str = "") -> h11.Response:
     phrase = reason or responses.get(status, "")
     return h11.Response(status_code=status, reason=phrase, headers=[*headers, ("Connection", "close")])
-
-
-async def readable(listener: socket.socket) -> None:
-    loop, ready = asyncio.get_running_loop(), asyncio.Event()
-    loop.add_reader(listener, ready.set)
-    try:
-        await ready.wait()
-    finally:
-        loop.remove_reader(listener)
 
 
 async def linger(connection: socket.socket) -> None:

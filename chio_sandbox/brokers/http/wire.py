@@ -5,6 +5,8 @@ import contextlib
 import socket
 import ssl
 
+from chio_sandbox.brokers.http import unix_stream
+
 BULK = 1 << 18
 
 
@@ -62,9 +64,8 @@ class Wire:
         if self._opening:
             data, self._opening = self._opening[:most], self._opening[most:]
             return data
-        await asyncio.sleep(0)  # sock_recv doesn't yield while there is data, so one fast stream would starve the loop
         async with asyncio.timeout(self.patience):
-            return await asyncio.get_running_loop().sock_recv(self.connection, most)
+            return await unix_stream.receive(self.connection, most)
 
     async def _fill(self) -> None:
         if data := await self._read(BULK):
