@@ -101,8 +101,8 @@ _IP_SOCKETS = [When("socket", 0, family) for family in (socket.AF_INET, socket.A
 HTTP_BROKER: Calls = [
     *_ANY_PYTHON,
     *"""
-    accept4 bind connect epoll_ctl epoll_pwait epoll_wait getpeername getsockname getsockopt memfd_create recvfrom rseq
-    sched_getaffinity sendmmsg sendto set_robust_list setsockopt shutdown sysinfo uname
+    accept4 bind connect epoll_create1 epoll_ctl epoll_pwait epoll_wait getpeername getsockname getsockopt memfd_create
+    recvfrom rseq sched_getaffinity sendmmsg sendto set_robust_list setsockopt shutdown sysinfo uname
     """.split(),
     *_IP_SOCKETS,
     When("clone", 0, _CLONE_THREAD, _CLONE_THREAD),

@@ -87,7 +87,7 @@ BROKERS = (
         _net,
         is_expected=_has_network,
         more_ports=_forwards,
-        more_sockets=("forward", "held", "names", "supply", "socket", "news"),
+        more_sockets=("forward", "held", "announced", "names", "supply", "ports", "socket", "news"),
         host_listeners=_published,
         tables=lambda spec: ["sockets"] * bool(spec.sockets) + ["ssh"] * spec.has_ssh,
     ),

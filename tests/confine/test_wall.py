@@ -60,8 +60,8 @@ BY_ARGUMENT = {
     ("ioctl", NO_FD, 0x5401): "EBADF",  # TCGETS
     ("ioctl", NO_FD, 0x5412): "EPERM",  # TIOCSTI
     ("ioctl", NO_FD, 0x40086602): "ENOTTY",  # FS_IOC_SETFLAGS
-    ("ioctl", NO_FD, 0x8901): "ENOTTY",  # FIOSETOWN
-    **{("ioctl", NO_FD, 0x5401 ^ 1 << bit): "ENOTTY" for bit in range(8, 16)},
+    ("ioctl", NO_FD, 0x8901): "parked",  # FIOSETOWN
+    **{("ioctl", NO_FD, request ^ 1 << bit): "ENOTTY" for request in (0x5401, 0x8901) for bit in range(8, 16)},
     ("fcntl", NO_FD, 3): "EBADF",  # F_GETFL
     ("fcntl", NO_FD, 8, NO_PID): "parked",  # F_SETOWN
     **{("fcntl", NO_FD, command): "ENOSYS" for command in (15, 1024, 1026, 1036, 1999)},
@@ -69,12 +69,12 @@ BY_ARGUMENT = {
     ("prctl", 3): "done",  # PR_GET_DUMPABLE, which is still 1
     ("prctl", 62, 0, NO_PID): "EINVAL",
     ("setpgid", 0, "init"): "EPERM",
-    ("setsockopt", NO_FD, 6, 1): 0,  # TCP_NODELAY
+    ("setsockopt", NO_FD, 6, 1): "parked",  # TCP_NODELAY
     ("setsockopt", NO_FD, 1, 2): "EBADF",
     ("setsockopt", NO_FD, 1, 76): "ENOPROTOOPT",
     ("getsockopt", NO_FD, 1, 77): "ENOPROTOOPT",
-    **{("getsockopt", NO_FD, 1, option): "EBADF" for option in (3, 4, 17, 30)},
-    **{("getsockopt", NO_FD, *option): "parked" for option in ((1, 28), (1, 38), (1, 39), (6, 1))},
+    **{("getsockopt", NO_FD, 1, option): "EBADF" for option in (2, 17, 30)},
+    **{("getsockopt", NO_FD, *option): "parked" for option in ((1, 4), (1, 28), (1, 38), (1, 39), (6, 1))},
     **{("socketpair", 1, kind | 0o2000000): "EFAULT" for kind in (1, 5)},
     **{("socketpair", *kind): "parked" for kind in ((1, 2), (1, 3), (1, 0o4002), (2, 1))},
     ("kill", 0, 0): "parked",

@@ -24,8 +24,8 @@ HeldHandler = Callable[[str, int, socket.socket, Accept], Awaitable[None]]
 class SocketSupply:
     """Asks another process for one socket at a time."""
 
-    def __init__(self, supplier: socket.socket) -> None:
-        self._supplier, self._turn = supplier, asyncio.Lock()
+    def __init__(self, supplier: socket.socket, width: int = 1) -> None:
+        self._supplier, self._width, self._turn = supplier, width, asyncio.Lock()
         supplier.setblocking(False)
 
     async def get(self, number: int) -> socket.socket:
@@ -35,7 +35,7 @@ class SocketSupply:
     async def _get(self, number: int) -> socket.socket:
         async with self._turn:
             for _try in range(_TRIES_WHILE_BUSY):
-                self._supplier.send(bytes([number]))
+                self._supplier.send(number.to_bytes(self._width))
                 await http_server.readable(self._supplier)
                 code, fds, _, _ = socket.recv_fds(self._supplier, 1, 1)
                 if int.from_bytes(code) != errno.EAGAIN:

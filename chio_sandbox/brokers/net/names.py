@@ -15,7 +15,7 @@ from chio_sandbox.kernel.calls import Call, Refused, Undecided
 from chio_sandbox.kernel.network import HOSTNAME
 
 _FIRST_ADDRESS = 240 << 24 | 1 << 16 | 1  # 240.1.0.1, in a reserved range that no real host has
-_MAX_NAMES, _MAX_AT_THE_END = 65_000, 100
+_MAX_NAMES, _MAX_AT_THE_END, _MAX_STREAMS = 65_000, 100, 256
 _HEADER_BYTES, _MAX_QUERY_BYTES = 12, 512
 _A_RECORD, _AAAA_RECORD, _SRV_RECORD = (struct.pack("!HH", kind, 1) for kind in (1, 28, 33))  # the type and the class
 _NO_HOST = re.compile(r"\.(in-addr\.arpa|ip6\.arpa|[0-9]+)\Z")  # a reverse look-up, or a mistyped address
@@ -34,9 +34,11 @@ class NameServer:
 
     def host_at(self, address: str) -> str:
         """The name that was given this address, or else the address."""
-        return self._names.get(address, address)
+        return "localhost" if address in network.LOCALHOST else self._names.get(address, address)
 
     async def serve(self, server: socket.socket) -> None:
+        if server.type == socket.SOCK_STREAM:
+            return await http_server.serve_connections(server, self._answer_stream, asyncio.Semaphore(_MAX_STREAMS))
         server.setblocking(False)
         try:
             while True:
@@ -46,6 +48,17 @@ class NameServer:
             for _ in range(_MAX_AT_THE_END):
                 self._answer_next(server)
             raise
+
+    async def _answer_stream(self, client: socket.socket) -> None:
+        """Each message follows its length."""
+        unread = b""
+        while more := await http_server.receive(client):
+            unread += more
+            while len(unread) >= (end := 2 + int.from_bytes(unread[:2])):
+                if not (answer := self.answer(unread[2:end][:_MAX_QUERY_BYTES])):
+                    return
+                unread = unread[end:]
+                await http_server.send(client, len(answer).to_bytes(2) + answer)
 
     def _answer_next(self, server: socket.socket) -> None:
         with contextlib.suppress(OSError):

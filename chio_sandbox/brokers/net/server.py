@@ -17,7 +17,8 @@ from chio_sandbox.brokers.http.context import BrokerContext
 from chio_sandbox.brokers.http.counted import CountedSocket
 from chio_sandbox.brokers.http.dialling import Dialler, ProxyFailure, Resolver, connect_call, resolve_on_host
 from chio_sandbox.brokers.http.http_server import Http
-from chio_sandbox.brokers.net import inside, news, plain_http, relay, tls
+from chio_sandbox.brokers.http.unix_stream import UnixStream
+from chio_sandbox.brokers.net import announced, inside, news, plain_http, relay, tls
 from chio_sandbox.brokers.net.inside import Accept, SocketSupply
 from chio_sandbox.brokers.net.names import NameServer
 from chio_sandbox.brokers.net.variables import NetSettings
@@ -45,7 +46,9 @@ class NetworkBroker:
         self._sockets, self._kernel, self._settings = context.sockets, context.kernel, context.settings
         self._dialler = Dialler(context.kernel, resolve, context.environ)
         self._supplies = {
-            name: SocketSupply(each) for name in ("supply", "sockets") for each in self._sockets.get(name, ())
+            name: SocketSupply(each, width)
+            for name, width in {"supply": 1, "sockets": 1, "ports": 2}.items()
+            for each in self._sockets.get(name, ())
         }
         self._credentials: CredentialBroker | None = None
         self._context, self._resolve = context, resolve
@@ -78,7 +81,7 @@ class NetworkBroker:
         with contextlib.closing(self._dialler):
             await http_server.all_of(
                 *(self._follow(supervisor, forwarded) for supervisor in each("news")),  # first, as news may be waiting
-                *(serve(listener, self._proxy, proxied) for listener in each("proxy")),
+                *(serve(listener, self._proxy, proxied, UnixStream) for listener in each("proxy")),
                 *(serve(listener, self._forward, forwarded) for listener in each("forward")),
                 *(serve(listener, partial(self._to_socket, n), forwarded) for n, listener in enumerate(each("socket"))),
                 *(serve(listener, self._incoming, incoming) for listener in each("published")),
@@ -86,6 +89,7 @@ class NetworkBroker:
                     inside.serve_held(watcher, self._supplies["supply"], self._direct, self._note_refusal, direct)
                     for watcher in each("held")
                 ),
+                *(announced.serve(one, self._direct, self._note_refusal, MAX_CONNECTIONS) for one in each("announced")),
                 *map(self._names.serve, each("names")),
             )
 
@@ -125,7 +129,7 @@ class NetworkBroker:
             finally:
                 del self._visits[visit]
             return
-        is_held = not client.getsockname()[1]  # so it can't be seen to hang up
+        is_held = client.family != socket.AF_UNIX and not client.getsockname()[1]  # so it can't be seen to hang up
         server = await self._dialler.dial(host, port, None if is_held else client, is_plain=bool(talk))
         with http_server.owning(server):
             if accept:
@@ -156,7 +160,7 @@ class NetworkBroker:
         """The listener has the address and the port that the host's server has."""
         address, port = client.getsockname()[:2]
         with _failing_by_reset():
-            await self.carry("localhost" if address in network.LOCALHOST else address, port, client)
+            await self.carry(self._names.host_at(address), port, client)
 
     async def _to_socket(self, number: int, client: socket.socket) -> None:
         """Only bytes are read, so a descriptor that either side sends is dropped."""
@@ -179,7 +183,10 @@ class NetworkBroker:
         with _failing_by_reset():
             await self._dialler.admit(call, connection)
         with self._dialler.counted(connection.dup(), call) as visitor:
-            worker = await inside.connect(self._supplies["supply"], port)
+            if ports := self._supplies.get("ports"):
+                worker: socket.socket = UnixStream(await ports.get(port))
+            else:
+                worker = await inside.connect(self._supplies["supply"], port)
             with http_server.owning(worker):
                 await relay.both_ways(worker, visitor, self._kernel)
 

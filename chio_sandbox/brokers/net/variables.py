@@ -5,6 +5,8 @@ from msgspec import Struct
 from chio_sandbox.brokers.credentials.credential import Authority, Unlocked
 from chio_sandbox.kernel.network import HOSTNAME, LOCALHOST
 
+ANNOUNCEMENT_BYTES = 4096  # see `announced.py`
+
 
 class HostSocket(Struct, frozen=True):
     host: str  # as the grant has it, such as unix:/run/app.sock

@@ -76,6 +76,7 @@ PARKED = {
     "getsockname": "own_address i0 p1 p2",
     "getpeername": "peer_address i0 p1 p2",
     "getsockopt": "get_option i0 i1 i2 p3 p4",
+    "setsockopt": "set_option i0 i1 i2 p3 i4",
     "kill": "kill i0 i1",
     **dict.fromkeys(("tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo", "pidfd_open"), "aim i0"),
     **dict.fromkeys(("getpgid", "getsid", "get_robust_list", "prlimit64"), "aim i0"),
@@ -91,7 +92,7 @@ PARKED = {
 REPEATABLE = {
     call
     for call, row in PARKED.items()
-    if row.startswith(("stat", "access", "readlink", "get", "list_", "own_", "peer_", "uname"))
+    if row.startswith(("stat", "access", "readlink", "get", "list_", "own_", "peer_", "uname")) and call != "getsockopt"
 }
 
 # These are parked only with the rare arguments that `wall.py` names.
@@ -99,6 +100,8 @@ PARKED_RARELY = {
     **dict.fromkeys(("clone", "unshare", "seccomp"), "nest p0"),
     **dict.fromkeys(("clock_gettime", "clock_getres", "clock_nanosleep", "timer_create"), "aim_clock i0"),
     "fcntl": "aim_owner i2",
+    "ioctl": "ask_device i1 p2",
+    "sendto": "send_to i0",
     "socketpair": "pair i0 i1 i2 p3",
 }
 

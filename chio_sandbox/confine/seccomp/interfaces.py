@@ -55,7 +55,7 @@ class Wait(Struct, frozen=True):
     """`work` runs in a thread of its own, and touches no shared state. Then `finish` runs in the door's."""
 
     work: Callable[[], int]
-    finish: Callable[[int], "int | Give"]
+    finish: Callable[[int], "Answer"]
     cancel: Callable[[], None]  # makes `work` end, since a signal has interrupted the call
 
 

@@ -23,8 +23,9 @@ from chio_sandbox.confine.channel import Channel
 from chio_sandbox.confine.init_line import InitLine
 from chio_sandbox.confine.launch import BindDevice, Launch
 from chio_sandbox.confine.messages import Failed, Filtered, Paused, Resume, Runnable, Swapped
-from chio_sandbox.confine.seccomp import init
+from chio_sandbox.confine.seccomp import calls, init
 from chio_sandbox.confine.seccomp.attributes import Attributes
+from chio_sandbox.confine.seccomp.caller import Thread
 from chio_sandbox.confine.seccomp.door import Door
 from chio_sandbox.confine.seccomp.interfaces import Family
 from chio_sandbox.confine.seccomp.listings import Listings
@@ -35,6 +36,7 @@ from chio_sandbox.confine.seccomp.neighbours import Neighbours
 from chio_sandbox.confine.seccomp.opening import Opening
 from chio_sandbox.confine.seccomp.programs import Starts
 from chio_sandbox.confine.seccomp.run_dir import RunDir
+from chio_sandbox.confine.seccomp.sockets import Sockets
 from chio_sandbox.confine.seccomp.walk import Walker
 from chio_sandbox.confine.seccomp.writers import Writers
 from chio_sandbox.errors import SandboxError
@@ -44,7 +46,7 @@ from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.text import shown
 
 _MILLISECONDS_TO_END = 1000
-_FAMILIES, _PROTOCOL_BITS = 64, 5  # Linux has no more
+_FAMILIES = 64  # Linux has no more
 _SWAPPED = (
     "since Linux loaded another program or other arguments than its receipt names; start it again once its file has "
     "stopped changing, or use --backend namespaces"
@@ -121,7 +123,10 @@ class SeccompConfinement(InitLine):
         writers, naming = Writers(service, paths, neighbours), Naming(service, paths)
         self._held.callback(writers.close)
         opening, attributes = Opening(service, paths, writers, run_dir), Attributes(service, paths, writers)
+        self._sockets = sockets = Sockets(launch, run_dir.net, paths, naming, neighbours, mounts.notes)
+        self._held.callback(sockets.close)
         families: list[Family] = [
+            sockets,
             neighbours,
             opening,
             naming,
@@ -135,7 +140,9 @@ class SeccompConfinement(InitLine):
         self._starts = Starts(door, service, paths, self._send, executable)
         door.each_tick(lambda: self._queue(*self._starts.retry()))
         door.each_tick(self._watch_scratch)
-        self._queue(events.WritingFixed())
+        door.also_read(sockets.events.fileno(), sockets.take_event)
+        door.also_read(sockets.exits.ports.fileno(), sockets.exits.let_in)
+        self._queue(events.WritingFixed(), *sockets.exits.open())
         return door
 
     def fileno(self) -> int:
@@ -206,7 +213,13 @@ class SeccompConfinement(InitLine):
 
     def _take_connection(self, thread: int, registers: list[int], connection: int) -> int:
         """Returns the errno that the thread's accept is to get."""
-        return errno.ENOSYS
+        arguments = calls.arguments_for(calls.TRACED["accept"].split()[1:], registers)
+        try:
+            with Thread(thread, "accept") as caller:
+                self._door.attempt(self._sockets.accepted, caller, [*arguments, connection])
+        except OSError as failure:
+            return failure.errno or errno.EIO
+        return 0
 
     def _note_swap(self, program: bytes) -> None:
         if not any(note.endswith(_SWAPPED) for note in self._door.notes):
@@ -214,10 +227,9 @@ class SeccompConfinement(InitLine):
 
 
 def _not_for_the_door() -> Calls:
-    """It makes and connects a worker's sockets, but none is of another family than Unix or netlink's routes."""
-    making, families = ("socket", "socketpair"), set(range(_FAMILIES)) - {socket.AF_UNIX, socket.AF_NETLINK}
+    """It makes and connects a worker's sockets, but none is of another family than Unix."""
+    making, families = ("socket", "socketpair"), set(range(_FAMILIES)) - {socket.AF_UNIX}
     return [
         *(call for call in NOT_FOR_THE_SUPERVISOR if call not in ("connect", *making)),
         *(When(call, 0, family) for call in making for family in families),
-        *(When("socket", 2, 1 << bit, 1 << bit) for bit in range(_PROTOCOL_BITS)),
     ]

@@ -20,7 +20,7 @@ _IPC = [call for call in syscall_policy.ALLOWED if call.startswith(("mq_", "msg"
 # Duplicating, flags, locks, the owner, pipe sizes and seals. Not leases or F_NOTIFY, which reach the host's programs,
 # nor F_SETOWN_EX, whose pid is in memory.
 _FCNTLS = (*range(12), 16, 36, 37, 38, 1025, 1027, 1028, *range(1030, 1035))
-_TERMINAL_IOCTLS, _TIOCGPTPEER = ord("T") << 8, 0x5441
+_TERMINAL_IOCTLS, _DEVICE_IOCTLS, _TIOCGPTPEER = ord("T") << 8, 0x8900, 0x5441
 _SET_DUMPABLE, _SCHED_CORE = 4, 62
 _SO_PASSPIDFD, _SO_PEERPIDFD = 76, 77
 _LAST_PLAIN_OPTION = socket.SO_SNDTIMEO
@@ -72,9 +72,13 @@ def _parking(parked: Iterable[str]) -> Iterator[Rule]:
             case ["aim_priority", _, _, a_process]:
                 yield from _either(call, differs(0, int(a_process)), differs(1, 0))
             case ["get_option", *_]:
-                others = {socket.SO_REUSEPORT, *range(_LAST_PLAIN_OPTION + 1, socket.SO_ACCEPTCONN)}
+                others = {socket.SO_TYPE, socket.SO_ERROR, socket.SO_REUSEPORT}
+                others.update(range(_LAST_PLAIN_OPTION + 1, socket.SO_ACCEPTCONN))
                 yield from _either(call, *(equal(2, option) for option in others))
                 yield from _either(call, differs(1, socket.SOL_SOCKET), at_least(2, socket.SO_ACCEPTCONN + 1))
+            case ["set_option", *_]:
+                kept = equal(2, socket.SO_SNDBUF), equal(2, socket.SO_REUSEPORT)
+                yield from _either(call, differs(1, socket.SOL_SOCKET), *kept)
             case _:
                 yield Rule(NOTIFY, call)
     for call, row in calls.PARKED_RARELY.items():
@@ -83,6 +87,8 @@ def _parking(parked: Iterable[str]) -> Iterator[Rule]:
     yield from seccomp.nesting(NOTIFY)
     yield Rule(NOTIFY, "clone", (equal(0, CLONE_UNTRACED, CLONE_UNTRACED),))
     yield Rule(NOTIFY, "fcntl", (equal(1, fcntl.F_SETOWN),))
+    yield Rule(NOTIFY, "ioctl", (equal(1, _DEVICE_IOCTLS, 0xFF00),))
+    yield Rule(NOTIFY, "sendto", (differs(4, 0),))
     # A datagram socket could send to any address. Of the types, only STREAM and SEQPACKET end in the bits 01.
     yield from _either("socketpair", differs(0, socket.AF_UNIX), equal(1, 0, mask=1), equal(1, 2, mask=2))
 
@@ -96,17 +102,14 @@ def _refusals(init: int) -> Iterator[Rule]:
     yield from seccomp.refused_to_every_worker()
     yield seccomp.NO_PREALLOCATION
     # File systems have requests, such as chattr's, that change a file through a read-only descriptor.
-    for bit in (1 << number for number in range(8, 16)):
-        yield Rule(ERRNO | errno.ENOTTY, "ioctl", (equal(1, ~_TERMINAL_IOCTLS & bit, bit),))
+    for kind in (_TERMINAL_IOCTLS, _DEVICE_IOCTLS):  # their top bits differ
+        for bit in (1 << number for number in range(8, 15)):
+            yield Rule(ERRNO | errno.ENOTTY, "ioctl", (equal(1, kind & 0x8000 | ~kind & bit, 0x8000 | bit),))
     yield Rule(ERRNO | errno.EPERM, "ioctl", (equal(1, _TIOCGPTPEER),))  # programs then open the terminal by name
     yield Rule(ERRNO, "prctl", (equal(0, _SET_DUMPABLE),))  # the door could no longer read its calls
     yield Rule(ERRNO | errno.EINVAL, "prctl", (equal(0, _SCHED_CORE),))  # it takes a pid
     yield from (Rule(ERRNO | errno.EPERM, call) for call in ("process_vm_readv", "process_vm_writev"))
     yield Rule(ERRNO | errno.EPERM, "setpgid", (equal(1, init),))
-    # Every socket is really a Unix one, which has no such options.
-    for level in (socket.IPPROTO_IP, socket.IPPROTO_TCP, socket.IPPROTO_IPV6):
-        yield Rule(ERRNO, "setsockopt", (equal(1, level),))
     plain = equal(1, socket.SOL_SOCKET)
-    yield Rule(ERRNO, "setsockopt", (plain, equal(2, socket.SO_REUSEPORT)))
     for call, option in (("setsockopt", _SO_PASSPIDFD), ("getsockopt", _SO_PEERPIDFD)):  # the peer may be a broker
         yield Rule(ERRNO | errno.ENOPROTOOPT, call, (plain, equal(2, option)))
