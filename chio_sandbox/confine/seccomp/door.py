@@ -59,11 +59,13 @@ class Door:
         self._kernel, self._unsigned = service.kernel, service.unsigned
         self._after_receipt, self._before_call = after_receipt, before_call
         self._receipts = self._kernel.receipts
-        handlers = {name: handler for family in families for name, handler in family.handlers.items()}
-        self._rows: dict[int, tuple[str, Handler, Callable[[Sequence[int]], Sequence[int]]]] = {}
-        for call, row in (calls.PARKED | calls.PARKED_RARELY).items():
-            name, *words = row.split()
-            self._rows[seccomp.number(call)] = call, handlers.get(name, _unknown), partial(calls.arguments_for, words)
+        self._handlers: dict[str, Handler] = {}
+        for family in families:
+            self.add(family)
+        self._rows = {
+            seccomp.number(call): (call, row.split()[0], partial(calls.arguments_for, row.split()[1:]))
+            for call, row in (calls.PARKED | calls.PARKED_RARELY).items()
+        }
         self._epoll = select.epoll()
         self.readers = {self._epoll.fileno(): self._serve}
         self._pacer = Pacer(lambda _: self._epoll.poll(0, 1), self._unsigned)
@@ -77,6 +79,9 @@ class Door:
         self._woken, self._waking = os.pipe()
         self.also_read(self._woken, self._finish_work)
 
+    def add(self, family: Family) -> None:
+        self._handlers |= family.handlers
+
     def listen(self, listener: int) -> None:
         """The door closes it, once no process can use it."""
         notifications.hand_over_directly(listener)
@@ -87,6 +92,10 @@ class Door:
         """Until `read` raises EOFError."""
         self._others[fd] = read
         self._epoll.register(fd, select.EPOLLIN)
+
+    def stop_reading(self, fd: int) -> None:
+        del self._others[fd]
+        self._epoll.unregister(fd)
 
     def each_tick(self, work: Callable[[], None]) -> None:
         self._ticking.append(work)
@@ -172,8 +181,7 @@ class Door:
         try:
             self._others[fd]()
         except EOFError:
-            del self._others[fd]
-            self._epoll.unregister(fd)
+            self.stop_reading(fd)
 
     def _drop(self, listener: int) -> None:
         for caller in self._waiting:
@@ -198,7 +206,7 @@ class Door:
             except OSError as failure:
                 notifications.answer(listener, call.id, failure.errno or errno.EIO)
                 return
-        self._carry_out(handler, caller, arguments_for(call.arguments))
+        self._carry_out(self._handlers.get(handler, _unknown), caller, arguments_for(call.arguments))
 
     def _carry_out(self, handler: Handler, caller: Thread, arguments: Sequence[int]) -> None:
         try:

@@ -23,7 +23,6 @@ _TRACING = (
     "a program tried to trace another, as a debugger or LeakSanitizer does, and the seccomp back end traces them all "
     f"itself; {_OTHER_BACK_END}, or for LeakSanitizer --env ASAN_OPTIONS=detect_leaks=0"
 )
-_WATCHING = f"a program asked for inotify, which the seccomp back end lacks; switch it to polling, or {_OTHER_BACK_END}"
 _SHARING = (
     "a program asked for System V IPC or a POSIX message queue, which it would share with this host's other "
     f"programs; {_OTHER_BACK_END}"
@@ -131,7 +130,7 @@ class Neighbours:
         raise error(errno.EPERM)
 
     def _lack(self, caller: Caller) -> int:
-        self._note(_TRACING if caller.call == "ptrace" else _WATCHING if "inotify" in caller.call else _SHARING)
+        self._note(_TRACING if caller.call == "ptrace" else _SHARING)
         raise error(errno.EPERM if caller.call == "ptrace" else errno.ENOSYS)
 
     def _note(self, note: str) -> None:

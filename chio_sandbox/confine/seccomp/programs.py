@@ -28,15 +28,15 @@ from chio_sandbox.text import shown
 
 _NOFOLLOW = 0x100
 _MAX_SCRIPTS = 5  # each the interpreter of the one before
-_MAX_NOTES = 5
+_FOREIGN = "it refuses any 32-bit program, or one for another processor; use a 64-bit build for this one"
+_MAX_NOTES, _MAX_ALIASES = 5, 4096
 
 
 class _Start(Struct, frozen=True):
-    """As in Resume."""
-
-    program: str
+    program: str  # these three are as in Resume
     words: list[bytes]
     mapped: list[str]
+    is_listed: bool
 
 
 class Starts:
@@ -47,8 +47,12 @@ class Starts:
         paths: Paths,
         send: Callable[[Resume], None],
         executable: Collection[str],
+        standins: str,
     ) -> None:
         """`executable` is what the worker's Landlock domain was made from."""
+        self.listed: tuple[Collection[str], Collection[str]] | None = None  # the only programs, and their loaders
+        self._standins = standins
+        self._aliases: dict[tuple[str, str], str] = {}
         self._door, self._paths, self._send = door, paths, send
         self._kernel = service.kernel
         self._opening = OpenOperations(service, paths)
@@ -85,7 +89,7 @@ class Starts:
         return found
 
     def answer(self, start: Starting, code: int) -> None:
-        if (found := self._found.pop(start.call, None)) is None or code:
+        if (found := self._found.pop(start.call, None)) is None or code or not found.is_listed:
             self._resume(Resume(start.call, code or errno.EACCES))
             return
         with descriptors.packed(found.words) as words:
@@ -116,15 +120,20 @@ class Starts:
 
     def _follow(self, caller: Caller, at: int, path: str, file: Place, words: list[bytes]) -> _Start:
         """We follow each #! line ourselves, since Linux would look for its interpreter on the host."""
+        name, is_listed = os.path.basename(path or file.shown), True
         for depth in range(_MAX_SCRIPTS + 1):
             fd, head = self._open(caller, file)
+            is_listed &= self.listed is None or _is_among(file, self.listed[0])
             if not (line := executables.interpreter_words(head)):
-                if not executables.is_native(head):
-                    raise error(errno.ENOEXEC)
-                mapped = [self._mappable(file), *self._loader(caller, file, executables.loader_of(fd, head))]
-                if file.kind == "nameless" or _leads_to(mapped[0], caller, at, path):
-                    return _Start(path if depth else "", words, mapped)
-                return _Start(mapped[0], words, mapped)
+                if not executables.is_native(head):  # on ENOEXEC, a shell would read it as a script
+                    raise self._refusal(file, _FOREIGN) if head.startswith(b"\x7fELF") else error(errno.ENOEXEC)
+                mapped = [self._mappable(file)]
+                if (loader_path := executables.loader_of(fd, head)) is not None:
+                    mapped.append(self._mappable(loader := self._loader(caller, file, loader_path)))
+                    is_listed &= self.listed is None or _is_among(loader, self.listed[1])
+                if file.kind == "nameless" or (not depth and _leads_to(mapped[0], caller, at, path)):
+                    return _Start(path if depth else "", words, mapped, is_listed)
+                return _Start(self._alias(mapped[0], name), words, mapped, is_listed)
             if at != AT_FDCWD and not path.startswith("/"):
                 if caller.descriptor_state(at)[1] & os.O_CLOEXEC:  # the interpreter would not find the script
                     raise error(errno.ENOENT)
@@ -135,12 +144,22 @@ class Starts:
             file = self._paths.find(caller, at := AT_FDCWD, path)
         raise error(errno.ELOOP)
 
+    def _alias(self, program: str, name: str) -> str:
+        """A path to the program that ends in that name. Linux calls the process by it, and `pgrep` looks for that."""
+        is_new = name != os.path.basename(program) and (program, name) not in self._aliases
+        if is_new and len(self._aliases) < _MAX_ALIASES:
+            with suppress(OSError):
+                os.makedirs(directory := f"{self._standins}/alias-{len(self._aliases)}", 0o700, exist_ok=True)
+                os.symlink(program, f"{directory}/{name}")
+                self._aliases[program, name] = f"{directory}/{name}"
+        return self._aliases.get((program, name), program)
+
     def _open(self, caller: Caller, file: Place) -> tuple[int, bytes]:
         """A descriptor and the first bytes, if the worker may execute it."""
         mode = file.pinned.status.st_mode
-        if not stat.S_ISREG(mode):
+        if not (stat.S_ISREG(mode) and mode & 0o111):
             raise error(errno.ELOOP if stat.S_ISLNK(mode) else errno.EACCES)
-        if mode & 0o111 and not os.access(file.pinned.path, os.R_OK):  # Linux would hide its memory from the door
+        if not os.access(file.pinned.path, os.R_OK):  # Linux would hide its memory from the door
             raise self._refusal(file, "this user may not read it; use --backend namespaces")
         if file.resource:
             opened = self._opening.open(file, os.O_RDONLY, executes=True, pinned=file.pinned)
@@ -152,18 +171,16 @@ class Starts:
             caller.held.callback(os.close, fd := files.reopen(file.pinned.fd, os.O_RDONLY | os.O_NONBLOCK))
         return fd, os.pread(fd, executables.HEAD_BYTES, 0)
 
-    def _loader(self, caller: Caller, program: Place, path: str | None) -> list[str]:
-        if path is None:
-            return []
+    def _loader(self, caller: Caller, program: Place, path: str) -> Place:
         if not path:
             raise error(errno.ENOEXEC)
         loader = self._paths.find(caller, AT_FDCWD, path)
         if not executables.is_native(self._open(caller, loader)[1]):
             raise error(errno.ELIBBAD)
-        if not _leads_to(on_host := self._mappable(loader), caller, AT_FDCWD, path):
+        if not _leads_to(_on_host(loader), caller, AT_FDCWD, path):
             cause = f"its loader {shown(path)} is elsewhere on the host; start that loader, or use --backend namespaces"
             raise self._refusal(program, cause, errno.ENOENT)
-        return [on_host]
+        return loader
 
     def _mappable(self, file: Place) -> str:
         """Its path on the host, where the worker itself must be able to open it."""
@@ -183,6 +200,10 @@ class Starts:
         return error(code)
 
 
+def _is_among(file: Place, listed: Collection[str]) -> bool:
+    return file.kind == "read-only" and file.shown in listed
+
+
 def _on_host(file: Place) -> str:
     return os.readlink(file.pinned.path)
 
@@ -199,7 +220,7 @@ def _mode_permits(status: os.stat_result, access: int) -> bool:
 
 
 def _leads_to(on_host: str, caller: Caller, at: int, path: str) -> bool:
-    """Whether Linux finds that very file by the worker's own path, which then keeps its name in `ps`."""
+    """Whether Linux finds that very file by the worker's own path, so that the call can stay as it is."""
     if ".." in path.split("/"):  # the answer would tell which directories the host has
         return False
     start = "cwd" if at == AT_FDCWD else f"fd/{at}"

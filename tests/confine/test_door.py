@@ -1,0 +1,230 @@
+"""The seccomp back end's door, from inside a real sandbox: starting programs, naming processes, and waiting."""
+
+import shutil
+import struct
+import subprocess
+
+import pytest
+
+from support import puppet
+from support.project import ok
+
+SECCOMP = ("--backend", "seccomp")
+
+STARTS = r"""
+import errno, json, os, shutil, subprocess
+
+def write(path, content, mode=0o755):
+    with open(path, "wb") as file:
+        file.write(content)
+    os.chmod(path, mode)
+    return path
+
+def outcome(start):
+    reader, writer = os.pipe()
+    if not (child := os.fork()):
+        os.dup2(writer, 1)
+        try:
+            start()
+        except OSError as error:
+            os.write(1, errno.errorcode[error.errno].encode())
+        os._exit(0)
+    os.close(writer)
+    with open(reader) as said:
+        return said.read(), os.waitpid(child, 0)[1]
+
+def by_path(path, *words):
+    return outcome(lambda: os.execv(path, words or ["first", "second"]))
+
+def by_descriptor(fd, is_inherited=True):
+    os.set_inheritable(fd := os.dup2(fd, 90), is_inherited)
+    return outcome(lambda: os.execve(fd, ["first", "second"], {}))
+
+with open(shutil.which("echo"), "rb") as file:
+    echo = file.read()
+said = {}
+for top in (".", "/tmp/starts-" + os.environ["MARK"]):
+    os.makedirs(top, exist_ok=True)
+    os.chdir(top)
+    lines = [
+        b"#!./echo\n", b"#!./echo", b"#! \t./echo  one  two \t\nrest", b"#!./echo one\r\n", b"#!./echo\r\n",
+        b"#!./echo one\0two\n", b"#!./echo\0 one\n", b"#!./echo " + b"x" * 300, b"#!" + b"/" * 300, b"#!\n", b"#! \n",
+        b"#!./absent\n", b"#!.\n", b"#!./plain\n", b"#!./script\n", b"", b"echo text\n", echo[:70],
+    ]
+    write("echo", echo), write("plain", echo, 0o644), os.mkdir("directory"), os.symlink("echo", "link")
+    here = {repr(line[:30]): by_path(write("./script", line)) for line in lines}
+    for depth in range(6):
+        here[depth] = by_path(write(f"./{depth}", b"#!./%d %d\n" % (depth - 1, depth) if depth else b"#!./echo\n"))
+    for path in ("./echo", "./link", "directory/../echo", "./plain", "directory", "./absent", "echo/", "", top + "/0"):
+        here[path] = by_path(path)
+    here["descriptor"] = by_descriptor(os.open("echo", os.O_RDONLY))
+    here["script's descriptor"] = by_descriptor(os.open("0", os.O_RDONLY))
+    here["script's closing descriptor"] = by_descriptor(os.open("0", os.O_RDONLY), False)
+    here["through /proc"] = by_path("/proc/self/fd/%d" % os.open("echo", os.O_RDONLY))
+    here["name"] = by_path(write("./named", b"#!/bin/sh\ncat /proc/$$/comm; true"))
+    with open("echo", "ab"):
+        here["busy"] = by_path("./echo")
+    here["long word"] = by_path("./0", "first", "x" * 200_000)
+    removed = os.open("echo", os.O_RDONLY)
+    os.unlink("echo")
+    here["removed"] = by_descriptor(removed)
+    said[top[:4]] = here
+shutil.rmtree(top)
+print(json.dumps(said, indent=0))
+"""
+
+
+def test_programs_start_and_fail_as_they_do_natively(each_user):
+    mark = f"MARK={each_user.top.name}"
+    confined = ok(each_user.python(STARTS, *SECCOMP, "--env", mark)).stdout
+    shutil.rmtree(each_user.workspace)
+    each_user.workspace.mkdir()
+    native = ok(each_user.native("env", mark, "python", "-c", STARTS)).stdout
+    assert '"one  two ./script second\\n"' in native
+    assert confined.splitlines() == native.splitlines()
+
+
+def test_a_start_that_only_this_back_end_refuses_is_explained(project):
+    with open(shutil.which("true"), "rb") as file:
+        program = file.read()
+    start, count = struct.unpack_from("<32xQ16xH", program)
+    headers = (struct.unpack_from("<I4xQ16xQ", program, start + 56 * number) for number in range(count))
+    offset, size = next(header[1:] for header in headers if header[0] == 3)
+    project.write("odd", program[:offset] + b"/tmp/chio-ld".ljust(size, b"\0") + program[offset + size :], 0o755)
+    result = project.sh(f"cp {program[offset : offset + size - 1].decode()} /tmp/chio-ld; ./odd", *SECCOMP)
+    assert result.returncode == 127
+    assert "its loader /tmp/chio-ld is elsewhere on the host" in result.stderr
+
+
+def test_a_listed_script_cannot_be_led_to_another_interpreter(project):
+    tools = project.home / ".tool"
+    script = project.write(tools / "bin/script", f"#!{tools}/bin/interpreter\necho shell\n", mode=0o755)
+    (tools / "bin/interpreter").symlink_to(shutil.which("true"))
+    listing = '[profiles.few]\ntools = ["fs.*"]\nprograms = ["python3", "script", "true"]'
+    project.write("../home/.config/chio/config.toml", listing)
+    with puppet.confined(project, *SECCOMP, "--profile", "few", "--runtime", tools) as worker:
+        assert worker(f"subprocess.check_output('{script}')") == b""
+        assert worker(f"open('{script}', 'w')") == "EROFS"
+        worker.do(f"os.remove('{tools}/bin/interpreter'); os.symlink('/bin/sh', '{tools}/bin/interpreter')")
+        assert worker(f"subprocess.check_output('{script}')") == "EACCES"
+
+
+@pytest.fixture
+def stranger():
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, process_group=0) as process:
+        yield process
+
+
+def test_a_worker_names_its_own_processes_and_no_others(project, stranger):
+    with puppet.confined(project, *SECCOMP) as worker:
+        # Signal 0 does nothing. Only once it is seen to stay inside is a real one sent to many.
+        assert worker("os.kill(-1, 0)") == "ESRCH"
+        assert worker(f"os.kill({stranger.pid}, 0)") == worker(f"os.killpg({stranger.pid}, 0)") == "ESRCH"
+        assert worker("os.kill(os.getppid(), 0)") is None
+        assert worker("os.setpgid(0, os.getppid())") == "EPERM"
+        assert worker("os.sched_setaffinity(os.getppid(), os.sched_getaffinity(0))") == "EPERM"
+        assert worker("os.getpriority(os.PRIO_USER, 0)") == "EPERM"
+        worker.do("def cat(**how): return subprocess.Popen(['cat'], stdin=subprocess.PIPE, **how)")
+        worker.do("leader = cat(process_group=0); member = cat(process_group=leader.pid)")
+        worker.do("os.setpriority(os.PRIO_PGRP, leader.pid, 19); time.clock_gettime(~member.pid << 3 | 2)")
+        worker.do("fcntl.fcntl(os.pipe()[0], fcntl.F_SETOWN, member.pid)")
+        assert worker("os.getpriority(os.PRIO_PROCESS, member.pid)") == 19
+        worker.do("leader.stdin.close(); os.waitid(os.P_PID, leader.pid, os.WEXITED | os.WNOWAIT)")
+        assert worker("os.kill(leader.pid, 0), leader.wait(), attempt(os.kill, leader.pid, 0)") == (None, 0, "ESRCH")
+        assert worker("os.killpg(leader.pid, signal.SIGTERM), member.wait()") == (None, -15)
+        assert worker("os.kill(-1, 0)") == "ESRCH"
+        worker.do("""
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])  # by default it does nothing
+            last = os.fork() or os._exit(signal.sigwait([signal.SIGURG]))
+            os.kill(-1, signal.SIGURG)
+        """)
+        assert worker("os.waitpid(last, 0)[1] >> 8 == signal.SIGURG, signal.sigpending() or None") == (True, None)
+        assert worker("os.uname().nodename") == "chio-sandbox"
+
+
+def test_a_signal_ends_a_call_that_waits_and_repeats_no_other(project):
+    with puppet.confined(project, *SECCOMP) as worker:
+        worker.do("""
+            import ctypes
+            libc = ctypes.CDLL(None, use_errno=True)
+            os.mkfifo("/tmp/fifo")
+            signal.signal(signal.SIGALRM, lambda *_: None)
+            signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+        """)
+        assert worker("{libc.mkdir(b'/tmp/d', 0o700) or libc.rmdir(b'/tmp/d') for _ in range(300)}") == {0}
+        assert worker("libc.open(b'/tmp/fifo', os.O_RDONLY), errno.errorcode[ctypes.get_errno()]") == (-1, "EINTR")
+        worker.do("signal.setitimer(signal.ITIMER_REAL, 0)")
+        assert worker("os.open('/tmp/fifo', os.O_WRONLY | os.O_NONBLOCK)") == "ENXIO"
+
+
+def test_bad_arguments_get_the_errors_that_linux_gives(project):
+    script = """
+        import ctypes, errno, mmap, os, resource
+        libc = ctypes.CDLL(None, use_errno=True)
+        pages = mmap.mmap(-1, 2 * mmap.PAGESIZE)
+        end = ctypes.addressof(ctypes.c_char.from_buffer(pages)) + mmap.PAGESIZE
+        libc.munmap(ctypes.c_void_p(end), mmap.PAGESIZE)
+        def tried(call, *arguments):
+            return call(*arguments) >= 0 or errno.errorcode[ctypes.get_errno()]
+        for last in (b"/\\0", b"//"):
+            pages[mmap.PAGESIZE - 2 : mmap.PAGESIZE] = last
+            print(tried(libc.access, ctypes.c_void_p(end - 2), 0))
+        print([tried(libc.access, path, 0) for path in (None, ctypes.c_void_p(-8), b"/" * 4095, b"/" * 4096)])
+        print(tried(libc.stat, b"/", ctypes.c_void_p(end - 8)), tried(libc.uname, None))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+        print(tried(libc.open, b"/", 0), flush=True)
+        os._exit(0)
+    """
+    said = "True\nEFAULT\n['EFAULT', 'EFAULT', True, 'ENAMETOOLONG']\nEFAULT EFAULT\nEMFILE\n"
+    assert ok(project.python(script, *SECCOMP)).stdout == said
+
+
+def test_the_summary_names_what_this_back_end_lacks(project):
+    script = """
+        import ctypes
+        libc = ctypes.CDLL(None)
+        print(libc.ptrace(0, 0, 0, 0), libc.unshare(0x10000000))
+        raise SystemExit(1)
+    """
+    result = project.python(script, *SECCOMP)
+    assert result.stdout == "-1 -1\n"
+    assert "tried to trace another" in result.stderr
+    assert "refused a namespace" in result.stderr
+
+
+WATCHING = """
+    import ctypes, select
+    libc = ctypes.CDLL(None)
+    queue, CREATE, IGNORED = libc.inotify_init1(os.O_CLOEXEC), 0x100, 0x8000
+
+    def heard_until(last):
+        events = []
+        while last not in events:
+            assert select.select([queue], [], [], 100)[0], events
+            record = os.read(queue, 272)
+            events.append((*struct.unpack_from("iI", record), record[16:].rstrip(b"\\0").decode()))
+        return events
+"""
+
+
+def test_inotify_tells_only_of_names_that_the_worker_may_see(project):
+    project.write("own/leaving/file")
+    grant = '"/workspace/own" = ["read", "write"]\n"/workspace/shown" = ["read"]'
+    project.write("chio.toml", f"[grant.resources]\n{grant}")
+    with puppet.confined(project, *SECCOMP) as worker:
+        worker.do(WATCHING)
+        paths = (b".", b"own/leaving", b"/tmp", b"own", b"chio.toml")
+        worker.do(f"top, leaving, tmp, own, hidden = (libc.inotify_add_watch(queue, path, CREATE) for path in {paths})")
+        assert worker("leaving > 0, hidden") == (True, -1)
+        project.write("hidden")
+        (project.workspace / "own/leaving").rename(project.top / "left")
+        project.write("../left/private")
+        project.write("shown")
+        assert worker("heard_until((top, CREATE, 'shown'))[:-1]") == []
+        worker.do("[Path(f'/tmp/{number}').touch() for number in range(400)]")  # more than the socket holds
+        assert worker("heard_until((tmp, CREATE, '399')) == [(tmp, CREATE, str(n)) for n in range(400)]") is True
+        assert worker("libc.inotify_rm_watch(queue, tmp), heard_until((tmp, IGNORED, ''))[:-1]") == (0, [])
+        # The quarantine takes this file, so the host's directory never changes.
+        worker.do("Path('own/.envrc').touch(); heard_until((own, CREATE, '.envrc'))")
+        assert not (project.workspace / "own/.envrc").exists()
+        worker.do("for _ in range(140): os.close(libc.inotify_init1(0))")  # a user may have 128 at once
