@@ -31,9 +31,9 @@ def new_queue() -> int:
     return checked(libc.inotify_init1(os.O_NONBLOCK | os.O_CLOEXEC))
 
 
-def add_watch(queue: int, directory: int) -> int:
+def add_watch(queue: int, directory: int, mask: int = _WANTED) -> int:
     """Return the watch descriptor. A directory that is already watched keeps the one it has."""
-    return checked(libc.inotify_add_watch(queue, files.by_descriptor(directory).encode(), _WANTED))
+    return checked(libc.inotify_add_watch(queue, files.by_descriptor(directory).encode(), mask))
 
 
 def remove_watch(queue: int, watch: int) -> None:
@@ -77,6 +77,12 @@ def most_watches() -> int:
         with open(path) as file:
             limits.append(int(file.read()))
     return min(limits)
+
+
+def encode(event: Event) -> bytes:
+    name = os.fsencode(event.name)
+    length = (len(name) // _HEADER.size + 1) * _HEADER.size if name else 0
+    return _HEADER.pack(event.watch, event.mask, event.cookie, length) + name.ljust(length, b"\0")
 
 
 def decode(records: bytes) -> list[Event]:

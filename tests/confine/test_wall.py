@@ -43,7 +43,7 @@ NAMING_NOTHING = """
     epoll_pwait epoll_pwait2 epoll_wait eventfd eventfd2 exit exit_group fadvise64 fallocate fchdir fdatasync flock
     fstat fstatfs fsync futex futex_requeue futex_wait futex_waitv futex_wake get_mempolicy getcpu getegid geteuid
     getgid getgroups getitimer getpgrp getpid getppid getrandom getresgid getresuid getrlimit getrusage gettid
-    gettimeofday getuid inotify_rm_watch io_cancel io_destroy io_getevents io_pgetevents io_setup io_submit
+    gettimeofday getuid io_cancel io_destroy io_getevents io_pgetevents io_setup io_submit
     landlock_add_rule landlock_create_ruleset landlock_restrict_self lseek madvise map_shadow_stack mbind membarrier
     memfd_create mincore mlock mlock2 mlockall mmap mprotect mremap mseal msync munlock munlockall munmap nanosleep
     pause personality pipe pipe2 pkey_alloc pkey_free pkey_mprotect poll ppoll pread64 preadv preadv2 pselect6 pwrite64

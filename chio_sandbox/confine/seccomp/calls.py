@@ -69,6 +69,10 @@ PARKED = {
     "removexattr": "remove_xattr CWD p0 0 p1",
     "lremovexattr": "remove_xattr CWD p0 NOFOLLOW p1",
     "fremovexattr": "remove_xattr i0 0 EMPTY p1",
+    "inotify_init": "new_queue 0",
+    "inotify_init1": "new_queue i0",
+    "inotify_add_watch": "watch i0 p1 i2",
+    "inotify_rm_watch": "unwatch i0 i1",
     "socket": "socket i0 i1 i2",
     "bind": "bind i0 p1 i2",
     "listen": "listen i0 i1",
@@ -85,7 +89,7 @@ PARKED = {
     **dict.fromkeys(("getpriority", "setpriority"), "aim_priority i0 i1 0"),
     **dict.fromkeys(("ioprio_get", "ioprio_set"), "aim_priority i0 i1 1"),
     "uname": "uname p0",
-    **dict.fromkeys(("ptrace", "inotify_init", "inotify_init1", "shmget", "semget", "msgget", "mq_open"), "lack"),
+    **dict.fromkeys(("ptrace", "shmget", "semget", "msgget", "mq_open"), "lack"),
 }
 
 # These change nothing, so no harm is done if a signal makes Linux start one again after its answer.

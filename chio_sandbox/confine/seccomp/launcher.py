@@ -38,6 +38,7 @@ from chio_sandbox.confine.seccomp.programs import Starts
 from chio_sandbox.confine.seccomp.run_dir import RunDir
 from chio_sandbox.confine.seccomp.sockets import Sockets
 from chio_sandbox.confine.seccomp.walk import Walker
+from chio_sandbox.confine.seccomp.watches import Watches
 from chio_sandbox.confine.seccomp.writers import Writers
 from chio_sandbox.errors import SandboxError
 from chio_sandbox.linux import descriptors
@@ -74,6 +75,7 @@ class SeccompConfinement(InitLine):
         self._launch, self._state = launch, state
         self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         self._init = 0
+        self._listed: tuple[Collection[str], Collection[str]] | None = None
         self._held = ExitStack()
         self._sources = self._held.enter_context(select.epoll())
         self._queued: deque[events.Event] = deque()  # those that arise in this process
@@ -116,6 +118,7 @@ class SeccompConfinement(InitLine):
     def serve_files(self, service: FileService, after_receipt: Callable[[], None]) -> Door:
         launch, run_dir = self._launch, self._run_dir
         mounts = Mounts(launch, service, run_dir)
+        mounts.keep_as_they_are(path for paths in self._listed or () for path in paths)
         with descriptors.packed(map(os.fsencode, executable := mounts.executable())) as listed:
             self._send(Runnable(fds=(listed,)))
         neighbours = Neighbours(self._init, mounts.notes, self._queue)
@@ -135,9 +138,11 @@ class SeccompConfinement(InitLine):
             Listings(service, paths),
         ]
         self._door = door = Door(service, families, after_receipt, writers.drain, mounts.follow_view, mounts.notes)
+        door.add(Watches(door, service, paths))
         door.each_tick(opening.tick)
         self._held.callback(door.close)
-        self._starts = Starts(door, service, paths, self._send, executable)
+        self._starts = Starts(door, service, paths, self._send, executable, run_dir.standins)
+        self._starts.listed = self._listed
         door.each_tick(lambda: self._queue(*self._starts.retry()))
         door.each_tick(self._watch_scratch)
         door.also_read(sockets.events.fileno(), sockets.take_event)
@@ -175,7 +180,7 @@ class SeccompConfinement(InitLine):
         return None
 
     def limit_programs(self, files: Collection[str] | None, loaders: Collection[str]) -> None:
-        """Init lets only that very program run which has its receipt, so a list needs no wall of its own."""
+        self._listed = None if files is None else (files, loaders)
 
     def is_waiting(self, start: events.Starting) -> bool:
         return True

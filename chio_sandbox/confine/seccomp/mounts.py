@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import count
@@ -70,6 +70,15 @@ class Mounts:
         drafts = {os.path.dirname(changes.run.new_draft()) for changes, _ in self._host.layers.values()}
         uppers = {_host_path(changes.layer.upper) for changes, _ in self._host.layers.values()}
         return [top for top in paths.outermost({*self._tops, *drafts, *uppers} - private) if os.path.exists(top)]
+
+    def keep_as_they_are(self, programs: Iterable[str]) -> None:
+        """In a directory that takes changes, a worker could write another program into a listed one."""
+        for path in programs:
+            original = self._originals.get(self.locate(path)[0].path)
+            if original and not any(map(original.hides, (path, *paths.ancestors(path)))):
+                source = paths.rebase(path, original.path, original.source)
+                self._add(Mount(path, "read-only", source, original.idmapped), is_dir=False)
+                self._tops[source] = [path]
 
     def follow_view(self) -> None:
         """Show what the view has gained, also where scratch space or the runtime covers it."""

@@ -14,7 +14,7 @@ from chio_sandbox.linux.seccomp import ALLOW, ERRNO, NOTIFY, TRACE, Rule, at_lea
 CLONE_UNTRACED = 0x00800000
 
 # The door has no handler for these. Programs do without them, as on an older Linux or on Arm.
-_WITHHELD = ("fchmodat2", "futimesat", "getdents", "openat2", "utime", "utimes", "inotify_add_watch")
+_WITHHELD = ("fchmodat2", "futimesat", "getdents", "openat2", "utime", "utimes")
 _IPC = [call for call in syscall_policy.ALLOWED if call.startswith(("mq_", "msg", "sem", "shm"))]
 
 # Duplicating, flags, locks, the owner, pipe sizes and seals. Not leases or F_NOTIFY, which reach the host's programs,
