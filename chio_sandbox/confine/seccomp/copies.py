@@ -11,12 +11,15 @@ from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.host import Inode, Pinned, inode_of
 from chio_sandbox.confine.seccomp.mount import Mount
 
+_MOST_DEPTH = 8
+
 
 class Copies:
     def __init__(self, stand_ins: dict[str, str]) -> None:
         """`stand_ins` has the text that takes the place of some masked files, by their paths in the view."""
         self._stand_ins = stand_ins
         self._owed: dict[Inode, tuple[Mount, str]] = {}
+        self._listed: dict[str, list[str]] = {}  # what each directory began with, by its path in the view
 
     def owe(self, placeholder: os.stat_result, original: Mount, shown: str) -> None:
         self._owed[inode_of(placeholder)] = original, shown
@@ -44,8 +47,28 @@ class Copies:
         placeholder.status = os.fstat(placeholder.fd)
         return True
 
+    def save(self, copy: Mount, changes: str) -> None:
+        """Once the worker has gone, link what it has used of a cache into `changes`. A FIFO marks each removal."""
+        with suppress(OSError):  # a cache only saves time
+            for directory, directories, names in os.walk(copy.source):
+                below = directory[len(copy.source) :]
+                for name in set(self._listed.get(copy.path + below, ())).difference(directories, names):
+                    os.mkfifo(f"{changes}{below}/{name}")
+                inner = []
+                for name in (*directories, *names):
+                    status = os.lstat(path := f"{directory}/{name}")
+                    if inode_of(status) in self._owed:
+                        continue
+                    if stat.S_ISDIR(status.st_mode) and below.count("/") < _MOST_DEPTH:
+                        os.mkdir(f"{changes}{below}/{name}", 0o700)
+                        inner.append(name)
+                    elif not stat.S_ISDIR(status.st_mode):
+                        os.link(path, f"{changes}{below}/{name}", follow_symlinks=False)
+                directories[:] = inner
+
     def _fill_dir(self, directory: Pinned, mount: Mount, shown: str, original: Pinned) -> None:
-        for name, _, _ in host.list_dir(original):
+        self._listed[shown] = [name for name, _, _ in host.list_dir(original)]
+        for name in self._listed[shown]:
             path, copy = f"{shown}/{name}", f"{directory.path}/{name}"
             if path in self._stand_ins:
                 write_file(copy, os.fsencode(self._stand_ins[path]), 0o644)
@@ -58,13 +81,14 @@ class Copies:
                     os.mkdir(copy, 0o700)
                 elif stat.S_ISREG(status.st_mode) and _is_open(mount, found):
                     os.mknod(copy, 0o600)
-                    os.truncate(copy, status.st_size)
                 else:
                     continue
-                os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns), follow_symlinks=False)
                 if not stat.S_ISLNK(status.st_mode):
-                    os.chmod(copy, status.st_mode & 0o777)
                     self.owe(os.lstat(copy), mount, path)
+                    if stat.S_ISREG(status.st_mode):
+                        os.truncate(copy, status.st_size)
+                    os.chmod(copy, status.st_mode & 0o777)
+                os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns), follow_symlinks=False)
 
 
 def write_file(path: str, content: bytes, mode: int) -> None:

@@ -21,7 +21,8 @@ _TO_LIST = stat.S_IRUSR | stat.S_IXUSR
 
 class RunDir:
     def __init__(self, state: StateDir, run: str) -> None:
-        self._state = state
+        self._state, self._run = state, run
+        self.before_removal = ExitStack()
         try:
             self.path, self._lock = sandboxes.create(state, run)
             for part in ("scratch", "frame", "control", "net", "standins"):
@@ -34,6 +35,10 @@ class RunDir:
         self.standins = f"{self.path}/standins"
         self.net = os.open(f"{self.path}/net", os.O_RDONLY)
         self._count: Iterator[tuple[int, int]] | None = None
+
+    def beside(self, name: str) -> tuple[str, int]:
+        """A directory that outlasts this one, for as long as its descriptor is open."""
+        return sandboxes.create(self._state, f"{self._run}-{name}")
 
     def exceeds(self, most_bytes: int) -> bool:
         """Counts a little more of the scratch space at each call. Only the door's thread may call it."""
@@ -49,6 +54,7 @@ class RunDir:
     def close(self) -> None:
         """Call it once every process of the worker's has gone."""
         if self._lock >= 0:
+            self.before_removal.close()
             fcntl.flock(self._lock, fcntl.LOCK_UN)  # a forked process may have a copy
             os.close(self._lock)
             os.close(self.net)

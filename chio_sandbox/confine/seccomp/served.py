@@ -3,7 +3,9 @@
 import errno
 import os
 import stat
+from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 
 from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.host import Pinned, error
@@ -14,6 +16,9 @@ from chio_sandbox.brokers.files.view import ViewEntry
 from chio_sandbox.confine.seccomp.copies import write_file
 from chio_sandbox.confine.seccomp.interfaces import Place
 from chio_sandbox.kernel import paths
+from chio_sandbox.linux import files
+
+Entry = tuple[str, int, int]  # a name, its inode number and its type bits
 
 _TYPES = {"folder": stat.S_IFDIR, "file": stat.S_IFREG, "link": stat.S_IFLNK}
 _UNKNOWN_INODE = 0xFFFFFFFF
@@ -28,7 +33,8 @@ class ServedFiles:
         self._host = service.host
         self._looking = LookupOperations[Target](service, self)
         self._frame = frame
-        self._made = {"/": b""}
+        self._frame_pin = files.pin_exact(frame)
+        self._made: dict[str, tuple[str, bytes]] = {"/": ("folder", b"")}
         os.chmod(frame, 0o755)
 
     def pin(self, target: Target) -> Pinned:
@@ -85,35 +91,40 @@ class ServedFiles:
         return self._pin_made_up(shown, target.entry)
 
     def _pin_made_up(self, shown: str, entry: ViewEntry) -> Pinned:
-        path = self._frame + shown.rstrip("/")
-        if self._made.get(shown) != entry.content:
-            for directory in reversed([*([shown] if entry.kind == "folder" else []), *paths.ancestors(shown)]):
-                with suppress(FileExistsError):
-                    os.mkdir(self._frame + directory, 0o755)
-            if entry.kind == "link":
-                os.symlink(entry.content, path)
-            elif entry.kind == "file":
-                with suppress(FileNotFoundError):  # a further grant has changed it
-                    os.unlink(path)
-                write_file(path, entry.content, 0o755 if entry.is_program else 0o644)
-            self._made[shown] = entry.content
-        return Pinned(os.open(path, os.O_PATH | os.O_NOFOLLOW))
+        if self._made.get(shown) != (entry.kind, entry.content):
+            for directory in reversed(list(paths.ancestors(shown))):
+                self._make_up(directory, ViewEntry())
+            self._make_up(shown, entry)
+        return Pinned(files.pin_beneath(self._frame_pin, f".{shown}"))
 
-    def _served_entries(self, directory: Place) -> list[tuple[str, int, int]]:
+    def _make_up(self, shown: str, entry: ViewEntry) -> None:
+        if self._made.get(shown) == (entry.kind, entry.content):
+            return
+        if self._made.pop(shown, None):  # a further grant has changed it
+            os.unlink(self._frame + shown)
+        if entry.kind == "folder":
+            os.mkdir(self._frame + shown, 0o755)
+        elif entry.kind == "link":
+            os.symlink(entry.content, self._frame + shown)
+        else:
+            write_file(self._frame + shown, entry.content, 0o755 if entry.is_program else 0o644)
+        self._made[shown] = entry.kind, entry.content
+
+    def _served_entries(self, directory: Place) -> Iterator[Entry]:
         is_admitted, _ = self._looking.open_dir(directory)
         self._looking.require_listable(directory, is_admitted)
         if is_admitted:
             with self.pin(directory) as pinned:
-                found = {each[0]: each for each in self._looking.entries(directory, pinned)}
+                found = self._looking.scan(directory, pinned)
         else:
             ways = self._looking.entries_on_the_way(directory).items()
-            found = {name: (name, status.st_ino, stat.S_IFMT(status.st_mode)) for name, status in ways}
+            found = ((name, status.st_ino, stat.S_IFMT(status.st_mode)) for name, status in ways)
         frame = directory.entry.children if directory.entry else {}
         if directory.entry and directory.entry.on_demand and not directory.resource:
             frame = self._service.late_entries.entries_in(directory.path) | frame
-        for name, entry in frame.items():
-            if entry.resource and not self._service.kernel.sees(entry.resource.name):
-                found.pop(name, None)
-            else:
-                found.setdefault(name, (name, _UNKNOWN_INODE, _TYPES[entry.kind]))
-        return list(found.values())
+        made_up = [
+            (name, _UNKNOWN_INODE, _TYPES[entry.kind])
+            for name, entry in frame.items()
+            if not entry.resource or self._service.kernel.sees(entry.resource.name)
+        ]
+        return chain(made_up, (each for each in found if each[0] not in frame))

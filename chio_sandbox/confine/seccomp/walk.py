@@ -8,15 +8,17 @@ import errno
 import os
 import stat
 import time
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from itertools import chain
 
-from chio_sandbox.brokers.files.host import Inode, Pinned, error, inode_of, list_dir
+from chio_sandbox.brokers.files.host import Inode, Pinned, error, inode_of, scan_dir, temporary_chmod
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp.fifos import Fifos
 from chio_sandbox.confine.seccomp.interfaces import Caller, Give, Place, Processes, Wait
 from chio_sandbox.confine.seccomp.mounts import Mounts
 from chio_sandbox.confine.seccomp.procfs import Procfs
-from chio_sandbox.confine.seccomp.served import ServedFiles
+from chio_sandbox.confine.seccomp.served import Entry, ServedFiles
 from chio_sandbox.confine.seccomp.terminals import Terminals
 from chio_sandbox.kernel import paths
 from chio_sandbox.linux import descriptors, files
@@ -47,6 +49,7 @@ class Walker(ServedFiles):
         self._entered: set[str] = set()  # directories that the walk has checked lately, and may pass unchecked
         self._fresh_until = 0.0
         self._last_names: dict[Inode, str] = {}  # for files whose host paths don't tell
+        self._stood_for: dict[Inode, str] = {}
 
     def find(self, caller: Caller, at: int, path: str, follows: bool = True) -> Place:
         found = self._resolve(caller, at, path, follows or path.endswith("/"))[2] if path else self._at(caller, at)
@@ -97,7 +100,7 @@ class Walker(ServedFiles):
         with behind.pinned:
             return os.fsencode(behind.shown)
 
-    def entries(self, caller: Caller, directory: Place) -> list[tuple[str, int, int]]:
+    def entries(self, caller: Caller, directory: Place) -> Iterable[Entry]:
         if not stat.S_ISDIR(directory.mode):
             raise error(errno.ENOTDIR)
         if directory.kind == "served":
@@ -107,11 +110,9 @@ class Walker(ServedFiles):
         self.require_access(directory, os.R_OK)
         if directory.kind in ("proc", "device"):
             return self._procfs.entries(directory) if directory.kind == "proc" else self._terminals.entries()
-        mount, listed = self._mounts.table[directory.mount], list_dir(directory.pinned)
-        if not mount.masked:
-            return listed
-        named = {f"{directory.shown}/{each[0]}": each for each in listed}
-        return [each for path, each in named.items() if not mount.hides(path) or path in self._mounts.table]
+        table, listed = self._mounts.table, chain.from_iterable(scan_dir(directory.pinned))
+        named = ((f"{directory.shown}/{each[0]}", each) for each in listed)
+        return (each for path, each in named if not table[directory.mount].hides(path) or path in table)
 
     def open_special(self, caller: Caller, place: Place, flags: int) -> Give | Wait:
         def give(fd: int) -> Give:
@@ -141,20 +142,17 @@ class Walker(ServedFiles):
         raise error(errno.EACCES)
 
     def stand_in(self, status: os.stat_result, place: Place) -> None:
-        self._last_names.pop(inode := inode_of(status), None)
-        self._last_names[inode] = place.shown
-        if len(self._last_names) > _MOST_REMEMBERED:
-            del self._last_names[next(iter(self._last_names))]
+        _remember(self._stood_for, status, place)
 
     def _hand_out(self, caller: Caller, place: Place) -> Place:
         caller.held.enter_context(place.pinned)
         if stat.S_ISDIR(place.mode) and caller.call.startswith(_CHANGING_THE_WAY):
             self._entered.clear()
         if place.kind != "nameless" and caller.call not in _ONLY_LOOKING:
-            self.stand_in(place.pinned.status, place)
+            _remember(self._last_names, place.pinned.status, place)
         if place.kind == "writable" and caller.call not in _ONLY_LOOKING and not self._mounts.copies.fill(place.pinned):
             above, name = paths.split(place.shown)
-            with self._mounts.table[place.mount].pin(above) as directory:
+            with self._mounts.table[place.mount].pin(above) as directory, temporary_chmod(directory, stat.S_IWUSR):
                 os.unlink(name, dir_fd=directory.fd)
             raise error(errno.ESTALE)
         return place
@@ -295,13 +293,14 @@ class Walker(ServedFiles):
                 text = os.readlink(pinned.path)
             is_stand_in = text.startswith(f"{self._mounts.run_dir.standins}/")
             hints, is_removed = list(self._mounts.shown_paths(text)), not pinned.status.st_nlink
-            last = [self._last_names[inode]] if inode in self._last_names else []
+            known = self._stood_for if is_stand_in else self._last_names
+            last = [known[inode]] if inode in known else []
             for shown in last if is_stand_in else () if is_removed else dict.fromkeys((*hints, *last)):
                 with suppress(OSError):
                     if place := self._walk(None, "/", shown, follows=False)[2]:
                         status = place.pinned.status
                         if inode_of(status) == inode or (is_stand_in and stat.S_IFMT(status.st_mode) == kind):
-                            self.stand_in(pinned.status, place)
+                            _remember(known, pinned.status, place)
                             return place
                         os.close(place.pinned.fd)
             unless_nameless.pop_all()
@@ -318,6 +317,13 @@ class Walker(ServedFiles):
             pinned=pinned,
             most_access=os.R_OK,
         )
+
+
+def _remember(names: dict[Inode, str], status: os.stat_result, place: Place) -> None:
+    names.pop(inode := inode_of(status), None)
+    names[inode] = place.shown
+    if len(names) > _MOST_REMEMBERED:
+        del names[next(iter(names))]
 
 
 def _names_in(path: str) -> list[str]:

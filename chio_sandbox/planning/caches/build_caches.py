@@ -16,6 +16,8 @@ from chio_sandbox.linux.disks import Reserve
 from chio_sandbox.planning.caches import cache_dirs
 from chio_sandbox.planning.plan import Plan
 from chio_sandbox.store import build_caches as stored
+from chio_sandbox.store import sandboxes
+from chio_sandbox.store.state_dir import StateDir
 
 _MAX_DEPTH = 8
 _MAX_NAMES = 100_000  # from one run
@@ -44,6 +46,7 @@ def keep(plan: Plan, built: Mapping[str, int], ended_well: bool) -> None:
             if may_add and ended_well and os.listdir(changes):
                 _add(plan, layer, changes)
         os.close(changes)
+    sandboxes.sweep(StateDir(plan.state_directory))  # where a back end with no mounts had put those
 
 
 def _add(plan: Plan, layer: str, changes: int) -> None:
