@@ -111,8 +111,8 @@ class Paths(Resolver[Place], Protocol):
 
     def link_text(self, caller: Caller, link: Place) -> bytes: ...
 
-    def entries(self, caller: Caller, directory: Place) -> list[tuple[str, int, int]]:
-        """As `host.list_dir`, with mounts and without masks. It admits the listing of what is served."""
+    def entries(self, caller: Caller, directory: Place) -> Iterable[tuple[str, int, int]]:
+        """As `host.list_dir` but lazy, with mounts and without masks. It admits the listing of what is served."""
 
     def open_special(self, caller: Caller, place: Place, flags: int) -> Give | Wait:
         """For a FIFO, a device, or anything in /proc or nameless."""

@@ -147,7 +147,7 @@ class SeccompConfinement(InitLine):
         door.each_tick(self._watch_scratch)
         door.also_read(sockets.events.fileno(), sockets.take_event)
         door.also_read(sockets.exits.ports.fileno(), sockets.exits.let_in)
-        self._queue(events.WritingFixed(), *sockets.exits.open())
+        self._queue(events.WritingFixed(), *sockets.exits.open(), *mounts.first_events)
         return door
 
     def fileno(self) -> int:

@@ -12,6 +12,7 @@ from chio_sandbox.brokers.files.operations.target import Target
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.brokers.files.view import ViewEntry
 from chio_sandbox.confine import launch as steps
+from chio_sandbox.confine.events import CacheChanges
 from chio_sandbox.confine.seccomp.copies import Copies, write_file
 from chio_sandbox.confine.seccomp.mount import Mount
 from chio_sandbox.confine.seccomp.run_dir import RunDir
@@ -23,6 +24,7 @@ class Mounts:
     def __init__(self, launch: steps.Launch, service: FileService, run_dir: RunDir) -> None:
         self.run_dir = run_dir
         self.notes: list[str] = []
+        self.first_events: list[CacheChanges] = []
         self._host = service.host
         self._numbers = count()
         self.table = {"/": Mount("/", "served")}
@@ -135,7 +137,13 @@ class Mounts:
     def _overlay(self, overlay: steps.MountOverlay) -> None:
         masked = frozenset(path.casefold() for path in overlay.masks)
         # A build cache is the worker's own.
-        original = Mount(overlay.path, "read-only", overlay.source, overlay.idmapped or overlay.reports_changes, masked)
+        original = Mount(
+            overlay.path,
+            "writable" if overlay.reports_changes else "read-only",
+            overlay.source,
+            overlay.idmapped,
+            masked,
+        )
         stand_ins = {path: text for path, text in overlay.masks.items() if text is not None}
         if overlay.kind == "read-only":
             self._add(original)
@@ -143,10 +151,14 @@ class Mounts:
                 write_file(source := self._new("control"), os.fsencode(text), 0o644)
                 self._add(Mount(path, "read-only", source), is_dir=False)
         else:
-            self._add(Mount(overlay.path, "writable", top := self._new_dir("scratch", 0o755)))
+            self._add(copy := Mount(overlay.path, "writable", self._new_dir("scratch", 0o755)))
             self._originals[overlay.path] = original
             self._stand_ins |= stand_ins
-            self.copies.owe(os.stat(top), original, overlay.path)
+            self.copies.owe(os.stat(copy.source), original, overlay.path)
+            if overlay.reports_changes:
+                changes, fd = self.run_dir.beside(str(next(self._numbers)))
+                self.first_events.append(CacheChanges(os.fsencode(overlay.path), fds=(fd,)))
+                self.run_dir.before_removal.callback(self.copies.save, copy, changes)
 
     def _add(self, mount: Mount, is_dir: bool = True) -> None:
         self._make(mount.path, _make_dir if is_dir else os.mknod)

@@ -58,6 +58,10 @@ def ending(spec: RunSpec, outcome: Outcome) -> str | None:
             return f"the grant expired after {units.show_duration(spec.expires)}; raise --expires"
         case "memory" if "shortage" in outcome.met:
             return f"ended because the host, or the cgroup that it runs in, ran out of memory; {_MEMORY_REMEDY}"
+        case "disk" if "scratch" in outcome.met and spec.backend == "seccomp" and not outcome.full_disk:
+            return (
+                f"ended for keeping more than {units.show_size(limits.scratch)} in /tmp and HOME; raise limits.scratch"
+            )
         case "disk":
             return f"ended {_for_the_reserve(outcome.full_disk or os.path.dirname(outcome.log))}"
         case "memory":

@@ -26,6 +26,7 @@ def for_builds(state_directory: str, spec: RunSpec, layer: str, fork: str | None
         sorted((sorted(rule.deny), rule.paths) for rule in spec.rules),
         sorted((each.path, sorted(each.operations)) for each in spec.openings),
         sorted(spec.variables),
+        spec.backend,  # root's worker is another user in each
         sorted((name, sorted(tools)) for name, tools in spec.profiles.items()),
         *sorted(spec.program_lists.items()),
         (spec.resources, spec.runtime, spec.guards, spec.private, spec.profile_names, sorted(spec.gate.items())),
