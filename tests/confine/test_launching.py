@@ -58,6 +58,7 @@ main()
     assert listed.stdout.split() == ["0", "1", "2"]
 
 
+@pytest.mark.only_on("namespaces", "the other has no anchor")
 def test_an_anchor_that_is_killed_while_it_waits_for_its_ids_is_reported(each_user):
     source = """
 import os, select, signal, sys

@@ -14,7 +14,7 @@ import pytest
 from chio_sandbox import SandboxError
 from chio_sandbox.diagnostics import doctor
 from support.launching import on_altered_host
-from support.project import BIN
+from support.project import BACKEND, BIN
 
 NO_NAMESPACES = f"fail_call('unshare', {errno.EPERM})"
 NO_LANDLOCK = f"fail_call('landlock_create_ruleset', {errno.ENOSYS})"
@@ -22,7 +22,6 @@ APPARMOR = """
 tmpfs('/proc/sys/kernel')
 Path('/proc/sys/kernel/apparmor_restrict_unprivileged_userns').write_text('1')
 """
-DOCKER_FLAGS = "--device /dev/fuse --security-opt seccomp=unconfined --security-opt apparmor=unconfined"
 ELSEWHERE = """
 import os, signal, sys, click
 sys.platform = {platform!r}
@@ -37,37 +36,41 @@ main()
 """
 
 
-def failures(project, *setup, in_docker=False, through=()):
+def failures(project, *setup, in_docker=False, through=(), backend="namespaces"):
     (stage := project.top / "root").mkdir()
     steps = "\n".join((f"be_a_container('{stage}', {in_docker})", *setup))
-    result = on_altered_host(project, steps, *through, BIN / "chioctl", "doctor", "--json")
-    assert (result.returncode, result.stderr) == (1, "")
-    return {check["name"]: check["detail"] for check in map(json.loads, result.stdout.splitlines()) if not check["ok"]}
+    result = on_altered_host(project, steps, *through, BIN / "chioctl", "doctor", "--json", "--backend", backend)
+    found = {check["name"]: check["detail"] for check in map(json.loads, result.stdout.splitlines()) if not check["ok"]}
+    assert (result.returncode, result.stderr) == (bool(found), "")
+    return found
 
 
 def test_ubuntus_restriction_gets_a_profile_for_these_very_commands(project):
-    cure = failures(project, APPARMOR, NO_NAMESPACES)["sandbox"]
+    cure = failures(project, APPARMOR, NO_NAMESPACES)["back end"]
     words = shlex.split(re.search(r"with: (echo .*) \(or", cure)[1])
     assert (
         words[1] == f'abi <abi/4.0>, profile chio "{BIN.resolve()}/chio{{-run,ctl}}" flags=(unconfined) {{ userns, }}'
     )
     assert " ".join(words[2:]).endswith("&& sudo apparmor_parser -r /etc/apparmor.d/chio")
     assert "sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0" in cure
-    assert "Docker" not in cure
+    assert cure.partition("; ")[2].startswith("use --backend seccomp")
 
 
-def test_stock_docker_gets_its_flags_for_each_missing_piece(project):
+@pytest.mark.parametrize("backend", ["namespaces", "auto"])
+def test_a_container_is_never_told_to_switch_its_protection_off(project, backend):
     (stage := project.top / "dev").mkdir()
-    found = failures(project, f"remove_device('fuse', '{stage}')", NO_NAMESPACES, in_docker=True)
-    assert found.pop("forks") == "not tried; fix 'sandbox' first"
-    assert list(found) == ["fuse", "sandbox"]
-    assert all(DOCKER_FLAGS in cure for cure in found.values())
+    found = failures(project, f"remove_device('fuse', '{stage}')", NO_NAMESPACES, in_docker=True, backend=backend)
+    if backend == "auto":
+        assert found == {}
+    else:
+        assert found["back end"].endswith("; use --backend seccomp, which needs neither namespaces nor FUSE")
+        assert found["forks"] == "not tried; fix 'sandbox' first"
 
 
 def test_a_closed_dev_fuse_is_named_once(project):
     found = failures(project, "bind('/dev/fuse', '/dev/fuse'); mount('', '/dev/fuse', flags=BIND | REMOUNT | INERT)")
-    assert found["fuse"].endswith("'sudo chmod 666 /dev/fuse', as distributions do")
-    assert found["sandbox"] == "can't be built; fix 'fuse' first"
+    assert found["back end"].endswith("'sudo chmod 666 /dev/fuse', as distributions do")
+    assert found["sandbox"] == "can't be built; fix 'back end' first"
 
 
 @pytest.mark.parametrize(
@@ -113,4 +116,4 @@ def test_a_state_directory_inside_the_workspace_rules_forks_out(project, monkeyp
     monkeypatch.chdir(project.workspace)
     monkeypatch.setenv("CHIO_HOME", str(project.workspace / "state"))
     with pytest.raises(SandboxError, match="overlaps this workspace"):
-        doctor._trial_fork()
+        doctor._trial_fork(BACKEND)
