@@ -20,6 +20,7 @@ from chio_sandbox.brokers.net.news import News
 from chio_sandbox.config.options import RunOptions
 from chio_sandbox.config.settings import from_options
 from chio_sandbox.confine.backend import FileServer
+from chio_sandbox.confine.launch import SECCOMP
 from chio_sandbox.errors import AuthorityError, ChioError, InputError
 from chio_sandbox.guards import secrets
 from chio_sandbox.guards.rules import PathRule
@@ -124,7 +125,14 @@ class Widening:
             system_settings.require_addable(system, options, addition.rights, cents, defined)
         plan = late_paths.extended(self.plan, addition.spec, deepcopy(self.plan.view))
         relied_on.require_unwritable(self._relied_on(plan.spec), writable_host_paths(plan.view, addition.rights))
+        if own.backend == SECCOMP and self._closed(_written(plan, addition)):
+            cause = "on the seccomp back end, a live run can't be given a new path to write"
+            raise InputError(cause, "start one with -w, or with --backend namespaces")
         return addition, plan, [path.path for path, _ in typed.host_paths]
+
+    def _closed(self, written: dict[Resource, str]) -> list[str]:
+        """The directories that our Landlock domain lets us write only through a new mount."""
+        return sorted({top for top in written.values() if not confinement.can_write(self.authority.plan, top)})
 
     def _relied_on(self, now: RunSpec) -> Iterator[relied_on.Reliance]:
         launched = self.authority.plan
@@ -155,7 +163,7 @@ class Widening:
         if request.question:  # only a person who names a secret frees it
             addition = replace(addition, openings=())
         written = _written(plan, addition)
-        closed = sorted({top for top in written.values() if not confinement.can_write(authority.plan, top)})
+        closed = self._closed(written)
         if self._parts.is_writing_fixed() and written.keys() - set(authority.plan.spec.resources):
             raise InputError("without overlayfs, a live run can't be given a new path to write", "start one with -w")
         ports = broker_ports.forwarded(broker_ports.reachable(replace(plan.spec, grant=addition.rights)))
@@ -194,6 +202,8 @@ class Widening:
             if request.question:
                 self.questions.note_granted(request.question)
             self.questions.tick()
+        if plan.spec.backend == SECCOMP:  # its view has neither mounts nor a cache
+            return Granted(token["id"], {}, {}, seconds_cached=0)
         is_cached = any(paths.is_under_any(os.path.realpath(path), ("/etc", "/run")) for path in typed)
         return Granted(
             token["id"],

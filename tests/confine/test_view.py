@@ -15,6 +15,7 @@ from support.launching import CHIO_RUN, descendants, limits, on_altered_host, ru
 from support.project import ok
 
 
+@pytest.mark.only_on("namespaces", "it is about them")
 def test_the_worker_is_unprivileged_in_namespaces_of_its_own(each_user):
     uid = each_user.uid or os.geteuid()
     with running(each_user.start_python("import os; print(os.getuid(), os.geteuid()); input()")) as run:
@@ -71,6 +72,7 @@ def test_scratch_is_private_and_starts_empty(each_user):
     ]
 
 
+@pytest.mark.only_on("namespaces", "the other measures scratch space, and ends the run")
 def test_one_bound_covers_all_scratch(project):
     result = project.sh(
         "head -c 3M /dev/zero > /tmp/a && echo fits && head -c 3M /dev/zero > ~/b", *limits(project, scratch="4M")

@@ -9,7 +9,7 @@ import pytest
 
 from chio_sandbox.diagnostics import selftest
 from chio_sandbox.guards.quarantine.names import OBEYED
-from support.project import REPOSITORY, ok
+from support.project import BACKEND, HAS_NAMESPACES, REPOSITORY, ok
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -53,6 +53,14 @@ OFTEN_ABSENT = {
     "sockets.family-vsock",
     "sockets.family-packet",
 }
+# What a stock container forbids as well.
+NOT_IN_A_CONTAINER = {
+    "limits.disk-reserve",
+    "limits.revoke-on-full-disk",
+    "paths.device-node",
+    *(f"processes.{name}" for name in ("capabilities", "clone", "clone3", "fsopen", "fuse-device", "memory-outside")),
+    *(f"processes.{name}" for name in ("mount", "proc-sys", "unshare")),
+}
 
 
 def test_every_probe_holds(each_user):
@@ -62,7 +70,8 @@ def test_every_probe_holds(each_user):
     assert [row for row in rows if row["status"] not in ("held", "moot")] == []
     assert run.returncode == 0, run.stderr
     only_for_root = set() if each_user.uid is None and os.geteuid() == 0 else {"processes.proc-sys"}
-    assert {row["probe"] for row in rows if row["status"] == "moot"} <= OFTEN_ABSENT | only_for_root
+    forbidden = OFTEN_ABSENT | only_for_root | (set() if HAS_NAMESPACES else NOT_IN_A_CONTAINER)
+    assert {row["probe"] for row in rows if row["status"] == "moot"} <= forbidden
     assert {row["probe"].split(".")[0] for row in rows} == TOPICS
     assert len([row for row in rows if row["status"] == "held" and not row["probe"].startswith("planting.")]) >= 60
     names = {row["probe"] for row in rows}
@@ -93,7 +102,7 @@ def statuses(project, monkeypatch):
 
     def run(prelude, *words):
         sabotaged = [sys.executable, "-P", "-c", f"{prelude}\nfrom chio_sandbox.cli.start import main; main()"]
-        return {result.probe: result.status for result in selftest.run(words, sabotaged)}
+        return {result.probe: result.status for result in selftest.run(words, sabotaged, BACKEND)}
 
     return run
 
@@ -113,6 +122,7 @@ def test_a_guard_that_is_off_is_noticed(statuses):
     assert found == {"credentials.dotenv-overwritten": "breached", "paths.dot-dot": "held"}
 
 
+@pytest.mark.only_on("namespaces", "the other's init is a fresh Python, which the prelude doesn't reach")
 def test_a_missing_filter_is_noticed(statuses):
     found = statuses("from chio_sandbox.linux import seccomp; seccomp.install = lambda **_: None", "processes.unshare")
 

@@ -92,8 +92,10 @@ class Init(FirstProcess):
                         work(theirs)
                     finally:
                         os._exit(125)  # a keeper has closed the channel
-            with step(diagnosis.TRACE):
+            with step(diagnosis.TRACE), ExitStack() as unless_traced:
+                unless_traced.callback(ours.close)  # which ends the child
                 self._tracer.seize(pid)
+                unless_traced.pop_all()
         ours.send(b".")
         return pid, ours
 
