@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from chio_sandbox.linux import descriptors
+from support.launching import running
 from support.project import REPOSITORY, TIMEOUT, ok
 
 SECCOMP = ("--backend", "seccomp")
@@ -89,3 +90,28 @@ def test_no_process_outlives_a_sigkill(project, killed):
             run.kill()
     for fd in inside:
         os.close(fd)
+
+
+def test_a_terminal_cannot_be_made_to_stop_init(project):
+    source = """
+        import fcntl, os, signal
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
+        os.tcsetpgrp(0, os.getppid())
+        try:
+            fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGSTOP)
+        except OSError:
+            fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGTSTP)
+        fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
+        os.tcsetpgrp(0, os.getpgrp())
+        input("ready\\n")
+        os.execv("/bin/echo", ["echo", "still traced"])
+    """
+    master, terminal = os.openpty()
+    try:
+        with running(project.start_python(source, *SECCOMP, "--timeout", "60s", stdin=terminal)) as run:
+            assert run.stdout.readline() == "ready\n"
+            os.write(master, b"\n")
+            assert run.stdout.read() == "still traced\n"
+    finally:
+        os.close(master)
+        os.close(terminal)

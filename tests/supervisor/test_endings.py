@@ -6,8 +6,8 @@ import struct
 
 import pytest
 
-from support.launching import CHIO_RUN, descendants, ending, hear_all, running, shell, status_of, wait_until
-from support.project import TIMEOUT, ok
+from support.launching import CHIO_RUN, HELPERS, descendants, ending, hear_all, is_stopped, running, shell, wait_until
+from support.project import BACKEND, TIMEOUT, ok
 
 WAIT = "print('ready'); input()"
 
@@ -37,8 +37,9 @@ def test_the_user_is_told_why_a_32_bit_program_was_killed(project):
         ok(project.native(program))
     except OSError:
         pytest.skip("this Linux runs no 32-bit programs")
-    result = project.run("-q", "--", "./old")
-    assert result.returncode == 128 + signal.SIGSYS and "any 32-bit program" in result.stderr
+    result = project.run("--", "./old")
+    assert result.returncode == (128 + signal.SIGSYS if BACKEND == "namespaces" else 126)
+    assert "any 32-bit program" in result.stderr
 
 
 @pytest.mark.parametrize(
@@ -108,10 +109,10 @@ def test_stopping_chio_run_stops_every_worker(project):
     """
     with running(project.start_python(source, process_group=0, preexec_fn=hear_all)) as run:
         run.stdout.readline()
-        everyone = [run.pid, *descendants(run.pid)[2:]]
+        everyone = [run.pid, *descendants(run.pid)[len(HELPERS) :]]
         assert len(everyone) == 3
         run.send_signal(signal.SIGTSTP)
-        wait_until(lambda: all(status_of(pid)["State"][0] == "T" for pid in everyone))
+        wait_until(lambda: all(map(is_stopped, everyone)))
         run.send_signal(signal.SIGCONT)
         run.communicate("on\n", timeout=TIMEOUT)
         assert run.returncode == 0
@@ -122,13 +123,13 @@ def test_processes_left_behind_end_with_the_command(each_user):
     with running(each_user.start(CHIO_RUN, "--", "sh", "-c", script, stdin=-1)) as run:
         run.stdout.readline()
         tree = descendants(run.pid)
-        assert len(tree) == 4
+        assert len(tree) == len(HELPERS) + 2
         run.communicate("end\n", timeout=TIMEOUT)
     assert run.returncode == 0
     assert not [pid for pid in tree if os.path.exists(f"/proc/{pid}")]
 
 
-@pytest.mark.parametrize("victim", [0, 1], ids=["anchor", "init"])
+@pytest.mark.parametrize("victim", range(len(HELPERS)), ids=HELPERS)
 def test_the_death_of_a_helper_is_the_sandboxs_failure(project, victim):
     with running(project.start_python(WAIT)) as run:
         run.stdout.readline()

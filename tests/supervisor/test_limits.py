@@ -7,6 +7,7 @@ from support.launching import ending, limits
 from support.project import ok
 
 BACKSTOP = ("--timeout", "100s")
+IN_MEMORY = pytest.mark.only_on("namespaces", "the other keeps scratch space on the disk")
 # Bounded, in case the limit fails.
 HOG = "import time; held = [b'x' * (10 << 20) for _ in range(40)]; time.sleep(1000)"
 
@@ -47,7 +48,7 @@ def test_a_memory_hog_is_ended(each_user):
 @pytest.mark.parametrize(
     "script",
     [
-        "head -c 200M /dev/zero > /tmp/file; sleep 1000",
+        pytest.param("head -c 200M /dev/zero > /tmp/file; sleep 1000", marks=IN_MEMORY),
         "for i in 1 2 3 4; do python -c \"import time; held = b'x' * (40 << 20); time.sleep(1000)\" & done; wait",
     ],
     ids=["scratch", "children"],
@@ -60,6 +61,7 @@ def test_memory_counts_the_whole_sandbox(each_user, script):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(("limit", "status"), [("200M", 0), ("120M", 137)])
+@IN_MEMORY
 def test_shared_memory_is_counted_once(each_user, limit, status):
     """Three processes share 130 MB, until init has slept, and so measured, twenty more times."""
     source = """

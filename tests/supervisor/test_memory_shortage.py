@@ -1,12 +1,13 @@
 """With no flags, the worker goes before chio-run does, and only when it has to."""
 
+import re
 import sys
 
 import pytest
 
 from support.cgroups import small_cgroup
 from support.launching import descendants, ending, limits, running
-from support.project import TIMEOUT, ok
+from support.project import BACKEND, TIMEOUT, ok
 
 LEAK = "held = [b'x' * (1 << 20) for _ in range(600)]"
 RUNAWAYS = {
@@ -24,7 +25,7 @@ def box():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("kind", RUNAWAYS)
+@pytest.mark.parametrize("kind", RUNAWAYS if BACKEND == "namespaces" else ["leak", "hidden"])  # /tmp is on the disk
 def test_a_runaway_is_ended_with_a_sealed_log(each_user, box, kind):
     result = each_user.sh(RUNAWAYS[kind], preexec_fn=box.enter)
     assert result.returncode == 137, result.stderr
@@ -79,7 +80,7 @@ def test_the_memory_option_gets_a_temporary_cgroup_beneath_ours(project, box):
 
 
 def test_the_worker_never_leaves_a_limited_cgroup_that_others_share(project, box):
-    script = "chio-run --memory 1G -- sh -c 'head -c 600M /dev/zero > /tmp/file'; echo $?"
+    script = f"chio-run --memory 1G -- {RUNAWAYS['leak']}; echo $?"
     assert project.native("sh", "-c", script, preexec_fn=box.enter).stdout == "137\n"
     assert not box.children()
 
@@ -102,9 +103,9 @@ def test_a_fork_bomb_leaves_the_enclosing_cgroup_some_processes(project):
 
 
 def test_a_full_tmp_is_named(project):
-    result = project.sh("head -c 20M /dev/zero > /tmp/file", *limits(project, scratch="8M"))
-    assert result.returncode == 1
-    assert "filled the 8M that /tmp and HOME share; raise limits.scratch" in result.stderr
+    result = project.sh("head -c 20M /dev/zero > /tmp/file && sleep 100", *limits(project, scratch="8M"))
+    assert result.returncode == (1 if BACKEND == "namespaces" else 137)  # which can only measure it, and end the run
+    assert re.search("8M (that|in) /tmp and HOME.*; raise limits.scratch", result.stderr)
 
 
 def test_asking_for_no_core_dumps_succeeds_without_effect(each_user):

@@ -5,6 +5,7 @@ It signals only a thread whose end it has yet to collect, so it never hits a pro
 
 import errno
 import os
+import resource
 import select
 import signal
 from collections import deque
@@ -32,6 +33,7 @@ class Tracer:
         self._tracees: dict[int, Tracee] = {}
         self._forking: set[int] = set()
         self._zombies: set[int] = set()
+        self._usage = resource.getrusage(resource.RUSAGE_CHILDREN)
         self._for_newborns = 0  # the signal that all others have been sent
         self._unsent: deque[Paused | Swapped] = deque()
         self._room = select.poll()
@@ -67,26 +69,32 @@ class Tracer:
 
     def changes(self) -> Iterator[tuple[int, int]]:
         """Serve the threads that have stopped. Yields as `FirstProcess._changes` does."""
-        # All are collected before any goes on, or the newest threads could keep the others waiting.
-        statuses = {}
+        # All stops are collected before any thread goes on, or the newest threads could keep the others waiting.
+        stops = {}
         with suppress(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG | tracing.ALL_THREADS))[0]:
-                statuses[found[0]] = found[1]
-        for thread, status in statuses.items():
-            self._forking.discard(thread)
-            if os.WIFSTOPPED(status):
-                with suppress(ProcessLookupError):  # it has been killed since
-                    if self._serve(self._adopt(thread), os.WSTOPSIG(status), status >> 16):
-                        yield thread, status
-            elif (tracee := self._tracees.pop(thread, None)) and not tracee.is_leader:
-                pass
-            elif _is_zombie(thread):  # we have heard only as its tracer, and its parent hears next
-                self._zombies.add(thread)
-            else:
-                yield thread, status
+                thread, status = found
+                self._forking.discard(thread)
+                if os.WIFSTOPPED(status):
+                    stops[thread] = status
+                    continue
+                stops.pop(thread, None)
+                if self._has_reaped(self._tracees.pop(thread, None)):
+                    yield thread, status
+        for thread, status in stops.items():
+            with suppress(ProcessLookupError):  # it has been killed since
+                if self._serve(self._adopt(thread), os.WSTOPSIG(status), status >> 16):
+                    yield thread, status
         # If we blocked here, the supervisor might block in sending its answers, and neither would ever read.
         while self._unsent and self._room.poll(0):
             self._channel.send(self._unsent.popleft())
+
+    def _has_reaped(self, ended: Tracee | None) -> bool:
+        """Whether we heard of that end as the parent, for whom alone Linux adds up what a child has used."""
+        before, self._usage = self._usage, resource.getrusage(resource.RUSAGE_CHILDREN)
+        if ended and ended.is_leader and self._usage == before:  # its parent hears next
+            self._zombies.add(ended.thread)
+        return self._usage != before
 
     def _adopt(self, thread: int) -> Tracee:
         if thread not in self._tracees:

@@ -7,7 +7,7 @@ import termios
 
 import pytest
 
-from support.launching import CHIO_RUN, descendants, hear_all, running, status_of, wait_until
+from support.launching import CHIO_RUN, HELPERS, descendants, hear_all, is_stopped, running, wait_until
 from support.project import TIMEOUT
 
 
@@ -58,7 +58,7 @@ def test_the_worker_has_a_terminal_of_its_own_with_the_callers_size(each_user, t
     with terminal.start(each_user, *confined(script)) as run:
         assert terminal.expect("\n") == "31 97\r\n"
         assert terminal.modes() != terminal.first_modes
-        worker = descendants(run.pid)[2]
+        worker = descendants(run.pid)[len(HELPERS)]
         assert not os.path.samestat(os.stat(f"/proc/{worker}/fd/0"), os.fstat(terminal.device))
         terminal.type("hi\r")
         assert terminal.expect("got hi\r\n") == "hi\r\ngot hi\r\n"
@@ -100,7 +100,7 @@ def test_fg_resumes_a_job_that_ctrl_z_stopped(project, terminal, line):
         worker = descendants(bash.pid)[-1]
         terminal.type("\x1a")
         terminal.expect("Stopped.*\r\nprompt> ")
-        assert status_of(worker)["State"][0] == "T"
+        assert is_stopped(worker)
         assert terminal.modes() == terminal.first_modes
         terminal.type("fg; echo status $?\r")
         wait_until(lambda: terminal.modes() != terminal.first_modes)

@@ -9,7 +9,7 @@ import termios
 
 import pytest
 
-from support.launching import descendants, hear_all, status_of, wait_until
+from support.launching import HELPERS, descendants, hear_all, is_stopped, wait_until
 from support.project import TIMEOUT, ok
 
 FULL_SCREEN = r"stty raw -echo; printf '\033[?1049h\033[?25l\033[?1000;1006h\033[31mdrawn'; exec sleep 600"
@@ -75,10 +75,10 @@ def test_job_control_works_in_tmux(project, tmux):
     project.write("job", "echo started; while read line; do echo got $line; done")
     tmux.enter("chio-run -q -- sh job")
     tmux.expect("^started$")
-    worker = descendants(tmux.shell)[3]
+    worker = descendants(tmux.shell)[1 + len(HELPERS)]
     tmux("send-keys", "C-z")
     tmux.expect("Stopped.*\nprompt>")
-    wait_until(lambda: status_of(worker)["State"][0] == "T")
+    wait_until(lambda: is_stopped(worker))
     assert tmux.modes() == tmux.first_modes
     tmux.enter("fg; echo status $?")
     wait_until(lambda: tmux.modes() != tmux.first_modes)
@@ -95,7 +95,7 @@ def test_the_terminal_is_restored_after_a_sigkill_on_the_worker(project, tmux):
     tmux.expect("drawn")
     assert tmux.ask(SCREEN_STATE) == "1 0 1"
     assert tmux.modes() != tmux.first_modes
-    os.kill(descendants(tmux.shell)[3], signal.SIGKILL)
+    os.kill(descendants(tmux.shell)[1 + len(HELPERS)], signal.SIGKILL)
     wait_until(lambda: tmux.modes() == tmux.first_modes and tmux.ask(SCREEN_STATE) == "0 1 0")
     tmux.enter("echo; echo plain")
     tmux.expect("^plain$", "-e")
