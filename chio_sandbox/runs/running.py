@@ -102,6 +102,7 @@ class PreparedRun:
             say(self.ending)
         fails = bool(options.fail_on_deny and outcome.refused)
         has_news = outcome.refused or outcome.ended_by not in ("no_exec", "no_start", "failure", "refused")
+        has_news = has_news or (outcome.ended_by == "no_exec" and bool(outcome.notes))  # one may say why
         if fails or (has_news and not options.quiet):
             for line in summary.lines(self._resolved, plan, outcome):
                 say(line)

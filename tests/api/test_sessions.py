@@ -15,7 +15,7 @@ import pytest
 
 from chio_sandbox import Computer, InputError, OutputLimitExceeded, SessionEnded
 from chio_sandbox.linux import descriptors, pipes
-from support.project import TIMEOUT, Project, needs_own_processes, ok
+from support.project import BACKEND, TIMEOUT, Project, needs_own_processes, ok
 
 SLEEPERS = "cat /proc/[0-9]*/cmdline 2>/dev/null | tr '\\0' '\\n' | grep -x '9[0-9][0-9][0-9]' | sort"
 ONE_PROCESSOR = f"taskset -cp {min(os.sched_getaffinity(0))}"
@@ -103,8 +103,9 @@ def test_a_receipt_names_the_file_that_was_started(box):
     result = box.run(["script", "word"], cwd="/tmp", env={"PATH": "nowhere:bin"}, stdout=PIPE)
 
     asked = [each.wire["action"]["parameters"] for each in result.receipts]
-    assert [(each["file"], each["cwd"]) for each in asked] == [("/tmp/bin/script", "/tmp"), (mock.ANY, "/tmp")]
-    assert [each.command for each in result.receipts] == [["script", "word"], ["sh", "bin/script", "word"]]
+    first = BACKEND == "seccomp"  # which knows beforehand that Linux can't start the script
+    assert [(each["file"], each["cwd"]) for each in asked] == [("/tmp/bin/script", "/tmp"), (mock.ANY, "/tmp")][first:]
+    assert [each.command for each in result.receipts] == [["script", "word"], ["sh", "bin/script", "word"]][first:]
     assert result.stdout == b"no first line\n"
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from chio_sandbox import Computer
 from chio_sandbox.linux.syscall_policy import INIT_THREADS, STARTER_THREAD
-from support.project import ok
+from support.project import BACKEND, ok
 from support.puppet import patched
 
 TRUE = os.path.realpath("/bin/true")
@@ -17,7 +17,7 @@ TRUE = os.path.realpath("/bin/true")
 WAYS = """
 import ctypes, errno, mmap, os, threading
 libc = ctypes.CDLL(None, use_errno=True)
-TRUE = os.path.realpath("/bin/true")
+TRUE, INIT = os.path.realpath("/bin/true"), os.getppid()
 
 def in_memory():
     os.write(fd := libc.memfd_create(b"made", 0), open(TRUE, "rb").read())
@@ -63,7 +63,7 @@ ways = {
     "plain-file": lambda word: os.execv("path.bin", ["path.bin", word]),
     "loop": lambda word: (os.symlink("loop", "/tmp/loop"), os.execv("/tmp/loop", ["loop", word])),
     "bad-address": lambda word: fail(libc.execv(ctypes.c_void_p(8), None)),
-    "of-init": lambda word: os.execv("/proc/1/exe", ["init", word]),
+    "of-init": lambda word: os.execv(f"/proc/{INIT}/exe", ["init", word]),
 }
 for word, way in ways.items():
     if not (child := os.fork()):
@@ -83,7 +83,7 @@ def test_every_way_to_start_a_program_leaves_one_receipt_and_a_failed_search_non
     failed = ok(each_user.python(WAYS)).stdout.splitlines()
 
     errors = ["missing ENOENT", "directory EACCES", "plain-file EACCES", "loop ELOOP", "bad-address EFAULT"]
-    assert failed == [*errors, "of-init EACCES"]
+    assert failed == [*errors, "of-init EACCES" if BACKEND == "namespaces" else "of-init ENOENT"]
     (kept,) = each_user.state.glob("commands/*.jsonl")
     _, _, *commands = (json.loads(line)["command"] for line in kept.read_text().splitlines())
     _, *starts = each_user.starts()
@@ -91,7 +91,7 @@ def test_every_way_to_start_a_program_leaves_one_receipt_and_a_failed_search_non
         *(("search", TRUE), ("descriptor", TRUE)),
         *(("memfd", "/memfd:made (deleted)"), ("dev-fd", "/memfd:made (deleted)"), ("script", str(script))),
         *((word, TRUE) for word in ("relative", "undumpable", "mapping", "thread")),
-        *(("deep", ""), ("long", TRUE)),
+        *(("deep", "" if BACKEND == "namespaces" else TRUE), ("long", TRUE)),
     ]
     assert (starts[5]["program"], starts[5]["cwd"], commands[5][0]) == ("link", "/tmp", "lie")
     assert (starts[-1]["argument_count"], commands[-1][2:]) == (6, [*["x" * 100_000] * 3, "%FF", ""])
@@ -119,9 +119,11 @@ def test_a_handled_signal_neither_fails_nor_repeats_a_start_that_waits_for_its_r
         def below(pid):
             children = [int(n) for file in glob.glob(f"/proc/{pid}/task/*/children") for n in open(file).read().split()]
             return [each for child in children for each in (child, *below(child))]
+        def words_of(pid):
+            return open(f"/proc/{pid}/cmdline").read() if not below(pid) else ""
         def decide(self, start, decide=Programs.decide):
             if start.name == b"true":
-                (worker,) = below(self._sandbox._anchor_pid)[1:]
+                (worker,) = [pid for pid in below(os.getpid()) if "signal.SIGWINCH, print" in words_of(pid)]
                 os.kill(worker, signal.SIGWINCH)
                 while "State:\\tS" in (status := open(f"/proc/{worker}/status").read()) or "State:\\tR" in status:
                     os.sched_yield()  # until it has seen the signal, and waits on or has ended
@@ -146,6 +148,7 @@ def test_arguments_count_towards_the_limit_on_the_log(project):
 
 
 @pytest.mark.thorough
+@pytest.mark.only_on("namespaces", "the other's init has one thread")
 def test_a_signal_to_a_thread_of_init_does_not_end_the_run(project):
     before_linux_6_12 = "from chio_sandbox.linux import landlock; landlock._SCOPES_SINCE_VERSION = 1000"
     with patched(project, before_linux_6_12) as worker:
@@ -160,6 +163,7 @@ def test_a_signal_to_a_thread_of_init_does_not_end_the_run(project):
 
 
 @pytest.mark.thorough
+@pytest.mark.only_on("namespaces", "the other refuses to run without a listener")
 def test_where_the_host_has_the_listener_a_command_that_forks_at_once_still_runs(project):
     late_threads_and_no_listener = """if True:
         import ctypes, struct, time

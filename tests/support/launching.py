@@ -8,9 +8,10 @@ import textwrap
 import time
 from pathlib import Path
 
-from support.project import BIN, TIMEOUT, needs_namespaces
+from support.project import BACKEND, BIN, TIMEOUT, needs_namespaces
 
 CHIO_RUN = BIN / "chio-run"
+HELPERS = ["anchor", "init"] if BACKEND == "namespaces" else ["init"]  # between the supervisor and the command
 
 
 def on_altered_host(project, setup, *command, **options):
@@ -67,6 +68,10 @@ def descendants(pid):
     except (FileNotFoundError, ProcessLookupError):
         return []
     return [found for child in children if not stands_by(child) for found in (child, *descendants(child))]
+
+
+def is_stopped(pid):
+    return status_of(pid)["State"][0] in "Tt"  # the latter if it is traced
 
 
 def _listed(children):

@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from functools import cache
 
+from msgspec import Struct
+
 from chio_sandbox.confine import diagnosis, events
 from chio_sandbox.confine.channel import Channel, step
 from chio_sandbox.confine.first_process import FirstProcess
@@ -23,28 +25,28 @@ END = signal.SIGTERM  # on which it kills and reaps every process
 _NAMESPACES = process.NEW_NET | process.NEW_IPC | process.NEW_UTS
 
 
-def run(channel: Channel, launch: Launch, supervisor: int, has_cgroup: bool, open_files: tuple[int, int]) -> None:
+class Inherited(Struct, frozen=True):
+    """How things stood before the supervisor made its changes."""
+
+    open_files: tuple[int, int]
+    cgroups: cgroup.Hierarchy
+
+
+def run(channel: Channel, launch: Launch, supervisor: int, has_cgroup: bool, inherited: Inherited) -> None:
     process.die_with_parent()
     if os.getppid() == supervisor:
         process.keep_only(channel.fileno())
-        Init(launch, channel, open_files).run(has_cgroup)
+        Init(launch, channel, inherited.open_files).run(has_cgroup, inherited.cgroups)
 
 
 class Init(FirstProcess):
     def __init__(self, launch: Launch, channel: Channel, open_files: tuple[int, int]) -> None:
         super().__init__(launch, channel)
         self._open_files = open_files
-        self._tracer = Tracer(
-            channel,
-            self._pids + (not launch.command),  # and a keeper
-            on_full=cache(lambda: channel.send(events.LimitMet("pids", self._pids))),
-            before_start=lambda thread: self._joined.announcement(thread),
-        )
 
-    def run(self, has_cgroup: bool) -> None:
+    def run(self, has_cgroup: bool, cgroups: cgroup.Hierarchy) -> None:
         # We lead the terminal's session, so a worker could have the user's keys, or a hang-up, signal us.
         self._mask = signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGCHLD, END})
-        self._on_end = signal.signal(END, self._end)
         if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
             signal.signal(signal.SIGINT, signal.SIG_DFL)
         os.chdir("/")
@@ -52,13 +54,20 @@ class Init(FirstProcess):
         process.replace_command_line(b"chio-init")
         resource.setrlimit(resource.RLIMIT_NOFILE, (self._open_files[1],) * 2)
         with step("measure the host's memory"):
-            cgroup.remove_abandoned(place := cgroup.own_hierarchy())
-            pools = memory.pools(place)
+            cgroup.remove_abandoned(cgroups)
+            pools = memory.pools(cgroups)
             process.be_killed_first()
         with step("make namespaces"):
             has_own_ipc = _enter_namespaces()
         self._prepare(pools, has_cgroup, scratch=None, kept_home=self._launch.kept_home)
         self._joined.hears_of_starts = True
+        self._tracer = Tracer(
+            self._channel,
+            self._pids + (not self._launch.command),  # and a keeper
+            on_full=cache(lambda: self._channel.send(events.LimitMet("pids", self._pids))),
+            before_start=self._joined.announcement,
+        )
+        self._on_end = signal.signal(END, self._end)
         if not isinstance(runnable := self._channel.receive(), Runnable):
             return
         self._wall = Wall(descriptors.unpacked(runnable.fds[0]), has_own_ipc)

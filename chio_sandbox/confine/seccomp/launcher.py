@@ -41,7 +41,7 @@ from chio_sandbox.confine.seccomp.walk import Walker
 from chio_sandbox.confine.seccomp.watches import Watches
 from chio_sandbox.confine.seccomp.writers import Writers
 from chio_sandbox.errors import SandboxError
-from chio_sandbox.linux import descriptors
+from chio_sandbox.linux import cgroup, descriptors
 from chio_sandbox.linux.syscall_policy import NOT_FOR_THE_SUPERVISOR, Calls, When
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.text import shown
@@ -73,7 +73,7 @@ class SeccompConfinement(InitLine):
         self.writable = list(filter(os.path.exists, {"/proc", "/dev/ptmx", "/dev/pts", *devices} - {"/dev/tty"}))
         self.forbidden = _not_for_the_door()
         self._launch, self._state = launch, state
-        self._open_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        self._inherited = init.Inherited(resource.getrlimit(resource.RLIMIT_NOFILE), cgroup.own_hierarchy())
         self._init = 0
         self._listed: tuple[Collection[str], Collection[str]] | None = None
         self._held = ExitStack()
@@ -108,7 +108,7 @@ class SeccompConfinement(InitLine):
                 gc.disable()  # a collected file object would close a descriptor number that has since been reused
                 signal.set_wakeup_fd(-1)
                 os.setsid()
-                afresh.become(init.__name__, theirs, self._launch, supervisor, self.has_cgroup, self._open_files)
+                afresh.become(init.__name__, theirs, self._launch, supervisor, self.has_cgroup, self._inherited)
         theirs.close()
         self.gone = descriptors.of_process(self._init)
         self._sources.register(self._channel.fileno(), select.EPOLLIN)

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import signal
 import socket
 from collections.abc import Collection, Iterable, Iterator
 
@@ -110,6 +111,8 @@ def _refusals(init: int) -> Iterator[Rule]:
     yield Rule(ERRNO | errno.EINVAL, "prctl", (equal(0, _SCHED_CORE),))  # it takes a pid
     yield from (Rule(ERRNO | errno.EPERM, call) for call in ("process_vm_readv", "process_vm_writev"))
     yield Rule(ERRNO | errno.EPERM, "setpgid", (equal(1, init),))
+    # A terminal sends this signal to its foreground group, which can be init's. Init blocks the rest, or ends the run.
+    yield Rule(ERRNO | errno.EINVAL, "fcntl", (equal(1, fcntl.F_SETSIG), equal(2, signal.SIGSTOP)))
     plain = equal(1, socket.SOL_SOCKET)
     for call, option in (("setsockopt", _SO_PASSPIDFD), ("getsockopt", _SO_PEERPIDFD)):  # the peer may be a broker
         yield Rule(ERRNO | errno.ENOPROTOOPT, call, (plain, equal(2, option)))
