@@ -47,6 +47,7 @@ class Host:
         self.require_live: Callable[[], None] = lambda: None  # long work calls it, and it raises once the run has ended
         # Set by the back end. Descriptors opened by that path on that inode must be switched to the copy.
         self.on_copied: Callable[[str, Inode, Pinned], None] = lambda path, inode, copy: None
+        self.on_dir_replaced: Callable[[Pinned, Pinned], None] = lambda old, new: None
         self.hands_over = False  # whether the worker gets the descriptors themselves, and so shares pages and locks
         self.fork: ForkOverlay | None = None
         self.layers: dict[str, tuple[Changes, str]] = {}  # each resource's quarantine, and where it lies in that

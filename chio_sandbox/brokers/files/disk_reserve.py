@@ -30,8 +30,11 @@ class DiskReserve:
         """`is_spent` watches the disks of the state directory and of the `others`, which are paths or descriptors."""
         self._state, self._asked, self._next_look = state, asked, 0
         for place in (state, *others):
-            with suppress(OSError):
-                self._watched[place] = self._reserve_of(os.stat(place).st_dev, os.statvfs(place))
+            self.watch(place)
+
+    def watch(self, place: str | int) -> None:
+        with suppress(OSError):
+            self._watched[place] = self._reserve_of(os.stat(place).st_dev, os.statvfs(place))
 
     def has(self, fd: int, size: int, device: int = -1) -> bool:
         """Whether the disk of `fd` can take `size` more bytes. With `device`, small sizes reuse a recent statvfs."""
@@ -45,6 +48,9 @@ class DiskReserve:
     def require(self, fd: int, size: int, device: int = -1) -> None:
         if not self.has(fd, size, device):
             self.refuse(fd)
+
+    def require_to_allocate(self, fd: int, status: os.stat_result, offset: int, length: int) -> None:
+        self.require(fd, max(min(length, max(offset + length, status.st_size) - status.st_blocks * 512), 0))
 
     def is_spent(self) -> bool:
         """Whether the run must end because writes that can't be refused have used half of a reserve."""

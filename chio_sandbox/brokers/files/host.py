@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from itertools import chain
 from types import TracebackType
 
@@ -115,6 +115,11 @@ def temporary_chmod(pinned: Pinned, bits: int) -> Iterator[None]:
         yield
     finally:
         os.chmod(pinned.path, stat.S_IMODE(mode))
+
+
+def made_writable(pinned: Pinned) -> AbstractContextManager[None]:
+    """For a file that the worker has open for writing, whatever its mode is by now."""
+    return temporary_chmod(pinned, 0 if os.access(pinned.path, os.W_OK) else stat.S_IWUSR)
 
 
 def copy_data(source: int, copy: int, require_live: Callable[[], None] = lambda: None) -> None:

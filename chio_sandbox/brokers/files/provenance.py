@@ -10,6 +10,7 @@ from chio_sandbox.brokers.files.host import Inode, inode_of
 class Provenance:
     def __init__(self) -> None:
         self.writers: Counter[Inode] = Counter()
+        self.lost_names: dict[Inode, str] = {}  # the paths of the deleted files among those
         self.locked: set[Inode] = set()  # the files that the broker holds a lock on, for the worker
         self.kept_by_link: set[Inode] = set()  # deleted files whose only name is now among undo's originals
         self.on_written: Callable[[os.stat_result], None] = lambda status: None
@@ -17,14 +18,19 @@ class Provenance:
         self._names: dict[Inode, int] = {}
 
     def note_written(self, status: os.stat_result) -> None:
-        self._written[inode_of(status)] = (status.st_size, status.st_ctime_ns)
-        self.on_written(status)
+        if status.st_nlink:
+            self._written[inode_of(status)] = (status.st_size, status.st_ctime_ns)
+            self.on_written(status)
+
+    def note_deleted(self, status: os.stat_result) -> None:
+        self._written.pop(inode_of(status), None)
 
     def note_writer_closed(self, status: os.stat_result) -> None:
         inode = inode_of(status)
         self.writers[inode] -= 1
         if self.writers[inode] <= 0:
             del self.writers[inode]
+            self.lost_names.pop(inode, None)
         self.note_written(status)
 
     def move_writers(self, old: Inode, new: Inode, count: int) -> None:
@@ -32,6 +38,7 @@ class Provenance:
         self.writers[old] -= count
         if self.writers[old] <= 0:
             del self.writers[old]
+            self.lost_names.pop(old, None)
 
     def is_own(self, status: os.stat_result) -> bool:
         """Whether the worker wrote the file last. An edit on the host, such as pasting in a real key, ends that."""

@@ -10,14 +10,16 @@ import stat
 import struct
 
 from chio_sandbox.brokers.files import host
+from chio_sandbox.brokers.files.disk_reserve import DISK_RESERVE
 from chio_sandbox.brokers.files.host import Pinned, error
 from chio_sandbox.brokers.files.operations.attributes import AttributeOperations, NewAttributes
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp import file_calls
-from chio_sandbox.confine.seccomp.interfaces import Caller, Handler, Paths, Place
+from chio_sandbox.confine.seccomp.interfaces import Caller, Handler, Paths, Place, Proceed
 from chio_sandbox.confine.seccomp.writers import Writers
 from chio_sandbox.linux import files
 
+_PUNCH_HOLE = 2
 _TIMES = struct.Struct("=4q")
 _LONGEST_NAME, _LONGEST_VALUE = 255, 1 << 16
 
@@ -30,6 +32,7 @@ class Attributes:
         self.handlers: dict[str, Handler] = {
             "truncate": self._truncate,
             "ftruncate": self._ftruncate,
+            "allocate": self._allocate,
             "chmod": self._chmod,
             "chown": self._chown,
             "set_times": self._set_times,
@@ -62,8 +65,29 @@ class Attributes:
             return 0
         if place.kind != "nameless":
             self._require_own(place)
-        with host.temporary_chmod(place.pinned, stat.S_IWUSR):  # the mode counted when it was opened
+        with host.made_writable(place.pinned):  # the mode counted when it was opened
             os.truncate(place.pinned.path, size)
+        return 0
+
+    def _allocate(self, caller: Caller, fd: int, how: int, offset: int, length: int) -> int | Proceed:
+        """It could fill a disk at once. Like a write, it belongs to the receipt of the open."""
+        if how & _PUNCH_HOLE:
+            return Proceed()
+        access, place = caller.descriptor_state(fd)[1] & os.O_ACCMODE, self._paths.find(caller, fd, "")
+        if not length or max(offset, length) > files.END_OF_FILE:
+            raise error(errno.EINVAL)
+        if access == os.O_RDONLY or not stat.S_ISREG(place.mode):
+            raise error(
+                errno.EBADF if access == os.O_RDONLY else errno.ESPIPE if stat.S_ISFIFO(place.mode) else errno.ENODEV
+            )
+        if self._paths.as_orphan(place).kind != "writable" and not self._writers.expect_close(place.pinned):
+            raise error(errno.EOPNOTSUPP)  # as for a memfd, whose pages would count as ours; libc then writes them
+        status = place.pinned.status
+        with host.made_writable(place.pinned):
+            opened = caller.held.enter_context(Pinned(files.reopen(place.pinned.fd, os.O_WRONLY | os.O_NONBLOCK)))
+        _require_size(caller, offset + length)
+        DISK_RESERVE.require_to_allocate(opened.fd, status, offset, length)
+        files.allocate(opened.fd, how, offset, length)
         return 0
 
     def _chmod(self, caller: Caller, at: int, address: int, flags: int, mode: int) -> int:
@@ -143,7 +167,8 @@ class Attributes:
         return 0
 
     def _find(self, caller: Caller, at: int, address: int, flags: int) -> Place:
-        return self._writers.successor(caller, file_calls.find(self._paths, caller, at, address, flags))
+        place = file_calls.find(self._paths, caller, at, address, flags)
+        return self._paths.as_orphan(self._writers.successor(caller, place))
 
     def _own_for_xattr(self, place: Place, name: str) -> Pinned:
         if not host.is_plain_attribute(name):

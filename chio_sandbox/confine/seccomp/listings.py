@@ -1,17 +1,15 @@
 """Reading directories. Linux would show hidden names, so every getdents is ours.
 
-A listing is admitted at position 0 and read a page at a time. We can't seek the worker's descriptor, so after each
+A listing starts at position 0, and is read a page at a time. We can't seek the worker's descriptor, so after each
 page we replace it with one whose position names the next. A position confers nothing on another directory.
 """
 
 import errno
-import fcntl
 import os
 import stat
 import struct
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import chain
 
 from msgspec import Struct
@@ -45,6 +43,7 @@ class Listings:
         self._looking = LookupOperations(service, paths)
         self._unread: dict[int, _Unread] = {}
         self._read: dict[int, tuple[Inode, bytes]] = {}  # the latest pages, for seekdir
+        self._of_locked: dict[tuple[str, int, str], int] = {}
         self._last_number = 0
         self.handlers: dict[str, Handler] = {"list": self._list}
 
@@ -53,7 +52,9 @@ class Listings:
             state = read_text(f"fdinfo/{fd}", caller.proc)
         except FileNotFoundError:
             raise error(errno.EBADF) from None
-        if (position := int(field_of(state, "pos"))) == _END:
+        # To replace a descriptor would drop its flock, so we keep its position until it reaches the end.
+        holder = (caller.status("Tgid"), fd, state) if " FLOCK " in state else None
+        if (position := (holder and self._of_locked.pop(holder, 0)) or int(field_of(state, "pos"))) == _END:
             return 0
         directory = self._paths.find(caller, fd, "")
         if not stat.S_ISDIR(directory.mode) or directory.kind == "nameless":
@@ -72,11 +73,13 @@ class Listings:
             if not length:
                 raise error(errno.EINVAL)
             caller.write(result, records[:length])
-            os.lseek(ours.fd, after, os.SEEK_SET)
-            caller.replace(fd, ours.fd, bool(int(field_of(state, "flags"), 8) & os.O_CLOEXEC))
-            if " FLOCK " in state:  # the lock has gone with the old descriptor, unless a copy of that keeps it
-                with suppress(BlockingIOError):
-                    fcntl.flock(ours.fd, (fcntl.LOCK_EX if " WRITE " in state else fcntl.LOCK_SH) | fcntl.LOCK_NB)
+            if holder:
+                self._of_locked[holder] = after
+                if len(self._of_locked) > _MOST_UNREAD:
+                    del self._of_locked[next(iter(self._of_locked))]
+            else:
+                os.lseek(ours.fd, after, os.SEEK_SET)
+                caller.replace(fd, ours.fd, bool(int(field_of(state, "flags"), 8) & os.O_CLOEXEC))
         return length
 
     def _start(self, caller: Caller, directory: Place) -> int:

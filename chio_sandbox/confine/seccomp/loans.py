@@ -6,7 +6,7 @@ import os
 from chio_sandbox.brokers.files.operations.opening import Opened
 from chio_sandbox.kernel.admission import Kernel
 from chio_sandbox.kernel.calls import Access, Refusal
-from chio_sandbox.kernel.checks import KERNEL
+from chio_sandbox.kernel.checks import KERNEL, STILL_OPEN
 from chio_sandbox.linux import files
 
 _MOST_PINS = 1024
@@ -45,8 +45,7 @@ class Loans:
         if judge.has_lost_a_grant or judge.policy.private:
             for path, access in (*self._untold, *(loan[:2] for loan in self._pins)):
                 if not kernel.keeps_open(path, access) and not kernel.why_ended():
-                    reason = f"access to {path} has ended, and the seccomp back end can't take an open file back"
-                    judge.ended = Refusal(KERNEL, reason, None, "revocation")
+                    judge.ended = Refusal(KERNEL, f"{STILL_OPEN} {path}", None, "revocation")
 
     def _sweep(self) -> None:
         """Forget what nobody has open. A lease shows that even for a descriptor that is hidden in a socket."""

@@ -31,14 +31,9 @@ class Looking:
 
     def _stat(self, caller: Caller, at: int, address: int, flags: int, result: int) -> int:
         path, is_served = path_at(caller, at, address, flags, _AT_NO_AUTOMOUNT | _AT_STATX_SYNC_TYPE), False
-        if path or at == AT_FDCWD:
+        if path or at == AT_FDCWD or (status := _plain_fstat(caller, at)) is None:
             place = self._paths.find(caller, at, path, not flags & AT_SYMLINK_NOFOLLOW)
             status, is_served = place.pinned.status, place.kind == "served"
-        else:  # as fstat, which the worker can call by itself
-            try:
-                status = os.stat(f"fd/{at}", dir_fd=caller.proc)
-            except FileNotFoundError:
-                raise error(errno.EBADF) from None
         mode = status.st_mode & ~SET_ID_BITS if is_served and not stat.S_ISDIR(status.st_mode) else status.st_mode
         owner = self._owner if is_served else (status.st_uid, status.st_gid)
         caller.write(result, (statuses.as_statx if caller.call == "statx" else statuses.as_stat)(status, mode, *owner))
@@ -76,3 +71,12 @@ class Looking:
             raise error(errno.ERANGE)
         caller.write(result, text)
         return len(text)
+
+
+def _plain_fstat(caller: Caller, fd: int) -> os.stat_result | None:
+    """The worker could call fstat by itself, so it needs no walk. None for what may be a stand-in."""
+    try:
+        status = os.stat(f"fd/{fd}", dir_fd=caller.proc)
+    except FileNotFoundError:
+        raise error(errno.EBADF) from None
+    return status if status.st_nlink and not stat.S_ISFIFO(status.st_mode) else None

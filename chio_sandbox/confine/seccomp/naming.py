@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+from contextlib import suppress
 
 from chio_sandbox.brokers.files.host import error
 from chio_sandbox.brokers.files.operations.naming import NameOperations
@@ -78,8 +79,8 @@ class Naming:
             self._operations.link(existing, directory, name)
         else:
             files.link(existing.pinned.fd, directory.pinned.fd, name)
-        if is_unnamed:
-            self._paths.stand_in(existing.pinned.status, self._made(caller, directory, name))
+        with suppress(OSError):  # the link has been made, whatever the host has done since
+            self._paths.note_link(existing, self._made(caller, directory, name))
         return 0
 
     def _remove(self, caller: Caller, at: int, address: int, flags: int) -> int:

@@ -6,7 +6,6 @@ import stat
 from contextlib import ExitStack
 
 from chio_sandbox.brokers.files.host import error
-from chio_sandbox.brokers.files.operations.looking import LookupOperations
 from chio_sandbox.brokers.files.operations.opening import HANDED_ON, Opened, OpenOperations, opens_to_change
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp.file_calls import harmless, less_umask, path_at, require_room_in
@@ -27,7 +26,6 @@ class Opening:
         self._paths, self._writers = paths, writers
         self._kernel, self._owner = service.kernel, service.host.owner
         self._operations = OpenOperations(service, paths)
-        self._looking = LookupOperations(service, paths)
         self._stand_ins = StandIns(service, paths, run_dir.standins)
         self._loans = Loans(service.kernel)
         self.handlers: dict[str, Handler] = {"open": self._open}
@@ -49,7 +47,7 @@ class Opening:
             if trimmed != path:
                 raise error(errno.EISDIR)
             if found is None:
-                return _give(self._create(directory, name, flags, less_umask(caller, mode & 0o7777)), flags)
+                return _give(self._create(caller, directory, name, flags, less_umask(caller, mode & 0o7777)), flags)
             if flags & os.O_EXCL:
                 raise error(errno.EEXIST)
             place = found
@@ -59,16 +57,20 @@ class Opening:
             return _give(self._create_unnamed(place, flags, less_umask(caller, mode & 0o7777)), flags)
         if stat.S_ISDIR(place.mode) and (opens_to_change(flags) or flags & os.O_CREAT):
             raise error(errno.EISDIR)
+        if place.kind == "nameless" and stat.S_ISREG(place.mode) and not flags & os.O_PATH:
+            place = self._paths.as_orphan(self._writers.successor(caller, place))
+            if flags & os.O_ACCMODE != os.O_WRONLY and not place.most_access & os.R_OK:
+                raise error(errno.EACCES)
         if place.kind not in ("proc", "nameless"):
             if stat.S_ISDIR(place.mode):
                 return _give(self._open_dir(place, flags), flags)
             if flags & os.O_PATH and not self._is_readable(place):
                 return _give(self._stand_ins.empty(place), flags)
             if stat.S_ISREG(place.mode):
-                return _give(self._open_file(place, flags), flags)
+                return _give(self._open_file(caller, place, flags), flags)
         return self._paths.open_special(caller, place, flags)
 
-    def _open_file(self, place: Place, flags: int) -> int:
+    def _open_file(self, caller: Caller, place: Place, flags: int) -> int:
         if place.kind == "served" and (place.resource or opens_to_change(flags)):
             is_at_limit = bool(flags & os.O_ACCMODE) and self._writers.is_at_limit
             opened = self._operations.open(place, flags, is_at_limit=is_at_limit, pinned=place.pinned)
@@ -77,7 +79,7 @@ class Opening:
                     return self._stand_ins.redacted(place, opened)
                 finally:
                     os.close(opened.fd)
-            return self._hand_over(place.path, opened, flags)
+            return self._hand_over(caller, place.path, opened, flags)
         access = min(flags & os.O_ACCMODE, os.O_RDWR)
         needs = (os.R_OK if access != os.O_WRONLY else 0) | (os.W_OK if opens_to_change(flags) else 0)
         self._paths.require_access(place, needs)
@@ -87,7 +89,7 @@ class Opening:
         """The descriptor confers nothing: what is listed or named through it is judged by its path."""
         if not flags & os.O_PATH:
             if place.kind == "served":
-                self._looking.check_listing(place)
+                self._paths.admit_listing(place)
             self._paths.require_access(place, os.R_OK)
         status = place.pinned.status
         # Linux checks an fchdir itself, and root's worker has no right to other users' directories.
@@ -96,10 +98,10 @@ class Opening:
             return files.reopen(place.pinned.fd, os.O_RDONLY)
         return self._stand_ins.empty(place)
 
-    def _create(self, directory: Place, name: str, flags: int, mode: int) -> int:
+    def _create(self, caller: Caller, directory: Place, name: str, flags: int, mode: int) -> int:
         if directory.kind == "served":
             opened = self._operations.create(directory, name, flags, mode, self._writers.is_at_limit)
-            return self._hand_over(join(directory.path, name), opened, flags)
+            return self._hand_over(caller, join(directory.path, name), opened, flags)
         require_room_in(self._paths, directory)
         opening = min(flags & os.O_ACCMODE, os.O_RDWR) | flags & HANDED_ON | os.O_CREAT | os.O_EXCL
         try:
@@ -116,10 +118,10 @@ class Opening:
         opening = min(flags & os.O_ACCMODE, os.O_RDWR) | flags & (HANDED_ON | os.O_EXCL) | os.O_TMPFILE
         return os.open(".", opening, harmless(mode), dir_fd=directory.pinned.fd)
 
-    def _hand_over(self, path: str, opened: Opened, flags: int) -> int:
+    def _hand_over(self, caller: Caller, path: str, opened: Opened, flags: int) -> int:
         with ExitStack() as unless_given:
             unless_given.callback(os.close, opened.fd)
-            self._writers.note_opened(opened, flags)
+            self._writers.note_opened(caller, opened, flags)
             self._loans.note(path, opened)
             unless_given.pop_all()
         return opened.fd

@@ -4,17 +4,18 @@ Closes aren't trapped, so inotify says when to look. To take a file for closed t
 a copy of it is ever vetted and passed on.
 """
 
-import fcntl
 import os
 import resource
 import stat
+from collections import deque
 from contextlib import suppress
 from itertools import islice
 from time import monotonic
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from chio_sandbox.brokers.files import host
+from chio_sandbox.brokers.files.disk_reserve import DISK_RESERVE
 from chio_sandbox.brokers.files.host import Inode, Pinned, inode_of
 from chio_sandbox.brokers.files.operations.opening import HANDED_ON, Opened, OpenOperations
 from chio_sandbox.brokers.files.operations.target import Target
@@ -22,10 +23,11 @@ from chio_sandbox.brokers.files.quarantine.layer import dir_of, name_of
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp.interfaces import Caller, Paths, Place, Processes
 from chio_sandbox.errors import SandboxError
+from chio_sandbox.kernel.paths import ancestors
 from chio_sandbox.linux import files, holders, inotify
 
 _MOST_OPEN = 8192
-_POLLED_BEFORE_A_CALL = 16
+_POLLED_BEFORE_A_CALL = _REMEMBERED_OPENERS = 16
 _COPYING_SHARE = 0.1  # of the time, for a copy whose writer goes on
 _QUICK_COPY_SECONDS = 0.002
 
@@ -33,6 +35,8 @@ _QUICK_COPY_SECONDS = 0.002
 class _Written(Struct, eq=False):
     pinned: Pinned  # with O_PATH: a second writer would keep its locks alive, and give ETXTBSY
     watch: int = -1
+    unclosed: int = 1  # opens less closes; it may be too high, since Linux merges like events
+    openers: deque[int] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_OPENERS))
     holder: str = ""  # where in /proc it was last seen open
     # A descriptor can't be switched to the copy that has taken its file's place. So we keep that copy in step.
     copy: Pinned | None = None
@@ -50,6 +54,7 @@ class Writers:
         self._replaced: dict[Inode, _Written] = {}  # those with a copy, by the file that is written to
         self._watched: dict[int, _Written] = {}
         self._polled: dict[_Written, None] = {}  # those with no watch
+        self._disks: set[int] = set()
         self._queue = inotify.Queue()
         most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -59,7 +64,7 @@ class Writers:
     def is_at_limit(self) -> bool:
         return len(self._open) >= self._most_open
 
-    def note_opened(self, opened: Opened, flags: int) -> None:
+    def note_opened(self, caller: Caller, opened: Opened, flags: int) -> None:
         """If others write to the file that this one is a copy of, the descriptor is switched to that."""
         if written := self._open.get(inode := inode_of(opened.status)):
             if written.copy:
@@ -68,14 +73,34 @@ class Writers:
                     shared = files.reopen(written.pinned.fd, opened.access | flags & (HANDED_ON | os.O_TRUNC))
                 os.dup2(shared, opened.fd, inheritable=False)
                 os.close(shared)
+            written.unclosed += opened.access != os.O_RDONLY
         elif opened.access != os.O_RDONLY:
             self._open[inode] = written = _Written(Pinned(files.reopen(opened.fd, os.O_PATH)))
             self._provenance.writers[inode] += 1
+            if inode[0] not in self._disks:
+                self._watch_disk(written.pinned)
             try:
                 written.watch = self._queue.watch_closes(opened.fd)
                 self._watched[written.watch] = written
             except OSError:
                 self._polled[written] = None
+        if written and opened.access != os.O_RDONLY:
+            written.openers.appendleft(caller.thread)
+
+    def expect_close(self, file: Pinned) -> bool:
+        """False unless the worker is writing to it. If it is, we are about to open and close it too."""
+        inode = inode_of(file.status)
+        if (written := self._replaced.get(inode) or self._open.get(inode)) and inode == inode_of(written.pinned.status):
+            written.unclosed += 1
+            return True
+        return False
+
+    def has_filled_a_disk(self) -> bool:
+        """No write can be refused here. A run is to blame only while one of its files grows."""
+        if not self._open or not DISK_RESERVE.is_spent():
+            return False
+        files_open = (written.pinned for written in self._open.values())
+        return any(os.fstat(each.fd).st_blocks > each.status.st_blocks for each in files_open)
 
     def successor(self, caller: Caller, place: Place) -> Place:
         """Where a call about this file's attributes belongs. Its copy is brought up to date first."""
@@ -102,6 +127,7 @@ class Writers:
                 due |= dict.fromkeys(self._open.values())
             elif written := self._watched.get(event.watch):
                 due[written] = None
+                written.unclosed -= bool(event.mask & inotify.CLOSE_WRITE)
                 if event.mask & inotify.IGNORED:
                     self._polled[self._watched.pop(event.watch)] = None
         for written in self._replaced.values():
@@ -124,12 +150,28 @@ class Writers:
         finally:
             self._queue.close()
 
+    def _watch_disk(self, file: Pinned) -> None:
+        """By a directory that is likely to last: a resource, or else the top of the disk."""
+        with suppress(OSError):
+            for place in (
+                *(each.directory for each in self._host.view.resources),
+                *reversed(list(ancestors(os.readlink(file.path)))),
+            ):
+                if os.path.exists(place) and os.stat(place).st_dev == file.status.st_dev:
+                    DISK_RESERVE.watch(place)
+                    self._disks.add(file.status.st_dev)
+                    return
+
     def _close_if_done(self, written: _Written) -> None:
-        """A lease settles it quickly, unless the file is another user's, or the host is writing to it too."""
-        if files.is_open(written.pinned.fd, fcntl.F_RDLCK) is False:
+        """An early end would lose what is still to be copied, so the writer of such a file is always looked for."""
+        status = written.pinned.status
+        if written.unclosed <= 0 and not written.copy:
             written.holder = ""
-        elif not holders.still_writes(written.holder, written.pinned.status):
-            written.holder = holders.writer_among(self._processes.pids(), written.pinned.status)
+        elif not holders.still_writes(written.holder, status):
+            likely = filter(self._processes.is_ours, written.openers)
+            written.holder = holders.writer_among(likely, status) or holders.writer_among(
+                self._processes.pids(), status
+            )
         if not written.holder:
             self._close(written)
 

@@ -90,9 +90,7 @@ class Contents:
     def fallocate(self, request: Request, node: Node, handle_id: int, offset: int, length: int, mode: int) -> bytes:
         handle = self._use(handle_id)
         if not mode & _PUNCH_HOLE:
-            status = os.fstat(handle.fd)
-            unallocated = min(length, max(offset + length, status.st_size) - status.st_blocks * 512)
-            DISK_RESERVE.require(handle.fd, max(unallocated, 0))
+            DISK_RESERVE.require_to_allocate(handle.fd, os.fstat(handle.fd), offset, length)
         self._tree.mapped_pages.forget(node)
         files.allocate(handle.fd, mode, offset, length)
         if not mode & _KEEP_SIZE:

@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 from msgspec import Struct
 
@@ -60,9 +60,7 @@ class AttributeOperations(Operations[T]):
                 os.chmod(pinned.path, mode)
             if new.size is not None:
                 clear_set_id_bits(pinned)
-                with host.temporary_chmod(
-                    pinned, 0 if not is_open or os.access(pinned.path, os.W_OK) else stat.S_IWUSR
-                ):
+                with host.made_writable(pinned) if is_open else nullcontext():
                     os.truncate(pinned.path if through is None else through, new.size)
             elif new.times:
                 files.set_times(pinned.fd, *new.times)

@@ -81,11 +81,6 @@ class LookupOperations(Operations[T]):
             self._host.require_access(pinned, os.R_OK)
             return True, pinned.status
 
-    def check_listing(self, directory: T) -> None:
-        """Fails where `open_dir` would be refused, for a back end that admits a listing only when it is read."""
-        if directory.resource and self._kernel.ways_through(directory.path) is None:
-            self._check(file_call("list", Touch(Action.READ, directory.path)))
-
     def require_listable(self, directory: T, is_admitted: bool) -> None:
         """Comes before each read of an open directory, since the grant or a consent may have ended."""
         if not self._kernel.keeps_open(directory.path) if is_admitted else self._kernel.why_ended():

@@ -205,7 +205,9 @@ class NameOperations(Operations[T]):
 
     def _note_removed(self, directory: T, name: str, removed: Pinned, was_own: bool, is_idle: bool = False) -> None:
         before, after = removed.status, os.fstat(removed.fd)
-        if was_own and after.st_nlink:
+        if not after.st_nlink:
+            self._provenance.note_deleted(after)
+        elif was_own:
             self._provenance.note_written(after)  # losing a name changed its ctime
         if self._provenance.is_named_here(before) and not is_idle:
             self._provenance.note_names(before, before.st_nlink - 1)
