@@ -31,6 +31,7 @@ from chio_sandbox.kernel.tokens.rights import Rights
 from chio_sandbox.kernel.touches import TouchJudge, describe
 
 KERNEL = "kernel"
+STILL_OPEN = "access has ended to a file that may still be open:"
 OUTSIDE_THE_GRANT = "outside the grant"
 ANOTHER_PLACE = "the grant is for another computer or fork"
 ANOTHER_AGENT = "the grant was issued to another agent"

@@ -49,6 +49,7 @@ PARKED = {
     "renameat2": "rename i0 p1 i2 p3 i4",
     "truncate": "truncate p0 p1",
     "ftruncate": "ftruncate i0 p1",
+    "fallocate": "allocate i0 i1 p2 p3",
     "chmod": "chmod CWD p0 0 i1",
     "fchmod": "chmod i0 0 EMPTY i1",
     "fchmodat": "chmod i0 p1 0 i2",

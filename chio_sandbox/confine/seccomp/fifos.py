@@ -47,6 +47,9 @@ class Fifos:
             self._known[inode] = _Fifo(os.dup(original.fd), path)
         return os.stat(self._known[inode].path)
 
+    def original_of(self, stand_in: str) -> list[int]:
+        return [fifo.original for fifo in self._known.values() if fifo.path == stand_in]
+
     def open(self, original: Pinned, flags: int, give: Callable[[int], Give]) -> Give | Wait:
         """After `stand_in`."""
         fifo, access, blocks = self._known[inode_of(original.status)], flags & os.O_ACCMODE, not flags & os.O_NONBLOCK

@@ -111,6 +111,14 @@ class Paths(Resolver[Place], Protocol):
 
     def link_text(self, caller: Caller, link: Place) -> bytes: ...
 
+    def as_orphan(self, place: Place) -> Place:
+        """A deleted file as what it last was, to be judged by that path. Any other place is returned as it is."""
+
+    def note_link(self, existing: Place, made: Place) -> None: ...
+
+    def admit_listing(self, directory: Place) -> None:
+        """At the open of one that is served, ahead of one call of `entries`."""
+
     def entries(self, caller: Caller, directory: Place) -> Iterable[tuple[str, int, int]]:
         """As `host.list_dir` but lazy, with mounts and without masks. It admits the listing of what is served."""
 

@@ -140,6 +140,7 @@ class SeccompConfinement(InitLine):
         self._door = door = Door(service, families, after_receipt, writers.drain, mounts.follow_view, mounts.notes)
         door.add(Watches(door, service, paths))
         door.each_tick(opening.tick)
+        door.each_tick(lambda: self._queue(events.LimitExceeded("disk")) if writers.has_filled_a_disk() else None)
         self._held.callback(door.close)
         self._starts = Starts(door, service, paths, self._send, executable, run_dir.standins)
         self._starts.listed = self._listed

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import chain
 
-from chio_sandbox.brokers.files import host
-from chio_sandbox.brokers.files.host import Pinned, error
+from chio_sandbox.brokers.files.host import Inode, Pinned, error, inode_of
 from chio_sandbox.brokers.files.operations.looking import LookupOperations
 from chio_sandbox.brokers.files.operations.target import Target
 from chio_sandbox.brokers.files.service import FileService
@@ -22,6 +21,7 @@ Entry = tuple[str, int, int]  # a name, its inode number and its type bits
 
 _TYPES = {"folder": stat.S_IFDIR, "file": stat.S_IFREG, "link": stat.S_IFLNK}
 _UNKNOWN_INODE = 0xFFFFFFFF
+_MOST_UNREAD = 1024
 
 
 class ServedFiles:
@@ -36,10 +36,20 @@ class ServedFiles:
         self._frame_pin = files.pin_exact(frame)
         self._made: dict[str, tuple[str, bytes]] = {"/": ("folder", b"")}
         os.chmod(frame, 0o755)
+        self._unread: dict[tuple[str, Inode], int] = {}  # listings that were admitted at an open, and not yet begun
+
+    def admit_listing(self, directory: Place) -> None:
+        if self._looking.open_dir(directory)[0]:
+            key = directory.path, inode_of(directory.pinned.status)
+            self._unread[key] = self._unread.pop(key, 0) + 1
+            if len(self._unread) > _MOST_UNREAD:
+                del self._unread[next(iter(self._unread))]
 
     def pin(self, target: Target) -> Pinned:
         if target.resource is None:
             raise error(errno.EACCES)
+        if target.is_orphan and isinstance(target, Place):
+            return Pinned(os.dup(target.pinned.fd))
         pinned = self._host.pin(target.path, target.resource)
         if target.mode and stat.S_IFMT(target.mode) != stat.S_IFMT(pinned.status.st_mode):
             os.close(pinned.fd)
@@ -60,18 +70,19 @@ class ServedFiles:
             return None
 
     def has_writer(self, target: Target) -> bool:
-        status = self._host.status(target.path, target.resource)
-        return status is not None and host.inode_of(status) in self._service.provenance.writers
+        with self.pin(target) as pinned:
+            return inode_of(pinned.status) in self._service.provenance.writers
 
     def follow_new_inode(self, target: Target, copy: Pinned) -> None:
         if isinstance(target, Place):
-            self._host.on_copied(target.path, host.inode_of(target.pinned.status), copy)
+            self._host.on_copied(target.path, inode_of(target.pinned.status), copy)
 
     def note_changed(self, target: Target, child: str | None = None) -> None:
         pass
 
     def note_removed(self, directory: Target, name: str, removed: Pinned, after: os.stat_result) -> None:
-        pass
+        if inode_of(after) in (provenance := self._service.provenance).writers:
+            provenance.lost_names[inode_of(after)] = paths.join(directory.path, name)
 
     def _pin_served(self, shown: str, target: Target, is_late: bool) -> Pinned:
         """Raises ENOENT for a name that the worker may not see, there or not."""
@@ -111,7 +122,10 @@ class ServedFiles:
         self._made[shown] = entry.kind, entry.content
 
     def _served_entries(self, directory: Place) -> Iterator[Entry]:
-        is_admitted, _ = self._looking.open_dir(directory)
+        if is_admitted := bool(self._unread.get(key := (directory.path, inode_of(directory.pinned.status)))):
+            self._unread[key] -= 1
+        else:
+            is_admitted, _ = self._looking.open_dir(directory)
         self._looking.require_listable(directory, is_admitted)
         if is_admitted:
             with self.pin(directory) as pinned:

@@ -12,9 +12,12 @@ from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from itertools import chain
 
+from msgspec.structs import replace
+
 from chio_sandbox.brokers.files.host import Inode, Pinned, error, inode_of, scan_dir, temporary_chmod
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp.fifos import Fifos
+from chio_sandbox.confine.seccomp.heirs import Heirs
 from chio_sandbox.confine.seccomp.interfaces import Caller, Give, Place, Processes, Wait
 from chio_sandbox.confine.seccomp.mounts import Mounts
 from chio_sandbox.confine.seccomp.procfs import Procfs
@@ -50,6 +53,8 @@ class Walker(ServedFiles):
         self._fresh_until = 0.0
         self._last_names: dict[Inode, str] = {}  # for files whose host paths don't tell
         self._stood_for: dict[Inode, str] = {}
+        self._heirs = Heirs()
+        self._host.on_dir_replaced = self._note_replaced
 
     def find(self, caller: Caller, at: int, path: str, follows: bool = True) -> Place:
         found = self._resolve(caller, at, path, follows or path.endswith("/"))[2] if path else self._at(caller, at)
@@ -126,7 +131,7 @@ class Walker(ServedFiles):
         self.require_access(place, _ACCESS.get(flags & os.O_ACCMODE, os.R_OK | os.W_OK) | (truncates and os.W_OK))
         opening = flags & (os.O_ACCMODE | os.O_APPEND) | truncates | os.O_NONBLOCK | os.O_NOCTTY
         if stat.S_ISFIFO(mode) and place.kind != "nameless":
-            self.stand_in(self._fifos.stand_in(place.pinned), place)
+            self._fifos.stand_in(place.pinned)
             return self._fifos.open(place.pinned, flags, give)
         if stat.S_ISCHR(mode) and place.kind == "device":
             return give(self._terminals.open(caller, place, opening))
@@ -143,6 +148,28 @@ class Walker(ServedFiles):
 
     def stand_in(self, status: os.stat_result, place: Place) -> None:
         _remember(self._stood_for, status, place)
+
+    def note_link(self, existing: Place, made: Place) -> None:
+        is_same = inode_of(existing.pinned.status) == inode_of(made.pinned.status)  # or it was copied first
+        self._heirs.note(existing.pinned if is_same else made.pinned, made.pinned)
+
+    def as_orphan(self, place: Place) -> Place:
+        if place.kind != "nameless" or not place.shown.endswith(_DELETED) or place.shown.startswith("/memfd:"):
+            return place
+        mount, target, _ = self._mounts.locate(place.shown.removesuffix(_DELETED))
+        if mount.kind == "writable" and not place.pinned.status.st_nlink:
+            return replace(place, kind="writable", mount=mount.path, most_access=os.R_OK | os.W_OK)
+        if mount.kind != "served" or not target.resource or target.entry:
+            return place
+        # Its directory may have moved since. So it is read only by a descriptor's right, or by the name that it lost.
+        lost = self._service.provenance.lost_names.get(inode_of(place.pinned.status))
+        most = os.W_OK | (os.R_OK if lost else place.most_access)
+        path = lost or target.path
+        return replace(place, path=path, resource=target.resource, is_orphan=True, kind="served", most_access=most)
+
+    def _note_replaced(self, old: Pinned, new: Pinned) -> None:
+        if inode_of(old.status) in self._last_names:  # so a worker may be in it
+            self._heirs.note(old, new)
 
     def _hand_out(self, caller: Caller, place: Place) -> Place:
         caller.held.enter_context(place.pinned)
@@ -162,6 +189,8 @@ class Walker(ServedFiles):
         if not path.startswith("/"):
             start = self._at(caller, at)
             is_removed = start.kind == "nameless" and stat.S_ISDIR(start.mode) and start.shown.startswith("/")
+            if is_removed and path in (".", "./"):
+                return here, ".", start
             if is_removed and path.partition("/")[0] == "..":
                 os.close(start.pinned.fd)
                 path = paths.split(start.shown)[0] + (path[2:] or "/")
@@ -284,7 +313,7 @@ class Walker(ServedFiles):
             place.most_access = 0 if flags & os.O_PATH else _ACCESS.get(flags & os.O_ACCMODE, 0)
         return place
 
-    def _named(self, pinned: Pinned) -> Place:
+    def _named(self, pinned: Pinned, has_heirs: bool = True) -> Place:
         """Takes `pinned` over. Its host path is only a hint: what counts is that a walk arrives at the same file."""
         with ExitStack() as unless_nameless:
             unless_nameless.enter_context(pinned)
@@ -293,8 +322,9 @@ class Walker(ServedFiles):
                 text = os.readlink(pinned.path)
             is_stand_in = text.startswith(f"{self._mounts.run_dir.standins}/")
             hints, is_removed = list(self._mounts.shown_paths(text)), not pinned.status.st_nlink
+            originals = self._fifos.original_of(text) if is_stand_in else []
             known = self._stood_for if is_stand_in else self._last_names
-            last = [known[inode]] if inode in known else []
+            last = [known[inode]] if inode in known and not originals else []
             for shown in last if is_stand_in else () if is_removed else dict.fromkeys((*hints, *last)):
                 with suppress(OSError):
                     if place := self._walk(None, "/", shown, follows=False)[2]:
@@ -303,6 +333,11 @@ class Walker(ServedFiles):
                             _remember(known, pinned.status, place)
                             return place
                         os.close(place.pinned.fd)
+            for fd in (originals or self._heirs.of(inode)) if has_heirs else ():
+                heir = self._named(Pinned(os.dup(fd)), has_heirs=False)
+                if (heir := self.as_orphan(heir) if originals else heir).kind != "nameless":
+                    return heir
+                os.close(heir.pinned.fd)
             unless_nameless.pop_all()
         is_anonymous = not text.startswith("/") or text.startswith("/memfd:")
         shown = text if is_anonymous else hints[0] if hints and text.endswith(_DELETED) else _UNREACHABLE

@@ -101,7 +101,6 @@ def _either(call: str, *conditions: seccomp.Comparison) -> list[Rule]:
 def _refusals(init: int) -> Iterator[Rule]:
     """ERRNO alone makes the call return 0, and do nothing."""
     yield from seccomp.refused_to_every_worker()
-    yield seccomp.NO_PREALLOCATION
     # File systems have requests, such as chattr's, that change a file through a read-only descriptor.
     for kind in (_TERMINAL_IOCTLS, _DEVICE_IOCTLS):  # their top bits differ
         for bit in (1 << number for number in range(8, 15)):

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from chio_sandbox.config import units
 from chio_sandbox.diagnostics.summary import spending
 from chio_sandbox.kernel import fleet
-from chio_sandbox.kernel.checks import ANOTHER_PLACE, PARENT_REVOKED, REVOKED
+from chio_sandbox.kernel.checks import ANOTHER_PLACE, PARENT_REVOKED, REVOKED, STILL_OPEN
 from chio_sandbox.planning.plan import Plan
 from chio_sandbox.planning.spec import RunSpec
 from chio_sandbox.policy.resolve import Resolved
@@ -50,6 +50,8 @@ def ending(spec: RunSpec, outcome: Outcome) -> str | None:
             return f"{outcome.detail}; issue a new grant to go on"
         case "revocation" | "refused" if outcome.detail in fleet.REMEDIES:
             return f"{outcome.detail}; {fleet.REMEDIES[outcome.detail]}"
+        case "revocation" if outcome.detail.startswith(STILL_OPEN):
+            return f"{outcome.detail}; only --backend namespaces can take an open file back, so start the run again"
         case "revocation":
             return f"{outcome.detail}; see 'chioctl account {spec.agent}'"
         case "refused":

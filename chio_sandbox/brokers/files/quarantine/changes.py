@@ -318,6 +318,8 @@ class Changes:
                 self.copy_in(path, pinned, zone._replace(rule=ZoneRule.HELD))
                 if is_dir(pinned.status):
                     pending += [f"{path}/{name}" for name in layer.names_on_host(path)]
+                    with layer.pin_in_layer(path) as copy:
+                        self.run.broker.host.on_dir_replaced(pinned, copy)
                 else:
                     copies.append((path, host.inode_of(pinned.status)))
         for path, inode in copies:

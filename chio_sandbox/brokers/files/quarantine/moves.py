@@ -90,6 +90,8 @@ def move(changes: Changes, old: str, new: str, rename: Rename) -> None:
         source, target = old + below, new + below
         with changes.pin(source) as moved:
             if mode is not None:
+                with changes.pin(target) as made:
+                    changes.run.broker.host.on_dir_replaced(moved, made)
                 changes.take_away(source, changes.zone(source, "folder"))
                 _set_mode(changes, target, mode)
             elif below and is_plain(changes, source, changes, target, moved):
