@@ -228,3 +228,15 @@ def test_inotify_tells_only_of_names_that_the_worker_may_see(project):
         worker.do("Path('own/.envrc').touch(); heard_until((own, CREATE, '.envrc'))")
         assert not (project.workspace / "own/.envrc").exists()
         worker.do("for _ in range(140): os.close(libc.inotify_init1(0))")  # a user may have 128 at once
+
+
+def test_a_directory_that_was_just_used_is_followed_when_the_host_moves_it(project):
+    project.write("first/file", "moved")
+    with puppet.confined(project, *SECCOMP) as worker:
+        worker.do("held = os.open('first', os.O_RDONLY); read = lambda: os.read(os.open('file', 0, dir_fd=held), 9)")
+        assert worker("read(), read()") == (b"moved", b"moved")
+        (project.workspace / "first").rename(project.workspace / "second")
+        project.write("first/file", "another")
+        assert worker("read(), read()") == (b"moved", b"moved")
+        (project.workspace / "second").rename(project.top / "outside")
+        assert worker("read()") == "ENOENT"

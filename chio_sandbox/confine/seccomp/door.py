@@ -63,12 +63,13 @@ class Door:
         for family in families:
             self.add(family)
         self._rows = {
-            seccomp.number(call): (call, row.split()[0], partial(calls.arguments_for, row.split()[1:]))
+            seccomp.number(call): (call, row.split()[0], row)
             for call, row in (calls.PARKED | calls.PARKED_RARELY).items()
         }
         self._epoll = select.epoll()
         self.readers = {self._epoll.fileno(): self._serve}
-        self._pacer = Pacer(lambda _: self._epoll.poll(0, 1), self._unsigned)
+        self._pacer = Pacer(self._look, self._unsigned)
+        self._ready: list[tuple[int, int]] = []
         self._listeners: set[int] = set()
         self._others: dict[int, Callable[[], None]] = {}
         self._ticking: list[Callable[[], None]] = []
@@ -161,9 +162,10 @@ class Door:
 
     def _serve(self) -> None:
         """Answer calls for as long as they follow each other closely, but for one burst at most."""
-        poll, await_request, end = self._epoll.poll, self._pacer.await_request, monotonic() + _BURST_SECONDS
+        end = monotonic() + _BURST_SECONDS
+        self._look()
         while True:
-            for fd, events in poll(0, 1):  # one at a time, so that none is stale; Linux has them take turns
+            for fd, events in self._ready:
                 if fd not in self._listeners:
                     self._read_other(fd)
                 elif events & select.EPOLLIN:
@@ -174,8 +176,14 @@ class Door:
                 self._receipts = self._kernel.receipts
                 self._unsigned.keep_bounded()
                 self._after_receipt()
-            if not await_request() or monotonic() > end:
+            # A look costs a descriptor its turn, so none is made that we wouldn't follow up.
+            if (monotonic() > end and self._epoll.poll(0)) or not self._pacer.await_request():
                 return
+
+    def _look(self, milliseconds: int = 0) -> object:
+        """One descriptor at a time, so that none is stale. Linux has them take turns."""
+        self._ready = self._epoll.poll(milliseconds / 1000, 1)
+        return self._ready
 
     def _read_other(self, fd: int) -> None:
         try:
@@ -194,7 +202,7 @@ class Door:
     def _take(self, listener: int) -> None:
         if not (call := notifications.take(listener)):
             return
-        name, handler, arguments_for = self._rows[call.call]
+        name, handler, row = self._rows[call.call]
         caller = self._known.pop(call.pid, None)
         if caller and caller.is_alive():
             caller.call, caller.listener, caller.notification = name, listener, call.id
@@ -206,7 +214,7 @@ class Door:
             except OSError as failure:
                 notifications.answer(listener, call.id, failure.errno or errno.EIO)
                 return
-        self._carry_out(self._handlers.get(handler, _unknown), caller, arguments_for(call.arguments))
+        self._carry_out(self._handlers.get(handler, _unknown), caller, calls.arguments_for(row, call.arguments))
 
     def _carry_out(self, handler: Handler, caller: Thread, arguments: Sequence[int]) -> None:
         try:

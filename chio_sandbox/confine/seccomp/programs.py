@@ -65,7 +65,7 @@ class Starts:
     def take(self, paused: Paused) -> Starting | None:
         """A call that can't start anything, as most of a PATH search can't, fails here and has no receipt."""
         call = self._names[paused.call]
-        arguments = calls.arguments_for(calls.TRACED[call].split()[1:], paused.arguments)
+        arguments = calls.arguments_for(calls.TRACED[call], paused.arguments)
         try:
             with Thread(paused.thread, call) as caller:
                 self._door.forget_memory(caller.thread, int(caller.status("Tgid")))
