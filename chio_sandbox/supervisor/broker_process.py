@@ -22,6 +22,7 @@ from chio_sandbox.policy.resources import writable_under
 
 # A child of the confined supervisor could make no socket. So a shell starts early, and becomes the broker on a word.
 _WAITING_SHELL = ("/bin/sh", "-c", 'cd / && unset PWD OLDPWD && read -r word && exec "$@"', "chio-broker")
+_NOT_A_USE = ("supply", "ports")  # these become readable when the sandbox ends
 _SECONDS_TO_STOP, _SECONDS_TO_LOAD = 1, 20
 _SECONDS_TO_RECORD = 5  # the last request may be waiting for the database
 _FOR_A_PROXY = ("https_proxy", "HTTPS_PROXY", "no_proxy", "NO_PROXY")
@@ -102,7 +103,7 @@ class BrokerProcess:
 
     def _readable(self, milliseconds: int | None) -> Collection[int]:
         poller = select.poll()
-        for fd in (self._channel.fileno(), *(fd for name, fd in [*self._sockets] if name != "supply")):
+        for fd in (self._channel.fileno(), *(fd for name, fd in [*self._sockets] if name not in _NOT_A_USE)):
             poller.register(fd, select.POLLIN)
         return dict(poller.poll(milliseconds))
 

@@ -5,7 +5,9 @@ A row names the handler, then its arguments. `pN` is register N as it is, and `i
 
 import os
 from collections.abc import Sequence
+from functools import cache
 
+_SIGN = 1 << 31
 _CONSTANTS = {
     "0": 0,
     "1": 1,
@@ -120,9 +122,13 @@ TRACED = {
 }
 
 
-def arguments_for(words: Sequence[str], registers: Sequence[int]) -> list[int]:
-    return [_CONSTANTS[word] if word in _CONSTANTS else _read(word[0], registers[int(word[1])]) for word in words]
+def arguments_for(row: str, registers: Sequence[int]) -> list[int]:
+    return [
+        registers[n] if kind == "p" else (registers[n] + _SIGN) % (2 * _SIGN) - _SIGN if kind == "i" else n
+        for kind, n in _parsed(row)
+    ]
 
 
-def _read(kind: str, register: int) -> int:
-    return register if kind == "p" else (register + (1 << 31)) % (1 << 32) - (1 << 31)
+@cache
+def _parsed(row: str) -> list[tuple[str, int]]:
+    return [("", _CONSTANTS[word]) if word in _CONSTANTS else (word[0], int(word[1])) for word in row.split()[1:]]

@@ -219,7 +219,7 @@ class SeccompConfinement(InitLine):
 
     def _take_connection(self, thread: int, registers: list[int], connection: int) -> int:
         """Returns the errno that the thread's accept is to get."""
-        arguments = calls.arguments_for(calls.TRACED["accept"].split()[1:], registers)
+        arguments = calls.arguments_for(calls.TRACED["accept"], registers)
         try:
             with Thread(thread, "accept") as caller:
                 self._door.attempt(self._sockets.accepted, caller, [*arguments, connection])

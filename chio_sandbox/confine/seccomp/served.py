@@ -92,9 +92,7 @@ class ServedFiles:
                 raise error(errno.ENOENT)
         if target.entry is None:
             above, name = paths.split(target.path)
-            if self._looking.look_up(Target(above, target.resource), name) is None:
-                raise error(errno.ENOENT)
-            return self.pin(target)
+            return self._looking.pin_name(Target(above, target.resource), name)
         if target.resource and self._service.kernel.sees(target.path):
             target.mode = _TYPES[target.entry.kind]
             with suppress(OSError):  # the frame stands even where the host has nothing

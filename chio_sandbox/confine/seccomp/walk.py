@@ -49,7 +49,9 @@ class Walker(ServedFiles):
         self._terminals = Terminals()
         self._fifos = Fifos(mounts.run_dir.standins)
         self.adopt_terminal = self._terminals.adopt
-        self._entered: set[str] = set()  # directories that the walk has checked lately, and may pass unchecked
+        # Directories that the walk has checked lately, and may pass unchecked. Some have their host paths.
+        self._entered: dict[str, str] = {}
+        self._by_host_path: dict[str, str] = {}
         self._fresh_until = 0.0
         self._last_names: dict[Inode, str] = {}  # for files whose host paths don't tell
         self._stood_for: dict[Inode, str] = {}
@@ -185,8 +187,12 @@ class Walker(ServedFiles):
         return place
 
     def _resolve(self, caller: Caller, at: int, path: str, follows: bool) -> _Found:
-        here = "/"
-        if not path.startswith("/"):
+        if (now := time.monotonic()) > self._fresh_until or len(self._entered) > _MOST_REMEMBERED:
+            self._entered.clear()
+            self._by_host_path.clear()
+            self._fresh_until = now + _FRESH_SECONDS
+        here = "/" if path.startswith("/") else self._entered_at(caller, at)
+        if not here:
             start = self._at(caller, at)
             is_removed = start.kind == "nameless" and stat.S_ISDIR(start.mode) and start.shown.startswith("/")
             if is_removed and path in (".", "./"):
@@ -195,7 +201,9 @@ class Walker(ServedFiles):
                 os.close(start.pinned.fd)
                 path = paths.split(start.shown)[0] + (path[2:] or "/")
             else:
+                on_host = _host_path(start.pinned.path)
                 here = self._enter(start)
+                self._entered[here], self._by_host_path[on_host] = on_host, here
         try:
             return self._walk(caller, here, path, follows)
         except OSError as failure:
@@ -203,11 +211,14 @@ class Walker(ServedFiles):
                 self._entered.clear()
             raise
 
+    def _entered_at(self, caller: Caller, at: int) -> str:
+        """The path of that directory, if it is still where one was lately entered. That saves naming it again."""
+        on_host = _host_path("cwd" if at == files.AT_FDCWD else f"fd/{at}", caller.proc)
+        shown = self._by_host_path.get(on_host, "")
+        return shown if on_host and self._entered.get(shown) == on_host else ""
+
     def _walk(self, caller: Caller | None, here: str, path: str, follows: bool) -> _Found:
         """`here` is a directory that has been entered. With no caller, no symlink is followed."""
-        if (now := time.monotonic()) > self._fresh_until or len(self._entered) > _MOST_REMEMBERED:
-            self._entered.clear()
-            self._fresh_until = now + _FRESH_SECONDS
         pending, wants_dir, links = _names_in(path), path.endswith("/"), 0
         while pending:
             if (name := pending.pop()) in (".", ".."):
@@ -251,7 +262,7 @@ class Walker(ServedFiles):
                 raise error(errno.ENOENT)
             if place.shown not in self._entered:
                 self.require_access(place, os.X_OK)
-        self._entered.add(place.shown)
+        self._entered.setdefault(place.shown, "")
         return place.shown
 
     def _place(self, shown: str) -> Place:
@@ -359,6 +370,15 @@ def _remember(names: dict[Inode, str], status: os.stat_result, place: Place) -> 
     names[inode] = place.shown
     if len(names) > _MOST_REMEMBERED:
         del names[next(iter(names))]
+
+
+def _host_path(link: str, directory: int | None = None) -> str:
+    """Empty unless that link in /proc spells one for certain."""
+    try:
+        text = os.readlink(link, dir_fd=directory)
+    except OSError:
+        return ""
+    return "" if text.endswith(_DELETED) else text
 
 
 def _names_in(path: str) -> list[str]:

@@ -17,17 +17,30 @@ from chio_sandbox.kernel.calls import Action, Refused, Touch, file_call
 class LookupOperations(Operations[T]):
     def look_up(self, directory: T, name: str) -> os.stat_result | None:
         """None if nothing is there. Raises ENOENT for a name that the worker may not see, there or not."""
+        path = self._path_if_seen(directory, name)
+        if status := self._resolver.status_in(directory, name, path):
+            self._note_found(path, status)
+        return status
+
+    def pin_name(self, directory: T, name: str) -> Pinned:
+        """As `look_up`, for a back end that wants the file itself."""
+        pinned = self._host.pin(path := self._path_if_seen(directory, name), directory.resource)
+        self._note_found(path, pinned.status)
+        return pinned
+
+    def _path_if_seen(self, directory: T, name: str) -> str:
         path = paths.join(directory.path, name)
         if directory.resource is None or not self._kernel.sees(path):
             with suppress(OSError, Refused):  # the user is told only of names that exist
                 if self._host.status(path, directory.resource) if directory.resource else os.path.lexists(path):
                     self._check(file_call("lookup", Touch(Action.SEE, self._name_of(directory, name))))
             raise host.error(errno.ENOENT)
-        if status := self._resolver.status_in(directory, name, path):
-            self._kernel.annotator.found(path)
-            if stat.S_ISSOCK(status.st_mode):
-                self._late_entries.note_socket(path, is_workers=False)
-        return status
+        return path
+
+    def _note_found(self, path: str, status: os.stat_result) -> None:
+        self._kernel.annotator.found(path)
+        if stat.S_ISSOCK(status.st_mode):
+            self._late_entries.note_socket(path, is_workers=False)
 
     def status(self, target: T) -> os.stat_result:
         self._require_seen("stat", target)
