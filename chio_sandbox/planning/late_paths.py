@@ -69,9 +69,19 @@ def beneath_mounts(plan: Plan, typed: list[str], has_new_roots: bool) -> tuple[d
         made_up = (path for path, entry in plan.view.entries() if entry.kind == "file" and entry.content)
         places |= {path: False for path in made_up if paths.is_under_any(path, covers)}
     symlinks = {link: text for link, text in _hops(typed).items() if paths.is_under_any(link, plan.scratch)}
+    return places, symlinks | _links_from_home(plan, typed)
+
+
+def link_from_home(plan: Plan, typed: list[str]) -> None:
+    """For a back end that makes the view's new symlinks in scratch space itself."""
+    for link, text in _links_from_home(plan, typed).items():
+        plan.view.add(link, ViewEntry("link", os.fsencode(text)))
+
+
+def _links_from_home(plan: Plan, typed: list[str]) -> dict[str, str]:
     in_home = (path for path in typed if path.startswith(f"{plan.host_home}/"))
     outside = (path for path in in_home if not paths.is_under(path, plan.spec.workspace))
-    return places, symlinks | {paths.rebase(path, plan.host_home, HOME): path for path in outside}
+    return {paths.rebase(path, plan.host_home, HOME): path for path in outside}
 
 
 def _hops(typed: tuple[str, ...] | list[str]) -> dict[str, str]:

@@ -10,7 +10,7 @@ from chio_sandbox.confine.seccomp.run_dir import RunDir
 from chio_sandbox.store import sandboxes
 from chio_sandbox.store.state_dir import StateDir
 from support.launching import CHIO_RUN, on_altered_host
-from support.project import ok
+from support.project import TIMEOUT, ok
 
 SECCOMP = ("--backend", "seccomp")
 PRELUDE = """
@@ -186,3 +186,13 @@ def test_a_run_that_passes_its_scratch_limit_is_ended_with_the_cure(project):
     result = project.sh("head -c 3M /dev/zero | tee /tmp/a > ~/b; sleep 100", *SECCOMP, "--config", config)
     assert result.returncode == 137
     assert "in /tmp and HOME; raise limits.scratch" in result.stderr
+
+
+def test_a_path_granted_later_appears_in_scratch_and_from_the_workers_home(project_in_tmp):
+    project = project_in_tmp
+    project.write("../home/notes/file", "notes")
+    source = "import os; print(); input(); print(open(os.path.expanduser('~/notes/file')).read())"
+    with project.start_python(source, *SECCOMP) as worker:
+        worker.stdout.readline()
+        ok(project.ctl("allow", "last", "-r", "~/notes"))
+        assert worker.communicate("\n", timeout=TIMEOUT)[0] == "notes\n"
