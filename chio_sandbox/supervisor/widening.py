@@ -203,6 +203,8 @@ class Widening:
                 self.questions.note_granted(request.question)
             self.questions.tick()
         if plan.spec.backend == SECCOMP:  # its view has neither mounts nor a cache
+            late_paths.link_from_home(self.plan, typed)
+            self._parts.files.follow_view()
             return Granted(token["id"], {}, {}, seconds_cached=0)
         is_cached = any(paths.is_under_any(os.path.realpath(path), ("/etc", "/run")) for path in typed)
         return Granted(
