@@ -181,6 +181,7 @@ def test_a_sweep_takes_a_killed_runs_directory_and_leaves_a_live_ones(project):
     live.close()
 
 
+@pytest.mark.thorough
 def test_a_run_that_passes_its_scratch_limit_is_ended_with_the_cure(project):
     config = project.write("../limits.toml", '[limits]\nscratch = "4M"')
     result = project.sh("head -c 3M /dev/zero | tee /tmp/a > ~/b; sleep 100", *SECCOMP, "--config", config)
@@ -188,6 +189,7 @@ def test_a_run_that_passes_its_scratch_limit_is_ended_with_the_cure(project):
     assert "in /tmp and HOME; raise limits.scratch" in result.stderr
 
 
+@pytest.mark.thorough
 def test_a_path_granted_later_appears_in_scratch_and_from_the_workers_home(project_in_tmp):
     project = project_in_tmp
     project.write("../home/notes/file", "notes")
@@ -196,3 +198,14 @@ def test_a_path_granted_later_appears_in_scratch_and_from_the_workers_home(proje
         worker.stdout.readline()
         ok(project.ctl("allow", "last", "-r", "~/notes"))
         assert worker.communicate("\n", timeout=TIMEOUT)[0] == "notes\n"
+
+
+@pytest.mark.thorough
+@pytest.mark.only_on("namespaces", "it needs both back ends")
+def test_a_kept_home_serves_each_back_end_in_turn(project):
+    outside = project.write("../outside")
+    first = f"umask 077; mkdir ~/own; echo 'echo ran' > ~/own/tool; chmod u+x ~/own/tool; ln -s {outside} ~/link"
+    ok(project.sh(first, *SECCOMP, "--home", "kept"))
+    for backend in ("namespaces", "seccomp"):
+        again = project.sh("cd ~/own && echo >> tool && ./tool", "--backend", backend, "--home", "kept")
+        assert (ok(again).stdout, outside.stat().st_uid) == ("ran\n", os.geteuid())
