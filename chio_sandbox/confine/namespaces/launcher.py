@@ -15,7 +15,7 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from chio_sandbox.brokers.files.layers import Layers
-from chio_sandbox.confine import diagnosis
+from chio_sandbox.confine import diagnosis, kept_home
 from chio_sandbox.confine.channel import Channel, StepFailed, step
 from chio_sandbox.confine.events import Event, SetupFailed, Starting
 from chio_sandbox.confine.init_line import InitLine
@@ -178,8 +178,7 @@ class NamespacesConfinement(InitLine):
                         file.write(text)
             if home := self._launch.kept_home:
                 with step("make the kept home"):
-                    os.makedirs(home, mode=0o700, exist_ok=True)
-                    os.chown(home, *host_ids)
+                    kept_home.prepare(home, *host_ids)
         except StepFailed as failure:
             raise diagnosis.explain_failure(failure.message) from None
 

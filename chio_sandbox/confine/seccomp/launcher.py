@@ -18,7 +18,7 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 
 from chio_sandbox.brokers.files.layers import Layers
 from chio_sandbox.brokers.files.service import FileService
-from chio_sandbox.confine import afresh, diagnosis, events
+from chio_sandbox.confine import afresh, diagnosis, events, kept_home
 from chio_sandbox.confine.channel import Channel
 from chio_sandbox.confine.init_line import InitLine
 from chio_sandbox.confine.launch import BindDevice, Launch
@@ -90,7 +90,7 @@ class SeccompConfinement(InitLine):
         self._limit_memory(self._launch.limits.memory)
         if home := self._launch.kept_home:
             try:
-                os.makedirs(home, mode=0o700, exist_ok=True)
+                kept_home.prepare(home, os.geteuid(), os.getegid())
             except OSError as error:
                 raise diagnosis.explain("make the kept home", error.errno or 0, error.strerror or "") from None
 
