@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from support import puppet
-from support.project import ok
+from support.project import HAS_NAMESPACES, ok
 
 SECCOMP = ("--backend", "seccomp")
 
@@ -189,7 +189,7 @@ def test_the_summary_names_what_this_back_end_lacks(project):
     result = project.python(script, *SECCOMP)
     assert result.stdout == "-1 -1\n"
     assert "tried to trace another" in result.stderr
-    assert "refused a namespace" in result.stderr
+    assert "refused a namespace" in result.stderr or not HAS_NAMESPACES  # a container refuses it first
 
 
 WATCHING = """
@@ -240,3 +240,18 @@ def test_a_directory_that_was_just_used_is_followed_when_the_host_moves_it(proje
         assert worker("read(), read()") == (b"moved", b"moved")
         (project.workspace / "second").rename(project.top / "outside")
         assert worker("read()") == "ENOENT"
+
+
+@pytest.mark.thorough
+def test_a_signal_ends_an_open_and_a_start_that_wait_for_the_user(project):
+    file = project.write("../elsewhere/tool", "#!/bin/sh\n", mode=0o755)
+    with puppet.confined(project, *SECCOMP, "--ask") as worker:
+        worker.do("""
+            import ctypes
+            libc = ctypes.CDLL(None, use_errno=True)
+            signal.signal(signal.SIGALRM, lambda *_: None)
+            signal.setitimer(signal.ITIMER_REAL, 0.1, 0.1)
+        """)
+        for call in ("open", "execv"):
+            assert worker(f"libc.{call}(b'{file}', None), errno.errorcode[ctypes.get_errno()]") == (-1, "EINTR")
+        worker.do("signal.setitimer(signal.ITIMER_REAL, 0)")

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import signal
 import sys
 from contextlib import ExitStack
 
@@ -9,7 +10,11 @@ from chio_sandbox.brokers.files.host import error
 from chio_sandbox.linux import callers, notifications
 
 _ENCODING = sys.getfilesystemencoding()
-_MOST_PATHS = 256  # are no longer than this
+_USUAL_PATH_BYTES = 256
+_EVERY_SIGNAL = (1 << 64) - 1 - (1 << signal.SIGKILL - 1) - (1 << signal.SIGSTOP - 1)
+_NOT_FATAL = sum(
+    1 << signal.Signals[f"SIG{name}"] - 1 for name in ("CHLD", "CONT", "URG", "WINCH", "STOP", "TSTP", "TTIN", "TTOU")
+)
 
 
 class Thread:
@@ -46,13 +51,26 @@ class Thread:
         """If so, its number has been its own all along."""
         return os.access("mem", os.F_OK, dir_fd=self.proc)
 
+    def is_signalled(self) -> bool:
+        """Whether a signal waits that would end a slow call. Linux lets none end one that we or init hold."""
+        try:
+            status = read_text("status", self.proc)
+            own, shared, blocked, ignored, caught = (
+                int(field_of(status, field), 16) for field in ("SigPnd", "ShdPnd", "SigBlk", "SigIgn", "SigCgt")
+            )
+        except OSError:
+            return False
+        if blocked == _EVERY_SIGNAL:  # init has put its signals off until the call ends
+            blocked = 0
+        return bool((own | shared) & ~blocked & ~ignored & (caught | ~_NOT_FATAL))
+
     def read(self, address: int, size: int) -> bytes:
         if len(data := self._read_some(address, size)) != size:
             raise error(errno.EFAULT)
         return data
 
     def string(self, address: int) -> str:
-        data = self._read_some(address, _MOST_PATHS)
+        data = self._read_some(address, _USUAL_PATH_BYTES)
         if (end := data.find(0)) < 0:
             data = self._read_some(address, callers.MAX_PATH + 1)
             if (end := data.find(0)) < 0:

@@ -3,7 +3,6 @@
 import errno
 import os
 import select
-import signal
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -16,7 +15,7 @@ from chio_sandbox.brokers.files.host import error
 from chio_sandbox.brokers.files.pacing import Pacer
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp import calls
-from chio_sandbox.confine.seccomp.caller import Thread, field_of, read_text
+from chio_sandbox.confine.seccomp.caller import Thread
 from chio_sandbox.confine.seccomp.interfaces import Answer, Family, Give, Handler, Proceed, Wait
 from chio_sandbox.kernel.calls import Refused, Undecided
 from chio_sandbox.linux import notifications, seccomp
@@ -26,9 +25,6 @@ _Result = TypeVar("_Result")
 _BURST_SECONDS = 0.005  # how long signals and messages can be kept waiting
 _REPEATS = 3  # of a call whose path the host has changed meanwhile
 _MAX_KNOWN_THREADS = 64
-_EVERY_SIGNAL = (1 << 64) - 1 - (1 << signal.SIGKILL - 1) - (1 << signal.SIGSTOP - 1)
-_NOT_FATAL = sum(1 << signal.Signals[f"SIG{name}"] - 1 for name in ("CHLD", "CONT", "URG", "WINCH", "STOP", "TSTP"))
-_NOT_FATAL |= 1 << signal.SIGTTIN - 1 | 1 << signal.SIGTTOU - 1
 
 
 class _Waiting(Struct, eq=False):
@@ -112,10 +108,10 @@ class Door:
             work()
         for caller, waiting in list(self._waiting.items()):
             if isinstance(waiting.reason, Wait):
-                if not waiting.is_cancelled and _is_interrupted(caller):
+                if not waiting.is_cancelled and (caller.is_signalled() or not caller.is_waiting()):
                     waiting.is_cancelled = True
                     waiting.reason.cancel()
-            elif _is_interrupted(caller):
+            elif caller.is_signalled() or not caller.is_waiting():
                 del self._waiting[caller]
                 self._kernel.abandon(waiting.reason.call)
                 self._answer(caller, errno.EINTR)
@@ -283,17 +279,3 @@ def _give(caller: Thread, given: Give) -> int:
 
 def _unknown(*_: object) -> int:
     raise error(errno.ENOSYS)
-
-
-def _is_interrupted(caller: Thread) -> bool:
-    """Whether it has gone, or a signal waits that would have ended such a call. Linux lets none end a parked one."""
-    try:
-        status = read_text("status", caller.proc)
-        own, shared, blocked, ignored, caught = (
-            int(field_of(status, field), 16) for field in ("SigPnd", "ShdPnd", "SigBlk", "SigIgn", "SigCgt")
-        )
-    except OSError:
-        return not caller.is_waiting()
-    if blocked == _EVERY_SIGNAL:  # init has put its signals off until the call ends
-        blocked = 0
-    return bool((own | shared) & ~blocked & ~ignored & (caught | ~_NOT_FATAL)) or not caller.is_waiting()

@@ -80,8 +80,9 @@ class Starts:
         """Those that have waited for the user's answer about a file."""
         earlier, self._undecided, found = self._undecided, [], []
         for paused, waiting in earlier:
-            if not os.path.exists(f"/proc/{paused.thread}"):
+            if _is_interrupted(paused.thread):
                 self._kernel.abandon(waiting.call)
+                self._resume(Resume(paused.thread, errno.EINTR))
             elif not waiting.is_ready():
                 self._undecided.append((paused, waiting))
             elif start := self.take(paused):
@@ -198,6 +199,14 @@ class Starts:
             self._noted.add(file.shown)
             self._door.notes.append(f"the seccomp back end could not start {shown(file.shown)}, since {cause}")
         return error(code)
+
+
+def _is_interrupted(thread: int) -> bool:
+    try:
+        with Thread(thread, "execve") as caller:
+            return caller.is_signalled()
+    except OSError as failure:
+        return failure.errno == errno.ESRCH
 
 
 def _is_among(file: Place, listed: Collection[str]) -> bool:
