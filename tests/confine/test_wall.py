@@ -6,6 +6,7 @@ import sys
 
 from chio_sandbox.confine.seccomp import calls
 from chio_sandbox.linux import seccomp, syscall_policy
+from support.project import HAS_NAMESPACES
 
 TRIALS = """
 import errno, json, os, socket, sys, threading
@@ -40,7 +41,7 @@ NO_PID, NO_FD, HIGH = (1 << 31) - 1, -1, 1 << 32
 # address are in the next two lists, so a new name in the policy fails here until someone has thought about it.
 NAMING_NOTHING = """
     alarm arch_prctl brk capset close close_range copy_file_range dup dup2 dup3 epoll_create epoll_create1 epoll_ctl
-    epoll_pwait epoll_pwait2 epoll_wait eventfd eventfd2 exit exit_group fadvise64 fallocate fchdir fdatasync flock
+    epoll_pwait epoll_pwait2 epoll_wait eventfd eventfd2 exit exit_group fadvise64 fchdir fdatasync flock
     fstat fstatfs fsync futex futex_requeue futex_wait futex_waitv futex_wake get_mempolicy getcpu getegid geteuid
     getgid getgroups getitimer getpgrp getpid getppid getrandom getresgid getresuid getrlimit getrusage gettid
     gettimeofday getuid io_cancel io_destroy io_getevents io_pgetevents io_setup io_submit
@@ -87,11 +88,10 @@ BY_ARGUMENT = {
     **{(call, (~(1 << 23) << 3 | 2) % HIGH): "parked" for call in calls.PARKED_RARELY if "clock" in call},
     ("timer_create", (~(1 << 23) << 3 | 2) % HIGH): "parked",
     ("clone", 0x00800800): "parked",  # CLONE_UNTRACED, with a flag that alone would make the call invalid
-    ("unshare", 0x10000000): "parked",
+    ("unshare", 0x10000000): "parked" if HAS_NAMESPACES else "EPERM",  # a container refuses it first
     ("seccomp", 1, 8): "parked",
     ("process_vm_readv", NO_PID): "EPERM",
     ("process_vm_writev", NO_PID): "EPERM",
-    ("fallocate", NO_FD, 0): "ENOTSUP",
 }
 POLICY = {*syscall_policy.ALLOWED, *syscall_policy.ALLOWED_BY_NUMBER, "socket", "socketpair"}
 
