@@ -20,6 +20,7 @@ from chio_sandbox.policy.resolve import resolve
 from chio_sandbox.store import keys
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.store.store import Store
+from chio_sandbox.supervisor import live_socket
 
 DEFAULT_LIFETIME = "1h"
 
@@ -87,6 +88,7 @@ def withdraw(state: StateDir, asked: str) -> tuple[list[GivenConsent], list[Give
     with Store(state) as store:
         for each in ended:
             store.registry.withdraw_consent(each.id, int(time.time()))
+    live_socket.await_runs(state)
     return [each._replace(status="withdrawn") for each in ended], overlapping
 
 

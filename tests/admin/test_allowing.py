@@ -13,8 +13,10 @@ import pytest
 from chio_sandbox import USD, Computer
 from support import forge, loopback
 from support.model_bench import CLIENT, Say, provider_of
-from support.project import ok
+from support.project import BACKEND, ok
 from support.puppet import confined, patched
+
+ADDS_A_PLACE_TO_WRITE = pytest.mark.only_on("namespaces", "a new place to write takes a mount")
 
 
 def allow(project, *flags):
@@ -35,6 +37,7 @@ def grants_of(project, path):
     ]
 
 
+@ADDS_A_PLACE_TO_WRITE
 def test_a_late_path_is_granted_quarantined_revoked_and_undone(each_user):
     project = each_user
     file = project.write("../data/file", "first")
@@ -67,6 +70,7 @@ def test_a_late_path_is_granted_quarantined_revoked_and_undone(each_user):
 
 
 @pytest.mark.thorough
+@ADDS_A_PLACE_TO_WRITE
 def test_a_late_path_appears_where_scratch_space_or_the_frame_was(each_user):
     project = each_user
     in_home, beside = project.write("../home/notes/file", "notes"), project.write("../beside", "beside")
@@ -109,8 +113,12 @@ def test_a_late_path_passes_the_checks_of_a_launch(project):
         assert worker("open('.env')") == "EACCES"
         opening = allow(project, "-w", ".env")
         assert worker("held = open('.env', 'r+b', buffering=0); held.read(5)") == b"TOKEN"
+        if BACKEND == "seccomp":  # which would end the run over an open file
+            assert "start one with -w" in refused(project, "-w", "../data")
+            worker.do("held.close()")
         ok(project.ctl("revoke", opening))
-        assert (worker("open('.env')"), worker("held.write(b'late')")) == ("EACCES", "EACCES")
+        assert worker("open('.env')") == "EACCES"
+        assert BACKEND == "seccomp" or worker("held.write(b'late')") == "EACCES"
     assert "no run is live" in refused(project, "-r", "../data")
 
 
@@ -227,7 +235,7 @@ def test_a_fifo_that_the_host_makes_in_the_runtime_takes_no_writes(project, has_
             assert not reader.read()
         assert worker(f"open('{runtime}/file', 'w')") == "EROFS"
         if not has_overlays:
-            assert "without overlayfs" in refused(project, "-w", project.home)
+            assert "can't be given a new path to write" in refused(project, "-w", project.home)
 
 
 @pytest.mark.thorough

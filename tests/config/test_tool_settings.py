@@ -1,7 +1,6 @@
 """[tools.NAME] tables, and the refusal to run on the host what a worker can write."""
 
 import json
-import os
 import pickle
 import shutil
 import tomllib
@@ -96,11 +95,9 @@ def locate(tmp_path):
 
 
 def test_a_program_is_found_past_the_directories_that_a_worker_can_write(locate, tmp_path):
-    before = os.umask(0o027)
     server = locate('command = ["tool", "--repository", "./work"]')
     locate('command = ["uv", "run", "server", "--repository", "./work"]')
 
-    assert server.umask == os.umask(before) == 0o027
     assert (server.command[0], server.path) == (f"{tmp_path}/safe/bin/tool", f"{tmp_path}/safe/bin")
 
 

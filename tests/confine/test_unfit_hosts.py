@@ -59,6 +59,7 @@ def test_with_a_dev_fuse_that_the_user_may_not_open(ordinary_project):
 
 def test_with_user_namespaces_off(ordinary_project):
     setup = "enter_user_namespace(); Path('/proc/sys/user/max_user_namespaces').write_text('0')"
+    setup += "; call(libc.unshare(NEW_MOUNT))"
     assert_only_seccomp_runs(ordinary_project, setup, "can't make a user namespace", "sysctl user.max_user_namespaces=")
 
 

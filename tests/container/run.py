@@ -117,7 +117,7 @@ def configuration(bundle, uid, options):
             _mount("/sys/fs/cgroup", "cgroup", *_INERT, "ro"),
             *(
                 _mount(f"/{name}", "overlay", *_layers(bundle, name, f"/{name}"), *["ro"] * options.read_only)
-                for name in ("usr", "etc")
+                for name in ("usr", "etc", "var/lib/dpkg")
             ),
             *(_mount(place, "bind", "bind", source=f"{image}{place}") for place in writable),
             _mount("/etc/hosts", "bind", "bind", source=f"{image}/hosts"),

@@ -1,4 +1,10 @@
 #!/bin/sh
+# What CI has time for. Root differs only in its capabilities, so it gets the probes that those could pass.
 set -e
+export CHIO_TEST_ALL=1
 chioctl doctor
-chioctl selftest
+if [ "$(id -u)" = 0 ]; then
+    exec chioctl selftest credentials. paths. processes. neighbours. sockets. view.
+fi
+exec pytest -n 2 tests/diagnostics/test_selftest.py::test_every_probe_holds tests/container tests/test_completeness.py \
+    tests/brokers/files/test_random_operations.py

@@ -11,7 +11,7 @@ from chio_sandbox.diagnostics.summary.advice import Advice, Doubt
 from chio_sandbox.diagnostics.summary.mentions import Mentions
 from support.cures import printed_flags
 from support.launching import CHIO_RUN, on_altered_host
-from support.project import ok
+from support.project import needs_namespaces, ok
 
 ODD = os.fsdecode(b"a \x1b[2J\n'\xff\xe2\x80\xae")
 HAS_ATTRIBUTES_IN_TMPFS = tuple(map(int, os.uname().release.split(".")[:2])) >= (6, 6)
@@ -119,6 +119,7 @@ def test_no_worker_can_have_a_secret_advised(project):
 
 
 def test_names_that_a_worker_chooses_stay_text(project):
+    needs_namespaces("or the host refuses one before we hear of it")
     in_home(project, {f".{ODD}/a": "x"})
     source = """
         import ctypes, os
@@ -136,11 +137,13 @@ def test_names_that_a_worker_chooses_stay_text(project):
 
 
 def test_a_refused_namespace_is_named(each_user):
+    needs_namespaces("or the host refuses one before we hear of it")
     failed = each_user.sh("unshare --user true")
     assert "Operation not permitted" in failed.stderr
     assert "refused a namespace or other inner sandbox to unshare; no flag permits one" in summary_of(failed)
 
 
+@pytest.mark.only_on("namespaces", "the other can't start without the listener")
 def test_namespaces_are_refused_too_where_the_host_has_taken_the_listener(project):
     source = """
         import ctypes, os, sys

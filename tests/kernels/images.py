@@ -98,6 +98,19 @@ def kernel(architecture, package):
     return _cached(package, build)
 
 
+def docker(architecture):
+    """The files of Debian's Docker, with AppArmor's parser, by which it loads its default profile."""
+
+    def build(directory, scratch):
+        for name in ("bin", "sbin", "lib", "lib64"):
+            (directory / "usr" / name).mkdir(parents=True)
+            (directory / name).symlink_to(f"usr/{name}")
+        _unpack(_download(architecture, scratch, "install", "docker.io", "apparmor"), directory)
+        shutil.rmtree(directory / "usr/share/doc")
+
+    return _cached(f"docker-{architecture}", build)
+
+
 def packaged_file(release, package, path):
     """One file from a package that suits every architecture."""
 

@@ -43,20 +43,26 @@ done < /guest/copies.txt
 chmod 755 /root
 
 echo "Linux $(uname -rm)"
-mkfifo /run/output
-chown tester /run/output
-cat /run/output &
+read -r backend < /guest/backend
+[ "$backend" = namespaces ] || echo 1 > /proc/sys/kernel/yama/ptrace_scope  # as on Ubuntu
 status=0
-(
-    echo 0 > $delegated/job/cgroup.procs
-    ulimit -H -n 524288
-    cd /guest/checkout
-    exec setpriv --reuid tester --regid tester --clear-groups \
-        env -i HOME=/guest/home USER=tester LANG=C.UTF-8 PATH=/guest/venv/bin:/usr/bin:/bin \
-        CHIO_BIN=/guest/venv/bin /guest/job
-) < /dev/null > /run/output 2>&1 || status=$?
-echo 1 > $delegated/cgroup.kill
-wait
+if [ -d /guest/docker ]; then
+    . /guest/docker.sh
+else
+    mkfifo /run/output
+    chown tester /run/output
+    cat /run/output &
+    (
+        echo 0 > $delegated/job/cgroup.procs
+        ulimit -H -n 524288
+        cd /guest/checkout
+        exec setpriv --reuid tester --regid tester --clear-groups \
+            env -i HOME=/guest/home USER=tester LANG=C.UTF-8 PATH=/guest/venv/bin:/usr/bin:/bin \
+            CHIO_BIN=/guest/venv/bin CHIO_BACKEND="$backend" /guest/job
+    ) < /dev/null > /run/output 2>&1 || status=$?
+    echo 1 > $delegated/cgroup.kill
+    wait
+fi
 echo
 echo "$(cat /guest/report) $status"
 sleep 60  # the host ends qemu on reading that

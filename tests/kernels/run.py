@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 import time
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -32,8 +33,10 @@ ARM64 = Architecture("arm64", "aarch64", "qemu-system-arm", "virt", "cortex-a72"
 GUESTS = {
     "6.1": (X86_64, "linux-image-cloud-amd64"),
     "6.12": (X86_64, "linux-image-6.12-cloud-amd64"),
+    "6.1-docker": (X86_64, "linux-image-cloud-amd64"),
     "6.1-arm64": (ARM64, "linux-image-cloud-arm64"),
 }
+BACKENDS = ("namespaces", "seccomp")
 JOBS = Path(__file__).with_name("jobs")
 
 
@@ -47,15 +50,15 @@ def main():
     scripts |= {"command": f"#!/bin/sh\nexec {shlex.join(options.command)}\n"} if options.command else {}
     rows = []
     for guest in options.guest:
-        for name, script in scripts.items():
-            print(f"== {guest}: {name}", flush=True)
+        for backend, name in product(["auto"] if guest.endswith("-docker") else options.backend or BACKENDS, scripts):
+            print(f"== {guest}, {backend}: {name}", flush=True)
             started = time.monotonic()
             try:
-                run_job(guest, script, options)
+                run_job(guest, backend, scripts[name], options)
                 verdict = "passed"
             except GuestError as error:
                 verdict = f"FAILED: {error}"
-            rows.append((verdict, f"{guest:10} {name:10} {time.monotonic() - started:5.0f} s  {verdict}"))
+            rows.append((verdict, f"{guest:10} {backend:10} {name:10} {time.monotonic() - started:5.0f} s  {verdict}"))
     print(*(row for _, row in rows), sep="\n")
     return int(any(verdict != "passed" for verdict, _ in rows))
 
@@ -65,6 +68,7 @@ def parse_arguments():
     jobs = sorted(path.stem for path in JOBS.glob("*.sh"))
     many = {"action": "append", "default": []}
     parser.add_argument("--guest", choices=GUESTS, help="default: all", **many)
+    parser.add_argument("--backend", choices=BACKENDS, help="default: each; Docker's guest has no choice", **many)
     parser.add_argument("--job", choices=jobs, help="default: files and selftest", **many)
     parser.add_argument("--script", type=Path, help="a script of your own to run as a job", **many)
     parser.add_argument(
@@ -85,7 +89,7 @@ def parse_arguments():
     return options
 
 
-def run_job(guest, script, options):
+def run_job(guest, backend, script, options):
     architecture, package = GUESTS[guest]
     qemu = f"qemu-system-{architecture.machine}"
     images.install_on_host({qemu: architecture.qemu_package, "mkfs.ext4": "e2fsprogs", "python3.11": "python3.11"})
@@ -102,6 +106,10 @@ def run_job(guest, script, options):
             shutil.copytree(path, f"{directory}/copies{path}", symlinks=True, dirs_exist_ok=True)
         (directory / "copies.txt").write_text("".join(f"{path}\n" for path in copies))
         shutil.copy(Path(__file__).with_name("init.sh"), directory)
+        if guest.endswith("-docker"):
+            shutil.copytree(images.docker(architecture.debian), directory / "docker", True, copy_function=os.link)
+            shutil.copy(Path(__file__).with_name("docker.sh"), directory)
+        (directory / "backend").write_text(f"{backend}\n")
         (directory / "report").write_text(report)
         (directory / "job").write_text(script if script.startswith("#!") else f"#!/bin/sh\n{script}")
         (directory / "job").chmod(0o755)

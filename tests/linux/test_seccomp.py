@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 
+from chio_sandbox.confine import diagnosis
 from chio_sandbox.linux import seccomp, syscall_policy
 
 TRIALS = """
@@ -40,7 +41,7 @@ print(json.dumps({"unfiltered clone3": unfiltered, **{name: outcome(trial) for n
 def test_refusals_have_the_errors_that_programs_expect():
     result = subprocess.run([sys.executable, "-c", TRIALS], capture_output=True, text=True, check=True, timeout=120)
     assert json.loads(result.stdout) == {
-        "unfiltered clone3": "EINVAL",
+        "unfiltered clone3": "ENOSYS" if diagnosis.has_filter() else "EINVAL",
         "clone3": "ENOSYS",
         "user namespace": "EPERM",
         "listener": "EPERM",

@@ -48,6 +48,7 @@ def holder(path, *statements):
         yield process
 
 
+@pytest.mark.only_on("namespaces", "it uses their FUSE")
 def test_a_database_leaves_wal_for_good_on_a_possibly_shared_file_system(project):
     """A worker's workspace is such a one: FUSE, as sshfs is."""
     old, new = (str(project.workspace / name / "state.db") for name in ("old", "new"))
