@@ -3,7 +3,7 @@ BIN := $(CURDIR)/.venv/bin
 ADAPTERS := $(CURDIR)/build/adapters
 DEMO := $(CURDIR)/build/demo
 
-.PHONY: test test-all lint docs demo demo-fleet test-fleet test-adapters test-agents test-browser test-network test-credentials test-toolchains test-cpython test-kernels bench bench-parts bench-fleet fuzz
+.PHONY: test test-all lint docs demo demo-fleet test-fleet test-adapters test-agents test-browser test-network test-credentials test-toolchains test-cpython test-container test-kernels bench bench-parts bench-fleet fuzz
 
 test: .venv/has-test
 	"$(BIN)/pytest" -n 3 --maxschedchunk 1
@@ -58,6 +58,10 @@ test-credentials: .venv/has-test
 
 test-cpython: .venv/has-test
 	"$(BIN)/pytest" tests/outside/test_cpython.py
+
+# As root. CONTAINER="--help" lists the options, such as one user or a command of your own.
+test-container: .venv/has-test
+	"$(BIN)/python" -B tests/container/run.py $(CONTAINER)
 
 # KERNELS="--help" lists the options, such as one guest or one job.
 test-kernels: .venv/has-test

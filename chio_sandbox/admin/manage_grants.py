@@ -25,6 +25,7 @@ from chio_sandbox.store import forks
 from chio_sandbox.store.interfaces import RunStatus
 from chio_sandbox.store.state_dir import StateDir, checked_name, home_dir
 from chio_sandbox.store.store import Store
+from chio_sandbox.supervisor import live_socket
 
 OWNER = "the owner"
 
@@ -87,6 +88,7 @@ def revoke(state: StateDir, asked: str, by: str | None = None) -> list[str]:
             manage_fleet.joined(store)
             actor += f" on {store.host.setting(stored_grants.MACHINE_NAME)}"
         store.registry.revoke(grant_id, actor, int(time.time()))
+        live_socket.await_runs(state)
         return list(_subtree(store, grant_id))
 
 
@@ -173,6 +175,7 @@ def account(state: StateDir, name: str, changes: Mapping[str, Any], by: str | No
             store.registry.change_account(key, name, changes, more_hosts)
             if ledger:
                 ledger.share_account(key, store.registry.account(key) or Account(name))
+            live_socket.await_runs(state)
         return key, store.registry.account(key) or Account(name)
 
 

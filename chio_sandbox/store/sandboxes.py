@@ -42,3 +42,9 @@ def _opened(path: str) -> Iterator[int]:
         yield fd
     finally:
         os.close(fd)
+
+
+def names(state: StateDir) -> list[str]:
+    with suppress(OSError):
+        return os.listdir(_top(state))
+    return []

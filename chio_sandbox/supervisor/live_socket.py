@@ -2,11 +2,16 @@
 
 import os
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from chio_sandbox.linux import files
+from chio_sandbox.store import sandboxes
 from chio_sandbox.store.state_dir import StateDir
+
+CATCH_UP = b"?"  # answered by closing the connection
+_SECONDS_TO_CATCH_UP = 5  # a suspended supervisor never does, but then its workers are stopped too
 
 
 @contextmanager
@@ -35,3 +40,14 @@ def listening(state: StateDir, run: str) -> Iterator[socket.socket | None]:
         finally:
             with suppress(OSError):
                 os.unlink(f"{state.live}/{run}")
+
+
+def await_runs(state: StateDir) -> None:
+    """Returns once no worker can use what was just taken away. Those of the seccomp back end hold real descriptors."""
+    deadline = time.monotonic() + _SECONDS_TO_CATCH_UP
+    for run in sandboxes.names(state):
+        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line, address(state, run) as at:
+            line.settimeout(max(deadline - time.monotonic(), 0))
+            line.connect(at)
+            line.send(CATCH_UP, socket.MSG_NOSIGNAL)
+            line.recv(1)

@@ -8,7 +8,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -20,6 +20,7 @@ from chio_sandbox.confine.streams import StreamPlan
 from chio_sandbox.errors import ChioError
 from chio_sandbox.supervisor.control import ControlServer
 from chio_sandbox.supervisor.gateways import Gateways
+from chio_sandbox.supervisor.live_socket import CATCH_UP
 from chio_sandbox.supervisor.outcome import ENDING_OF, KILLED, STATUS_OF, Ending, Outcome
 from chio_sandbox.supervisor.programs import UNRECORDED, Programs
 from chio_sandbox.supervisor.session import Authority
@@ -72,6 +73,7 @@ class Watch:
         self._deadline = time.monotonic() + limits.timeout if limits.timeout else None
         self._give_up_at: float | None = None
         self._activity = (0, 0)  # receipts and output, at the last look at the disks
+        self._until_gone = ExitStack()
         self._poller = select.poll()
         self._readers: dict[int, Callable[[], None]] = {}
         self._deciding = threading.Lock()  # acquired, and never released, by whatever first ends the run
@@ -84,8 +86,10 @@ class Watch:
         if self._readers.pop(fd, None):
             self._poller.unregister(fd)
 
-    def take_callers(self, listener: socket.socket, answer: Callable[[socket.socket], None] | None) -> None:
-        """A connection to the live socket brings a command, or else a request in JSON, which goes to `answer`."""
+    def take_callers(
+        self, listener: socket.socket, files: FileServer, answer: Callable[[socket.socket], None] | None
+    ) -> None:
+        """A connection to the live socket brings a command, news of a revocation, or a JSON request for `answer`."""
 
         def accept() -> None:
             with suppress(OSError):
@@ -94,7 +98,15 @@ class Watch:
 
         def sort(connection: socket.socket) -> None:
             self.stop_reading(connection.fileno())
-            if connection.recv(1, socket.MSG_PEEK) != b"{":
+            if (first := connection.recv(1, socket.MSG_PEEK)) == CATCH_UP:
+                self._authority.keep_up()
+                files.tick()
+                self._check_limits()
+                if self._deciding.locked():
+                    self._until_gone.enter_context(connection)
+                else:
+                    connection.close()
+            elif first != b"{":
                 from chio_sandbox.supervisor.joining import Joining
 
                 self._joining = self._joining or Joining(self._sandbox, self._authority, self)
@@ -112,7 +124,8 @@ class Watch:
         self._authority.store.limit_call_waits(_TICK_SECONDS)
         DISK_RESERVE.keep(self._authority.store.directory.path, self._unasked_places(), self._limits.reserve)
         try:
-            self._serve_until_gone(files)
+            with self._until_gone:
+                self._serve_until_gone(files)
         finally:
             self._authority.store.limit_waits(_SECONDS_FOR_THE_DATABASE)
             self._outcome.full_disk = DISK_RESERVE.met_at

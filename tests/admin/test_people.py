@@ -16,7 +16,7 @@ from chio_sandbox.policy.resolve import resolve
 from chio_sandbox.records import exporting
 from chio_sandbox.records.report import writing
 from support.launching import wait_until
-from support.project import ok
+from support.project import BACKEND, ok
 from support.settings import one_line
 from support.talking import OBEDIENT, stored, tell
 
@@ -152,6 +152,10 @@ def test_consent_is_the_persons_alone_and_withdrawing_it_reaches_open_files(comp
         directory = tell(worker, "os.open('home/photos', os.O_RDONLY)")
         assert tell(worker, f"sorted(os.listdir({directory}))") == "['a', 'shared']"
         computer.withdraw(given)
+        if BACKEND == "seccomp":  # which can't take an open file back
+            worker.communicate(f"os.write({fd}, b'x')\n")
+            assert (worker.returncode, project.read("home/photos/a")) == (124, "smile")
+            return
         for attempt in (photo, f"os.pread({fd}, 9, 0)", f"os.write({fd}, b'x')", f"os.listdir({directory})"):
             assert tell(worker, attempt) == "Permission denied"
         worker.communicate()

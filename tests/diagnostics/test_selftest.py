@@ -40,6 +40,9 @@ TOPICS = {
     "models",
     "authority",
     "programs",
+    "neighbours",
+    "swapping",
+    "view",
 }
 # What many hosts have switched off or left out, so that not even a control can do it.
 OFTEN_ABSENT = {
