@@ -15,7 +15,7 @@ def select(known: Sequence[str], asked: str, kind: str) -> str:
     if matches[1:]:
         raise InputError(f"{len(matches)} {kind}s match {asked[:80]!r}", "give more of the id")
     if not matches:
-        hint = suggestion(asked, ["last", *known, *map(_distinctive_part, known)])
+        hint = suggestion(asked, ["last", *known, *map(_distinctive_part, known)]) if known else ""
         raise InputError(f"there is no {kind} {asked[:80]!r}", f"{hint}'chioctl {_LISTED_BY[kind]}' lists them")
     return matches[0]
 

@@ -35,3 +35,8 @@ def test_a_part_that_fits_two_ids_is_refused(known, asked):
 def test_what_fits_no_id_does_not_name_the_only_one(asked):
     with pytest.raises(InputError, match=r"there is no fork .*'chioctl forks' lists them"):
         ids.select(FORKS[:1], asked, "fork")
+
+
+def test_last_is_not_suggested_where_there_is_nothing():
+    with pytest.raises(InputError, match="there is no grant 'last'; 'chioctl grants' lists them"):
+        ids.select([], "last", "grant")
