@@ -141,6 +141,10 @@ def _verify_run(name: str, run: ListedRun, lines: "_Lines", witness: Witness) ->
             problem = f"{problem or f'line {heading}: the last receipt differs'}, yet {run.receipts} were exported"
         elif fault := _commands_problem(run, lines) or witness.objection(result, recorded, run.status == "running"):
             problem = fault
+        elif problem and (end := next((each for each in recorded if each.is_last), None)):
+            # It may have been exported while it ran, or cut later. Only its signer says which.
+            problem += f", yet it has ended, after {end.receipts} receipts; export it again"
+            return LogVerdict(name, run.id, "unfinished", result.receipts, f"run {run.id}: {problem}")
         else:
             status = run.status if problem else "ok"
             return LogVerdict(name, run.id, status, result.receipts, f"run {run.id}: {problem}" if problem else None)

@@ -25,7 +25,7 @@ from chio_sandbox.tasks import checkouts, local_ray
 from chio_sandbox.tasks.messages import DIFF, LOG, STDERR, STDOUT, Assignment, Attempt
 from chio_sandbox.tasks.task import OWN_LABEL
 
-MAX_OUTPUT, MAX_DIFF = 4 << 20, 64 << 20
+MAX_OUTPUT, MAX_DIFF, MAX_LOG = 4 << 20, 64 << 20, 1 << 30  # each passes through the caller's memory
 _REPORT_SECONDS = 1
 _ENDING_SECONDS = 10
 _LEDGER_SECONDS = 30  # enough for a restart; meanwhile this slot can't fail task after task
@@ -168,7 +168,12 @@ class _Attempting:
             attempt.reason = "it lost the ledger, and calls were refused"
         if not attempt.reason:
             try:
-                attempt.files[LOG] = self._with_ledger(lambda: _bundle(process.run))
+                if log := self._with_ledger(lambda: _bundle(process.run)):
+                    attempt.files[LOG] = log
+                else:
+                    attempt.messages.append(
+                        f"its log is over {MAX_LOG >> 30} GiB; run 'chioctl verify --run {process.run}' on its node"
+                    )
             except (ChioError, OSError, _Stopped) as error:
                 attempt.reason = f"it left no whole log: {str(error) or 'the ledger is away'}"
         if attempt.reason:
@@ -193,13 +198,14 @@ def _discard(fork: Fork) -> None:
         fork.computer.remove_home(_home(fork))
 
 
-def _bundle(run: str) -> bytes:
+def _bundle(run: str) -> bytes | None:
+    """None if it is too large."""
     exported = exporting.export([run], None, False, True, lambda *_: None)
     path = pathlib.Path(exported.path)
     try:
         if any(run in each for each in exported.not_whole):
             raise ChioError("its supervisor was killed")
-        return path.read_bytes()
+        return path.read_bytes() if path.stat().st_size <= MAX_LOG else None
     finally:
         path.unlink()
 

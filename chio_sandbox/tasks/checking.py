@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
-from chio_sandbox.api.fleet import Fleet
 from chio_sandbox.api.grant import Grant
 from chio_sandbox.errors import AuthorityError, ChioError, LedgerLost
 from chio_sandbox.kernel import money
 from chio_sandbox.records import bundles, log_reader
 from chio_sandbox.records.listed_receipt import ListedReceipt
 from chio_sandbox.records.recovery import recover
+from chio_sandbox.records.verify.verification import check_file
 from chio_sandbox.store import logs
 from chio_sandbox.store.store import Store
 from chio_sandbox.tasks.task import OWN_LABEL
@@ -28,6 +28,7 @@ class Signed(NamedTuple):
     returncode: int
     ended_by: str
     spent: int
+    cut_short: list[str]  # the sub-workers whose logs hold, but have no end
 
 
 class Checker:
@@ -37,20 +38,27 @@ class Checker:
         self._away_since: float | None = None
 
     def signed(self, bundle: str, key: str) -> Signed:
-        """Raises a ChioError unless the bundle is whole, from the fleet, and of this attempt under this grant."""
-        verdicts = self._with_ledger(lambda: Fleet(self._state.path).verify(bundle))
+        """Raises a ChioError unless the bundle is untouched, from the fleet, and of this attempt under this grant.
+
+        Only the task's own log must be whole, since a sub-worker's supervisor can be killed while the task goes on.
+        """
+        verdicts = self._with_ledger(lambda: list(check_file(bundle, None, state=self._state)))
+        for verdict in verdicts:
+            if verdict.status == "tampered" or (verdict is verdicts[0] and verdict.status != "ok"):
+                raise AuthorityError(f"it is {verdict.status}: {verdict.problem}")
+        cut_short = [str(verdict.run) for verdict in verdicts if verdict.status != "ok"]
         launch = next((receipt for _, receipt in _receipts_in(bundle)), None)
         if not launch or (launch.capability_id, launch.run_facts.labels.get(OWN_LABEL)) != (self._grant.id, key):
             raise AuthorityError("it is the log of another task, or another grant")
         run, machine = launch.metadata.run, verdicts[0].machine or launch.run_facts.machine
         for _, receipt in _receipts_in(bundle):
             if (receipt.metadata.run, receipt.tool_server, receipt.tool_name) == (run, "process", "exit"):
-                ending = receipt.action.parameters
-                return Signed(run, machine, ending.status or 0, ending.ended_by, _charged(_receipts_in(bundle)))
+                ending, spent = receipt.action.parameters, _charged(_receipts_in(bundle))
+                return Signed(run, machine, ending.status or 0, ending.ended_by, spent, cut_short)
         raise AuthorityError("it holds no exit")
 
     def spent_in(self, fork: str | None) -> int | None:
-        """By an attempt with no verified log, and its sub-workers. None if that can't be told."""
+        """By an attempt with no whole log, and its sub-workers. None if that can't be told."""
         with suppress(ChioError, OSError):
             return self._with_ledger(lambda: self._spent_in(fork))
         return None

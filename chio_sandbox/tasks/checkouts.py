@@ -29,11 +29,11 @@ def is_url(project: str) -> bool:
 
 
 def check(url: str, ref: str | None) -> None:
-    """The URL is never quoted, since it may hold a credential."""
-    if re.match(r"https?://[^/]*@|[^/@]*:[^/@]*@|\w+://[^/@]*:[^/]*@", url):
+    """The URL is never quoted, since it may hold a credential, even one with a slash that makes it look like a path."""
+    if re.match(r"https?://.*@|[^/@]*:[^/@]*@|\w+://[^/@]*:.*@", url):
         raise InputError(
             "the project's URL holds a credential, which results and Ray's logs would show",
-            "remove it, and give git on each node a credential helper or an ssh key",
+            "remove it, and give git on each node a credential helper or an ssh key; write an @ in a path as %40",
         )
     if not (_URL.fullmatch(url) or _SCP_STYLE.fullmatch(url)) or not url.isprintable():
         raise InputError(
@@ -124,7 +124,7 @@ def _run(command: list[str], tree: str, variables: dict[str, str], keep_on: Call
                 if git.returncode is None:
                     os.killpg(git.pid, signal.SIGKILL)
         errors.seek(0)
-        said = re.sub(r"://[^/\s]*@", "://", errors.read(4096).decode(errors="replace"))
+        said = re.sub(r"://\S*@", "://", errors.read(4096).decode(errors="replace"))
     raise InputError(
         f"git {command[3]} failed: {' '.join(said.split()) or 'it took too long'}", "check the URL and ref"
     )

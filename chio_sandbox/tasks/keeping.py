@@ -68,7 +68,7 @@ class ResultsDir:
         try:
             signed = self._checker.signed(str(result.directory / LOG), attempt.key)
         except ChioError as error:
-            why = f"its log does not verify: {error}"
+            why = f"its log does not verify: {error}" if result.log else "its log did not come back"
             spent = _usd(self._checker.spent_in(attempt.fork) or 0)
             return replace(
                 result, status="unverified", reason=why, machine=attempt.machine, run=attempt.run, spent=spent
@@ -77,7 +77,10 @@ class ResultsDir:
         reason = attempt.reason or (f"exit {signed.returncode}" if signed.returncode else "")
         if attempt.was_stopped and signed.ended_by in ("exit", "signal"):  # a command may exit 0 when told to stop
             status, reason = stopped_as or "cancelled", "it was stopped while it ran"
-        result = replace(result, status=status, reason=reason, returncode=signed.returncode, spent=_usd(signed.spent))
+        nanos = max(signed.spent, self._checker.spent_in(attempt.fork) or 0) if signed.cut_short else signed.spent
+        notes = (f"the log of sub-worker {run} has no end, and may lack its last calls" for run in signed.cut_short)
+        result = replace(result, status=status, reason=reason, returncode=signed.returncode, spent=_usd(nanos))
+        result = replace(result, messages=(*notes, *result.messages))
         return replace(result, is_verified=True, machine=signed.machine, run=signed.run)
 
     def _lost(self, attempt: Attempt) -> LostAttempt:

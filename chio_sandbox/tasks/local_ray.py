@@ -44,6 +44,7 @@ def start(directory: str) -> None:
     from ray._private.node import Node
 
     # Even with no dashboard and no statistics, that server would start, and ask three clouds' metadata addresses.
+    # No option or variable of Ray's stops that.
     if not hasattr(Node, "start_api_server"):
         raise ChioError(f"Ray {ray.__version__} can't be kept from probing the network", "start one, and name it")
     Node.start_api_server = lambda *_, **__: None

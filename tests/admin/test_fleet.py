@@ -354,15 +354,18 @@ def test_a_removed_machine_keeps_only_the_logs_that_the_ledger_had(hosts):
 
 
 @pytest.mark.thorough
-def test_a_bundle_of_a_live_run_is_not_taken_for_a_cut_one(hosts):
+def test_a_bundle_of_a_live_run_is_called_running_only_until_the_ledger_has_its_end(hosts):
     alpha, beta, _ = hosts
     with beta.store() as store:
         run = MadeRun(store).read("a")
         ok(beta.ctl("export", "-o", bundle := beta.top / "bundle.jsonl"))
         run.read("b")
         store.fleet.record([Checkpoint(run.id, store.kernel_signer().public_key, *run.recorder.position())])
+        with pytest.raises(AuthorityError, match="is running"):
+            alpha.fleet.verify(bundle)
         run.end()
-    with pytest.raises(AuthorityError, match="is running"):
+    ok(beta.ctl("verify"))  # which records the end
+    with pytest.raises(AuthorityError, match=r"is unfinished.*yet it has ended"):
         alpha.fleet.verify(bundle)
 
 

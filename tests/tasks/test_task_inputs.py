@@ -4,12 +4,15 @@ import json
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from chio_sandbox import InputError, Task
 from chio_sandbox.tasks import checkouts, task_file
+from support import forge
 from support.project import ok
 
 TWO = [
@@ -70,6 +73,9 @@ def test_a_fault_in_a_file_is_named(tmp_path, line, said):
         ("https://host.invalid/a", "--upload-pack=true"),
         ("https://host.invalid/a", "main:refs/heads/other"),
         ("https://me:CANARY@host.invalid/a", None),
+        ("https://me:CANARY/rest@host.invalid/a", None),
+        ("https://CANARY/rest@host.invalid/a", None),
+        ("ssh://me:CANARY/rest@host.invalid/a", None),
         ("https://CANARY@host.invalid/a", None),
         ("https://host.invalid/a?token=CANARY", None),
         ("ssh://me:CANARY@host.invalid/a", None),
@@ -129,3 +135,34 @@ def test_a_failed_fetch_says_why_and_can_be_tried_again(project, origin):
         checkouts.checkout("batch", origin, "v2", lambda: None)
     ok(project.native("git", "tag", "v2"))
     assert Path(checkouts.checkout("batch", origin, "v2", lambda: None)[0], "file").read_text() == "2\n"
+
+
+def test_a_nodes_login_fetches_over_http_and_shows_nowhere(project, environment):
+    with forge.running(project.top, name="127.0.0.1", is_tls=False) as server:
+        head = forge.git("-C", forge.repository(server.root / "app.git"), "rev-parse", "main").strip()
+        url, listed = f"{server.url}/app.git", []
+        with pytest.raises(InputError, match="could not read Username"):
+            checkouts.checkout("batch", url, None, lambda: None)
+
+        def list_processes(handler, *request):
+            for each in psutil.Process().children(recursive=True):
+                with suppress(psutil.NoSuchProcess):
+                    listed.extend(each.cmdline())
+            forge.Handler.git(handler, *request)
+
+        server.RequestHandlerClass = type("Listing", (forge.Handler,), {"git": list_processes})
+        project.write("../home/.git-credentials", f"http://me:{forge.TOKEN}@{server.host}\n")
+        project.write("../home/.gitconfig", "[credential]\nhelper = store\n")
+        tree, commit = checkouts.checkout("batch", url, None, lambda: None)
+
+    assert commit == head
+    assert url in listed
+    assert forge.TOKEN not in " ".join(listed)
+    assert not any(forge.TOKEN.encode() in file.read_bytes() for file in Path(tree).rglob("*") if file.is_file())
+
+
+def test_an_error_leaves_out_a_login_that_the_node_put_in_the_url(project, environment):
+    project.write("../home/.gitconfig", '[url "http://127.0.0.1:no/CANARY@127.0.0.1/"]\ninsteadOf = h.invalid:\n')
+    with pytest.raises(InputError, match="git fetch failed") as failure:
+        checkouts.checkout("batch", "h.invalid:app", None, lambda: None)
+    assert "CANARY" not in str(failure.value)

@@ -23,6 +23,7 @@ from chio_sandbox.adapters.settings import ChioSettings
 
 WORKSPACE = "/workspace"
 _MAX_TRANSFER = 512 << 20  # of a file or a snapshot, which the harness holds in memory
+_TAR_SECONDS = 600  # what the agent left running can stop it
 _User: TypeAlias = str | sdk.User | None
 
 
@@ -132,14 +133,16 @@ class ChioSession(BaseSandboxSession):
 
     async def persist_workspace(self) -> io.IOBase:
         script = f'tar -C "$0" {" ".join(workspace_tar_exclude_args(self))} -cf - .'
-        done = await self._run("sh", "-c", script, self.state.manifest.root, max_output=_MAX_TRANSFER)
+        done = await self._run(
+            "sh", "-c", script, self.state.manifest.root, max_output=_MAX_TRANSFER, timeout=_TAR_SECONDS
+        )
         if done.exit_code > 1:  # 1 means that a file changed meanwhile
             raise ExecNonZeroError(sdk.ExecResult(stdout=b"", stderr=done.stderr, exit_code=2), command=["tar"])
         return io.BytesIO(done.stdout)
 
     async def hydrate_workspace(self, data: io.IOBase) -> None:
         command = ("tar", "-C", self.state.manifest.root, "--no-same-owner", "-xf", "-")
-        done = await self._run(*command, input=data.read(), max_output=MAX_OUTPUT, truncate=True)
+        done = await self._run(*command, input=data.read(), max_output=MAX_OUTPUT, truncate=True, timeout=_TAR_SECONDS)
         if not done.ok():
             raise ExecNonZeroError(done, command=command)
 

@@ -223,3 +223,13 @@ async def test_a_published_port_is_the_sessions_exposed_one():
         reader, writer = await asyncio.open_connection(endpoint.host, endpoint.port)
         assert await reader.read() == b"hi"
         writer.close()
+
+
+async def test_a_snapshot_whose_tar_hangs_times_out(project, empty, monkeypatch):
+    monkeypatch.setattr("chio_sandbox.adapters.openai_agents.session._TAR_SECONDS", 0.5)
+    manifest = Manifest(environment=Environment(value={"PATH": "/tmp:/usr/bin:/bin"}))
+    async with await ChioSandboxClient().create(manifest=manifest) as session:
+        assert (await session.exec("echo 'exec sleep 600' > /tmp/tar; chmod +x /tmp/tar")).ok()
+        for call in (session.persist_workspace(), session.hydrate_workspace(io.BytesIO())):
+            with pytest.raises(ExecTimeoutError):
+                await call
