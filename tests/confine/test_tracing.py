@@ -24,6 +24,7 @@ def test_a_traced_program_sees_what_an_untraced_one_does(each_user):
     assert confined == json.loads(ok(each_user.native(*command)).stdout)
 
 
+@pytest.mark.thorough
 def test_a_program_runs_only_with_the_words_of_its_receipt(project):
     source = """
         import ctypes
@@ -92,6 +93,7 @@ def test_no_process_outlives_a_sigkill(project, killed):
         os.close(fd)
 
 
+@pytest.mark.thorough
 def test_a_terminal_cannot_be_made_to_stop_init(project):
     source = """
         import fcntl, os, signal

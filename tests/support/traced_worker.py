@@ -176,11 +176,13 @@ def a_filter_of_its_own_finds_no_tracer():
 @check
 def accept_gives_its_peer_and_can_be_interrupted():
     def interrupt(*_):
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+        signal.setitimer(signal.ITIMER_REAL, 0)
         raise InterruptedError(errno.EINTR, "")
 
     with socket.create_server(("127.0.0.1", 0)) as server:
         signal.signal(signal.SIGALRM, interrupt)
-        interrupted = error_of(lambda: (signal.setitimer(signal.ITIMER_REAL, 0.02), server.accept()))
+        interrupted = error_of(lambda: (signal.setitimer(signal.ITIMER_REAL, 0.02, 0.02), server.accept()))
         with socket.create_connection(server.getsockname()) as client:
             connection, peer = server.accept()
             connection.close()
