@@ -85,6 +85,7 @@ class ChioSandboxEnvironment(util.SandboxEnvironment):
         timeout_retry: bool = True,
         concurrency: bool = True,
     ) -> util.ExecResult[str]:
+        # No public name tells the value of --max-subprocesses.
         throttle = util.concurrency("subprocesses", max_subprocesses_context_var.get(), resizable=True)
         async with throttle if concurrency else contextlib.nullcontext():
             with _as_inspect_expects(user, *cmd, cwd or ""):
