@@ -6,6 +6,8 @@ import struct
 import sys
 from pathlib import Path
 
+import pytest
+
 from support import loopback, socket_manners
 from support.launching import running
 from support.loopback import REMOTE
@@ -24,6 +26,7 @@ def test_programs_see_their_sockets_as_they_would_natively(project):
     assert "datagram" not in confined.stderr
 
 
+@pytest.mark.thorough
 def test_two_sandboxes_and_the_host_can_have_one_port(project):
     source = """
         import socket
@@ -78,6 +81,17 @@ def test_a_connection_to_a_host_is_made_refused_and_cut_as_tcps_is(project):
         run = ok(project.python(source, SECCOMP, f"--net={REMOTE}:{granted.port}"))
     verdicts = ["EINPROGRESS", "None", "EINPROGRESS", "ECONNREFUSED", "ECONNREFUSED 0"]
     assert (run.stdout.splitlines(), refused.connections) == ([*verdicts, "True b'part'", "reset", "3050002"], 0)
+
+
+@pytest.mark.thorough
+def test_a_port_that_the_workers_server_has_is_not_forwarded_later(project):
+    with loopback.tcp(loopback.echo, address="127.0.0.1") as host:
+        source = f"import socket; own = socket.create_server({host.server_address}); input('ready\\n')"
+        with running(project.start_python(source, SECCOMP)) as run:
+            assert run.stdout.readline() == "ready\n"
+            added = project.ctl("allow", "last", "--net", f"localhost:{host.port}")
+            run.communicate("\n", timeout=TIMEOUT)
+    assert added.returncode and "stop that server" in added.stderr
 
 
 def test_the_summary_explains_a_datagram_and_only_the_loopback_device_shows(project):

@@ -11,6 +11,7 @@ from chio_sandbox.confine import events
 from chio_sandbox.confine.launch import CONTROL_DIR, BindSocket, Launch
 from chio_sandbox.confine.seccomp.addresses import ANY_4, ANY_6, LOCAL_4, LOCAL_6, Endpoint
 from chio_sandbox.confine.seccomp.switchboard import Socket, Switchboard
+from chio_sandbox.errors import SandboxError
 
 NAMES_PORT = 53
 _STREAM = socket.SOCK_STREAM
@@ -33,6 +34,15 @@ class Exits:
         made += [("announced", self._listening(key)) for key in ("outside", "forward")]
         made.append(("ports", self._brokers_end.detach()))
         yield events.BrokerSockets(tuple(name for name, _ in made), fds=tuple(fd for _, fd in made))
+
+    def forward(self, ports: list[int]) -> None:
+        for port in ports:
+            if any(self._board.find((_STREAM, port), Endpoint(ip, port)) for ip in (LOCAL_4, LOCAL_6)):
+                raise SandboxError(
+                    f"can't forward port {port} into the sandbox, where a server has it",
+                    "stop that server, or give the same flag to a new chio-run",
+                )
+        self._forwarded.update(ports)
 
     def is_outside(self, address: Endpoint) -> bool:
         is_local = address.is_loopback or address.ip in (ANY_4, ANY_6)

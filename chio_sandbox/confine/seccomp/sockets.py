@@ -116,9 +116,12 @@ class Sockets:
             return 0
         if not found or not found.copy or found.peer is not None or found.key is not None:
             raise error(errno.EINVAL)
-        self._name(caller, fd, found, addresses.read(caller, found.family, at, length))
         if found.kind == _DATAGRAM:
             self._note_datagrams()
+            # Such a program, as musl's resolver, may ignore failed sends and wait long. Others may only hold a port.
+            if caller.descriptor_state(fd)[1] & os.O_NONBLOCK:
+                raise error(errno.ENETUNREACH)
+        self._name(caller, fd, found, addresses.read(caller, found.family, at, length))
         return 0
 
     def _name(self, caller: Caller, fd: int, found: Socket, address: Address) -> None:
