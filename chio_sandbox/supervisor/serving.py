@@ -125,7 +125,17 @@ def serve(
 
         return Widening(
             authority,
-            Parts(host, files, gateways, quarantining, keeper, last, lambda: watch.is_writing_fixed, sandbox.gone),
+            Parts(
+                host,
+                files,
+                gateways,
+                quarantining,
+                keeper,
+                last,
+                lambda: watch.is_writing_fixed,
+                sandbox.gone,
+                sandbox.forward,
+            ),
         )
 
     if listener:

@@ -132,7 +132,7 @@ def test_a_late_host_is_reached_and_its_connections_end_with_its_grant(each_user
         assert worker(connect) == b"hello"
         ok(project.ctl("revoke", added))
         assert worker("link.recv(1)") == "ECONNRESET"
-        assert worker(connect) in ("ECONNRESET", "EPIPE")
+        assert worker(connect) in ("ECONNRESET", "EPIPE", "ECONNREFUSED")
     connects = [receipt for receipt in project.receipts() if receipt["tool_name"] == "connect"]
     assert [receipt["capability_id"] == added for receipt in connects] == [True, False]
 

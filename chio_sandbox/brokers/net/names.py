@@ -38,7 +38,8 @@ class NameServer:
 
     async def serve(self, server: socket.socket) -> None:
         if server.type == socket.SOCK_STREAM:
-            return await http_server.serve_connections(server, self._answer_stream, asyncio.Semaphore(_MAX_STREAMS))
+            slots = asyncio.Semaphore(_MAX_STREAMS)
+            return await http_server.serve_connections(server, self._answer_stream, slots, too_late=self._answer_late)
         server.setblocking(False)
         try:
             while True:
@@ -50,15 +51,28 @@ class NameServer:
             raise
 
     async def _answer_stream(self, client: socket.socket) -> None:
-        """Each message follows its length."""
         unread = b""
-        while more := await http_server.receive(client):
-            unread += more
-            while len(unread) >= (end := 2 + int.from_bytes(unread[:2])):
-                if not (answer := self.answer(unread[2:end][:_MAX_QUERY_BYTES])):
+        while True:
+            try:
+                more = client.recv(_MAX_QUERY_BYTES)  # before any wait, since the run may be ending
+            except BlockingIOError:
+                pass
+            else:
+                if not more:
                     return
-                unread = unread[end:]
-                await http_server.send(client, len(answer).to_bytes(2) + answer)
+                unread = self._answer_each(client, unread + more)
+            await http_server.readable(client)
+
+    def _answer_each(self, client: socket.socket, unread: bytes) -> bytes:
+        """Each message follows its length. Returns what is left."""
+        while len(unread) >= (end := 2 + int.from_bytes(unread[:2])):
+            answer, unread = self.answer(unread[2:end][:_MAX_QUERY_BYTES]), unread[end:]
+            if not answer or client.send(len(answer).to_bytes(2) + answer, socket.MSG_DONTWAIT) < 2 + len(answer):
+                raise ConnectionAbortedError
+        return unread
+
+    def _answer_late(self, client: socket.socket) -> None:
+        self._answer_each(client, client.recv(_MAX_QUERY_BYTES, socket.MSG_DONTWAIT))
 
     def _answer_next(self, server: socket.socket) -> None:
         with contextlib.suppress(OSError):

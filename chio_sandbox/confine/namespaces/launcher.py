@@ -127,6 +127,9 @@ class NamespacesConfinement(InitLine):
         with descriptors.packed(map(os.fsencode, files)) as listed:
             self._send(Runnable(tuple(map(os.fsencode, loaders)), fds=(listed,)))
 
+    def forward(self, ports: list[int]) -> list[int]:
+        return ports
+
     def is_waiting(self, start: Starting) -> bool:
         return notifications.is_waiting(self._listener, start.call)
 

@@ -183,6 +183,10 @@ class SeccompConfinement(InitLine):
     def limit_programs(self, files: Collection[str] | None, loaders: Collection[str]) -> None:
         self._listed = None if files is None else (files, loaders)
 
+    def forward(self, ports: list[int]) -> list[int]:
+        self._sockets.exits.forward(ports)
+        return []
+
     def is_waiting(self, start: events.Starting) -> bool:
         return True
 

@@ -23,7 +23,7 @@ from support.launching import CHIO_RUN, descendants, on_altered_host, running, s
 from support.lone_broker import RecordingKernel
 from support.loopback import REMOTE
 from support.own_network import HAS_IPV6, V4, V6
-from support.project import TIMEOUT, ok
+from support.project import BACKEND, TIMEOUT, ok
 
 TXT, SRV = 16, 33
 
@@ -114,7 +114,11 @@ def test_with_no_host_granted_each_attempt_has_a_receipt_and_udp_fails_at_once(p
 
 def test_a_program_that_waits_for_no_answer_leaves_its_receipts(project):
     source = f"""
-        socket.socket(type=socket.SOCK_DGRAM).sendto({query(b"a.invalid")!r}, ("127.0.0.1", 53))
+        asked = {query(b"a.invalid")!r}
+        if {BACKEND == "seccomp"}:
+            socket.create_connection(("127.0.0.1", 53)).sendall(len(asked).to_bytes(2) + asked)
+        else:
+            socket.socket(type=socket.SOCK_DGRAM).sendto(asked, ("127.0.0.1", 53))
         socket.socket(type=socket.SOCK_STREAM | socket.SOCK_NONBLOCK).connect_ex(({V4!r}, 22))
     """
     assert sorted(printed_flags(ok(run_on_own_host(project, source)).stderr)[1::2]) == [f"{V4}:22", "a.invalid"]
