@@ -6,7 +6,7 @@ import os
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import NamedTuple
 
 from chio_sandbox import ids
@@ -35,6 +35,10 @@ class ForkDir(JournalDir):
         self.work = f"{self.path}/work"  # overlayfs's own
         self.originals = f"{self.path}/originals.jsonl"  # what each changed path held before
         self.contents = f"{self.path}/originals.bin"
+        self.copy = f"{self.path}/copy"  # without overlayfs: the whole tree, while it has runs
+        self.manifest = f"{self.path}/copy.jsonl"  # while this exists, `copy` counts and `upper` doesn't
+        self.next_upper = f"{self.path}/upper.new"
+        self.needs_copy = f"{self.path}/needs-copy"  # `upper` has whiteouts that overlayfs doesn't know
         self._users = f"{self.path}/users"
 
     @contextmanager
@@ -68,6 +72,24 @@ class ForkDir(JournalDir):
             finally:
                 with suppress(OSError):
                     os.unlink(mark.name)
+
+    def reading(self) -> AbstractContextManager[None]:
+        """Keeps the fork's trees where they are."""
+        return self._holding_trees(fcntl.LOCK_SH)
+
+    def rearranging(self) -> AbstractContextManager[None]:
+        """Raises BlockingIOError while anyone is `reading`, who may be waiting for a pager."""
+        return self._holding_trees(fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    @contextmanager
+    def _holding_trees(self, how: int) -> Iterator[None]:
+        fd = os.open(self._users, os.O_RDONLY)
+        try:
+            fcntl.flock(fd, how)
+            yield
+        finally:
+            fcntl.flock(fd, fcntl.LOCK_UN)
+            os.close(fd)
 
     def users(self) -> list[str]:
         live = []

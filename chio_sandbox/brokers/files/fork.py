@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from chio_sandbox.brokers.files import host, originals
 from chio_sandbox.brokers.files.disk_reserve import DISK_RESERVE
+from chio_sandbox.brokers.files.fork_trees import Manifest
 from chio_sandbox.brokers.files.host import End, Pinned
 from chio_sandbox.brokers.files.layers import Layers
 from chio_sandbox.brokers.files.provenance import Provenance
@@ -135,6 +136,52 @@ class ForkOverlay:
                             else:
                                 DISK_RESERVE.require(file.fd, file.status.st_blocks * 512)
                                 _touch(file)
+
+
+class ForkCopy(ForkOverlay):
+    """A plain tree, in which only the manifest tells the project's files from the fork's."""
+
+    def __init__(self, view: View, layers: Layers) -> None:
+        super().__init__(view, layers)
+        assert layers.manifest is not None
+        self._manifest = Manifest(layers.manifest)
+
+    def require_space_to_copy(self, path: str, pinned: Pinned) -> None:
+        pass
+
+    def rename(self, old: End, new: End, flags: int, provenance: Provenance, require_live: Callable[[], None]) -> None:
+        for path, directory, name in (old, new):
+            self.prepare_change(path)
+            relative = self._relative(self._view.host_path_of(path))
+            if relative in self._manifest.names() and (moved := _pin_if_there(directory.fd, name)):
+                os.close(moved.fd)
+                names = self._manifest.names() if stat.S_ISDIR(moved.status.st_mode) else {}
+                for inner in [each for each in names if each.startswith(f"{relative}/")]:
+                    require_live()
+                    self._take(inner)
+        files.rename(old[1].fd, old[2], new[1].fd, new[2], flags)
+
+    def _is_ours(self, relative: str) -> bool:
+        return not self._manifest.names().get(relative)
+
+    def _prepare(self, relative: str) -> bool:
+        for path in reversed((f"/{relative}", *paths.ancestors(f"/{relative}"))):
+            self._take(path[1:])
+        return False
+
+    def _take(self, relative: str) -> None:
+        """If the user has changed it since, the original is the copy, whose late ctime makes that a conflict."""
+        if not (unchanged := self._manifest.names().get(relative)):
+            return
+        if not unchanged.is_readable:
+            raise host.error(errno.EACCES)  # an apply would put the empty placeholder in the real one's stead
+        source = self._layers.merged
+        with suppress(OSError), Pinned(files.pin_beneath(self._layers.lower, relative)) as present:
+            source = self._layers.lower if present.status.st_ctime_ns == unchanged.project_ctime_ns else source
+        if pinned := _pin_if_there(source, relative):
+            with pinned:
+                originals.keep(relative, pinned, self._layers.originals, self._layers.contents)
+        self._manifest.note(relative)
 
 
 def _rebuild(parent: Pinned, name: str, provenance: Provenance) -> None:

@@ -11,3 +11,4 @@ class Layers(Struct, frozen=True):
     lower: int  # of the project
     originals: int  # the list of what each path held before, open for appending
     contents: int  # likewise, the bytes that it held
+    manifest: int | None = None  # if `merged` is a copy and no overlayfs

@@ -32,12 +32,12 @@ def keep(path: str, pinned: Pinned, originals: int, contents: int) -> None:
     status = os.fstat(pinned.fd)  # after the read, so that a change during it shows
     if content is not None:
         DISK_RESERVE.require(contents, len(content))
-        _append(contents, content)
+        append(contents, content)
         offset = os.lseek(contents, 0, os.SEEK_CUR) - len(content)
     size = status.st_size if content is None else len(content)
     times = status.st_mtime_ns, status.st_ctime_ns
     original = Original(paths.to_wire(path), status.st_mode, size, status.st_ino, *times, offset)
-    _append(originals, b"\n" + msgspec.json.encode(original))  # a line that was cut short spoils no other
+    append(originals, b"\n" + msgspec.json.encode(original))  # a line that was cut short spoils no other
 
 
 def read(path: str) -> dict[str, Original]:
@@ -59,6 +59,6 @@ def _content_of(pinned: Pinned) -> bytes | None:
     return None
 
 
-def _append(fd: int, data: bytes) -> None:
+def append(fd: int, data: bytes) -> None:
     if os.write(fd, data) != len(data):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

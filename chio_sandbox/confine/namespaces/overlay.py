@@ -5,79 +5,22 @@ The mount is attached nowhere. It lives on through descriptors, and goes with th
 
 import errno
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 
-from chio_sandbox.brokers.files.layers import Layers
 from chio_sandbox.confine import diagnosis
 from chio_sandbox.confine.channel import Channel, StepFailed, step
 from chio_sandbox.confine.messages import AnyMessage, Failed, Mounted, Proceed, Unshared
-from chio_sandbox.errors import InputError, SandboxError, StateError
+from chio_sandbox.errors import InputError, SandboxError
 from chio_sandbox.kernel import paths
 from chio_sandbox.linux import files, mounts, process
-from chio_sandbox.store import forks
 from chio_sandbox.store.forks import ForkDir
-from chio_sandbox.store.state_dir import StateDir
 
 _MOUNT = "mount the fork"
 
 
-@contextmanager
-def opened(state: StateDir, fork_id: str) -> Iterator[Layers]:
-    """Hold the fork open. This calls fork(2), so enter it before loading any key or starting any thread."""
-    fork = forks.find(state, fork_id)
-    directory = ForkDir(state, fork.id)
-    with ExitStack() as stack:
-
-        def kept(fd: int) -> int:
-            stack.callback(os.close, fd)
-            return fd
-
-        lower = kept(_pin_project(fork.workspace))
-        with directory.locked():
-            if directory.has_unfinished_apply():
-                raise InputError(f"applying fork {fork.id} was interrupted", f"run 'chioctl apply {fork.id}' again")
-            try:
-                # Share one mount: two mounts of one upperdir would each cache dentries that the other has changed.
-                merged = kept(_mount(directory, fork.workspace) if (live := _join(directory)) is None else live)
-                stack.enter_context(directory.using(f"{os.getpid()}-{merged}-{os.fstat(merged).st_dev}"))
-                originals, contents = (
-                    kept(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
-                    for path in (directory.originals, directory.contents)
-                )
-                upper = kept(files.pin_exact(directory.upper))
-            except OSError as error:
-                raise StateError(
-                    f"{directory.path}: can't open the fork ({error.strerror})", "check its space and permissions"
-                ) from None
-        yield Layers(merged, upper, lower, originals, contents)
-
-
-def _pin_project(workspace: str) -> int:
-    try:
-        return files.pin_exact(workspace)
-    except OSError as error:
-        raise InputError(f"{workspace}: {error.strerror}", "put the project back there, or discard its fork") from None
-
-
-def _join(directory: ForkDir) -> int | None:
-    """Open another run's mount through /proc. Check its device number, as the pid may be another process's here."""
-    for user in directory.users():
-        pid, fd, device = map(int, user.split("-"))
-        with suppress(OSError):
-            merged = os.open(f"/proc/{pid}/fd/{fd}", os.O_PATH | os.O_DIRECTORY)
-            if os.fstat(merged).st_dev == device:
-                return merged
-            os.close(merged)
-    if directory.users():
-        raise SandboxError(
-            f"fork {directory.id} is in use by a run that can't be reached from here", "wait for it to end"
-        )
-    return None
-
-
-def _mount(directory: ForkDir, workspace: str) -> int:
-    _require_forkable(workspace)
+def mount(directory: ForkDir, workspace: str) -> int:
+    """This calls fork(2), so call it before loading any key or starting any thread."""
+    _require_own(workspace)
     ours, theirs = Channel.pair()
     pid = os.fork()
     if pid == 0:
@@ -142,13 +85,7 @@ def _write(path: str, text: str) -> None:
         file.write(text)
 
 
-def _require_forkable(workspace: str) -> None:
-    for mount in mounts.host_mounts():
-        if mount.path != workspace and paths.is_under(mount.path, workspace):
-            raise InputError(
-                f"can't fork {workspace}, since {mount.path} is a mount of its own",
-                "unmount it, or fork a directory without one by passing --workspace",
-            )
+def _require_own(workspace: str) -> None:
     status = os.stat(workspace)
     if os.geteuid() not in (0, status.st_uid):
         raise InputError(f"can't fork {workspace}, since it belongs to another user", "fork a copy of your own")
