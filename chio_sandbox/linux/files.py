@@ -21,6 +21,7 @@ AT_FDCWD = -100
 AT_EMPTY_PATH = 0x1000
 
 _OPENAT2 = 437
+_FICLONE = 0x40049409
 _FALLOCATE = {"x86_64": 285, "aarch64": 47}
 _GETDENTS = {"x86_64": 217, "aarch64": 61}
 _MACHINE = os.uname().machine
@@ -103,6 +104,15 @@ def rename(old_dir: int, old_name: str, new_dir: int, new_name: str, flags: int)
 def link(fd: int, directory: int, name: str) -> None:
     """Make a hard link to the inode that `fd` holds. A symlink is linked itself, not followed."""
     os.link(by_descriptor(fd), name, dst_dir_fd=directory, follow_symlinks=True)
+
+
+def clone(source: int, copy: int) -> bool:
+    """Have `copy` share the blocks of `source`, where the file system can."""
+    try:
+        fcntl.ioctl(copy, _FICLONE, source)
+    except OSError:
+        return False
+    return True
 
 
 def set_times(fd: int, accessed: tuple[int, int], modified: tuple[int, int]) -> None:

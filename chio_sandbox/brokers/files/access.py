@@ -55,7 +55,7 @@ class Host:
         if workspace:
             from chio_sandbox.brokers.files import fork
 
-            self.fork = fork.ForkOverlay(view, workspace)
+            self.fork = (fork.ForkOverlay if workspace.manifest is None else fork.ForkCopy)(view, workspace)
         self.judged: dict[str, set[Inode | None]] = {}  # what guards have found at each path, for this call
         self._anchors: dict[str, int] = {}
         for resource in view.resources:

@@ -79,7 +79,9 @@ def is_named(state: StateDir, word: str) -> bool:
         return True
     matches = [ForkDir(state, fork_id) for fork_id in forks.starting_with(state, word)]
     for directory in matches:
-        if word != directory.id and (os.path.lexists(word) or os.path.lexists(f"{directory.upper}/{word}")):
+        if word != directory.id and any(
+            os.path.lexists(f"{top}/{word}") for top in (".", directory.upper, directory.copy)
+        ):
             raise InputError(
                 f"{word!r} is a path, and the start of fork {directory.id}", f"write '-- {word}' or the whole id"
             )

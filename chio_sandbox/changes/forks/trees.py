@@ -1,4 +1,4 @@
-"""A fork as a source of changes: its upper directory, and the originals that the file broker kept.
+"""A fork as a source of changes: its upper directory or its copy, and the originals that the file broker kept.
 
 Nothing here mounts anything or follows a symlink.
 """
@@ -6,12 +6,12 @@ Nothing here mounts anything or follows a symlink.
 import os
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import partial
 
 import msgspec
 
-from chio_sandbox.brokers.files import host, originals
+from chio_sandbox.brokers.files import fork_trees, host, originals
 from chio_sandbox.brokers.files.host import Pinned
 from chio_sandbox.changes.apply import applying, journal
 from chio_sandbox.changes.forks import removal
@@ -25,8 +25,6 @@ from chio_sandbox.store import spare
 from chio_sandbox.store.forks import ForkDir, ForkRecord
 from chio_sandbox.store.state_dir import StateDir
 
-_OPAQUE = "user.overlay.opaque"
-
 
 class ForkSource(Source):
     def __init__(self, state: StateDir, fork: ForkRecord) -> None:
@@ -37,11 +35,16 @@ class ForkSource(Source):
         super().__init__(state, fork.workspace, self._directory.path, fork.id, f"fork {fork.id}")
 
     def load(self, stack: ExitStack) -> None:
-        self._upper = stack.enter_context(Pinned(files.pin_exact(self._directory.upper))).fd
         self._contents = stack.enter_context(Pinned(os.open(self._directory.contents, os.O_CREAT, 0o600))).fd
-        self._entries: dict[str, os.stat_result] = {}
-        self._opaque: set[str] = set()
-        self._walk_upper()
+        stack.enter_context(self._directory.reading())
+        try:
+            listed = stack.enter_context(Pinned(os.open(self._directory.manifest, os.O_RDONLY)))
+        except FileNotFoundError:
+            self._top = stack.enter_context(Pinned(files.pin_exact(self._directory.upper))).fd
+            self._entries, self._opaque = fork_trees.walk(self._top)
+        else:
+            self._top = stack.enter_context(Pinned(files.pin_exact(self._directory.copy))).fd
+            self._entries, self._opaque = fork_trees.changes_in(self._top, fork_trees.Manifest(listed.fd)), set()
         # Read last: a run that is still going writes an original before it makes the change.
         self._originals = originals.read(self._directory.originals)
 
@@ -95,7 +98,7 @@ class ForkSource(Source):
         status = self._entries.get(path)
         if status is None or host.kind_of(status.st_mode) in ("special", "device"):
             return None
-        return Version.on_disk(status, partial(self._pin, path))
+        return Version.on_disk(status, partial(fork_trees.pin, self._top, path))
 
     def _start_afresh(self, taken: list[str]) -> None:
         """What the fork has at these paths becomes their original, so that only later changes to them show."""
@@ -122,34 +125,6 @@ class ForkSource(Source):
         kept, status = self._originals.get(path), self._entries.get(path)
         return bool(kept and status and host.kind_of(kept.mode) == host.kind_of(status.st_mode) == "special")
 
-    @contextmanager
-    def _pin(self, path: str) -> Iterator[Pinned]:
-        """Pin a file in the upper directory and make it readable, whatever modes the worker left on or above it."""
-        try:
-            fd = files.pin_beneath(self._upper, path)
-        except PermissionError:
-            fd = os.dup(self._upper)
-            for name in path.split("/"):
-                with Pinned(fd) as above, _opened_up(above):
-                    fd = files.pin_beneath(above.fd, name)
-        with Pinned(fd) as pinned, _opened_up(pinned):
-            yield pinned
-
-    def _walk_upper(self) -> None:
-        pending = ["."]
-        while pending:
-            directory = pending.pop()
-            # A run that is still going may remove anything.
-            with suppress(FileNotFoundError, NotADirectoryError), self._pin(directory) as pinned:
-                if _OPAQUE in os.listxattr(pinned.path) and os.getxattr(pinned.path, _OPAQUE) == b"y":
-                    self._opaque.add(directory)
-                for name, _, _ in host.list_dir(pinned):
-                    with suppress(FileNotFoundError):
-                        path = name if directory == "." else f"{directory}/{name}"
-                        self._entries[path] = status = os.stat(name, dir_fd=pinned.fd, follow_symlinks=False)
-                        if stat.S_ISDIR(status.st_mode):
-                            pending.append(path)
-
     def _is_covered(self, path: str) -> bool:
         """Whether a directory above it was deleted or replaced, so that the project's file no longer shows."""
         return any(
@@ -166,7 +141,3 @@ class ForkSource(Source):
                     f"{self._directory.contents} is cut short", f"copy what you need from {self._directory.upper}"
                 )
             yield piece
-
-
-def _opened_up(pinned: Pinned) -> AbstractContextManager[None]:
-    return host.temporary_chmod(pinned, stat.S_IRUSR | (stat.S_IXUSR if stat.S_ISDIR(pinned.status.st_mode) else 0))

@@ -37,9 +37,10 @@ _UNPRIVILEGED_IDS = (2_147_352_570, 65534)
 
 class NamespacesBackend:
     def open_fork(self, state: StateDir, fork_id: str) -> AbstractContextManager[Layers]:
+        from chio_sandbox.confine import open_forks
         from chio_sandbox.confine.namespaces import overlay
 
-        return overlay.opened(state, fork_id)
+        return open_forks.opened(state, fork_id, overlay.mount)
 
     def launch(self, launch: Launch) -> "NamespacesConfinement":
         return NamespacesConfinement(launch)

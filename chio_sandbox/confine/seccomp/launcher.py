@@ -40,7 +40,6 @@ from chio_sandbox.confine.seccomp.sockets import Sockets
 from chio_sandbox.confine.seccomp.walk import Walker
 from chio_sandbox.confine.seccomp.watches import Watches
 from chio_sandbox.confine.seccomp.writers import Writers
-from chio_sandbox.errors import SandboxError
 from chio_sandbox.linux import cgroup, descriptors
 from chio_sandbox.linux.syscall_policy import NOT_FOR_THE_SUPERVISOR, Calls, When
 from chio_sandbox.store.state_dir import StateDir
@@ -59,7 +58,9 @@ class SeccompBackend:
         self._state = state
 
     def open_fork(self, state: StateDir, fork_id: str) -> AbstractContextManager[Layers]:
-        raise SandboxError("the seccomp back end has no forks", "use --backend namespaces")
+        from chio_sandbox.confine import open_forks
+
+        return open_forks.opened(state, fork_id, None)  # Linux starts no program by path in a detached mount
 
     def launch(self, launch: Launch) -> "SeccompConfinement":
         return SeccompConfinement(launch, self._state)

@@ -13,7 +13,7 @@ from chio_sandbox import ForkConflict
 from chio_sandbox.changes.forks import fork_commands
 from support import workload
 from support.forking import GIT, forked, inside, native, picture, settled_picture, state_of
-from support.project import BIN, ORDINARY_UID, ok
+from support.project import BACKEND, BIN, ORDINARY_UID, ok
 from support.traces import assert_same_steps
 
 SEEDS = [str(seed) for seed in range(*map(int, os.environ.get("CHIO_TEST_SEEDS", "0:8").split(":")))]
@@ -197,7 +197,13 @@ def test_overlayfs_takes_no_orders_from_a_worker(project):
         *("--fork", "--allow", "/workspace/open:read,write"),
     )
 
-    refusals = [errno.EOPNOTSUPP, errno.EOPNOTSUPP, errno.ENODATA, errno.EACCES, True]
+    refusals = [
+        errno.EOPNOTSUPP,
+        errno.EOPNOTSUPP,
+        errno.ENODATA,
+        errno.EACCES if BACKEND == "namespaces" else errno.EPERM,
+        True,
+    ]
     assert ok(printed).stdout == f"{[*refusals, [], ['file'], []]}\n"
 
 
@@ -233,7 +239,7 @@ def test_the_user_can_edit_the_project_during_a_run(project):
         ask(worker, "[open(name).read() for name in ('edited', 'replaced')]")
         project.write("edited", "the user's\n")
         project.write("draft", "the user's\n").rename(project.workspace / "replaced")
-        assert ask(worker, "open('edited').read()") == repr("the user's\n")
+        assert ask(worker, "open('edited').read()") == repr("the user's\n" if BACKEND == "namespaces" else "old\n")
         ask(worker, "[open(name, 'w').write('from memory') for name in ('edited', 'replaced', 'theirs')]")
 
     with pytest.raises(ForkConflict) as raised:
@@ -265,6 +271,7 @@ def test_files_of_another_owner_or_group_can_be_changed(each_user):
 
 
 @needs_root
+@pytest.mark.only_on("namespaces", "a copy can be made of any project")
 def test_a_project_of_another_group_is_refused_with_the_cure(ordinary_project):
     os.chown(ordinary_project.workspace, ORDINARY_UID, 4321)
     refused = ordinary_project.sh("true", "--fork")
@@ -281,9 +288,10 @@ def in_own_mounts(project, script):
     [
         ("mkdir inner; mount -t tmpfs tmpfs inner", "inner is a mount of its own; unmount it"),
         ("export CHIO_HOME=$PWD/state", "set CHIO_HOME to a directory outside the project"),
-        (
+        pytest.param(
             "(cd ..; mkdir l u w state; mount -t overlay -o lowerdir=l,upperdir=u,workdir=w,userxattr x state)",
             "(overlay): Invalid argument; set CHIO_HOME to a directory on ext4",
+            marks=pytest.mark.only_on("namespaces", "a copy can be kept anywhere"),
         ),
     ],
 )
