@@ -99,6 +99,8 @@ class Thread:
         return int(field_of(text, "pos")), int(field_of(text, "flags"), 8)
 
     def add(self, ours: int, closes_on_exec: bool) -> int:
+        if self.listener < 0:  # its whole command ended while the call waited
+            raise error(errno.ESRCH)
         return notifications.add_descriptor(self.listener, self.notification, ours, closes_on_exec)
 
     def replace(self, fd: int, ours: int, closes_on_exec: bool) -> None:
