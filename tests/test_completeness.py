@@ -15,7 +15,7 @@ import pytest
 
 from chio_sandbox.guards.secret_names import suspicion_of
 from chio_sandbox.kernel.paths import from_wire
-from support.project import BIN, REPOSITORY, TIMEOUT
+from support.project import BACKEND, BIN, REPOSITORY, TIMEOUT
 
 MODIFY, ATTRIB, OPEN, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x2, 0x4, 0x20, 0x40, 0x80, 0x100, 0x200
 OVERFLOW, DONT_FOLLOW, IS_DIR = 0x4000, 0x2000000, 0x40000000
@@ -146,9 +146,15 @@ def test_a_random_workload(project, seed):
     source = (Path(__file__).parent / "support/workload.py").read_text()
     # A pause after each new directory lets the watcher reach it before anything happens inside.
     patient = "import os, time; made = os.mkdir; os.mkdir = lambda *a: (made(*a), time.sleep(0.02))\n"
+    if BACKEND == "seccomp":
+        # The door opens a file of its own accord to allocate, and to count writers if two closes came as one event.
+        # A chdir is an open too. These read nothing, but inotify would report them.
+        patient += "os.posix_fallocate = lambda *a: None\n"
+        patient += "close = os.close; os.close = lambda fd: (close(fd), os.stat('/'))\n"
 
     events, calls = watched(project, sys.executable, "-c", patient + source, "600", seed, seed + "0")
 
+    events = [event for event in events if event not in ((OPEN | IS_DIR, seed), (OPEN | IS_DIR, seed + "0"))]
     assert {mask & ~IS_DIR for mask, _ in events} == {MODIFY, ATTRIB, OPEN, MOVED_FROM, MOVED_TO, CREATE, DELETE}
     assert unexplained(events, calls) is None
     for op in ("open", "create", "unlink", "rename", "link"):

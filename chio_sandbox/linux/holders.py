@@ -16,12 +16,15 @@ def writer_among(pids: Iterable[int], file: os.stat_result) -> str:
     return ""
 
 
+def mapper_among(pids: Iterable[int], file: os.stat_result) -> str:
+    return next((entry for pid in pids if still_writes(entry := f"/proc/{pid}/maps", file)), "")
+
+
 def still_writes(entry: str, file: os.stat_result) -> bool:
     try:
         if not entry.endswith("/maps"):
             return bool(os.lstat(entry).st_mode & stat.S_IWUSR) and os.path.samestat(os.stat(entry), file)
-        wanted = [b"%02x:%02x" % (os.major(file.st_dev), os.minor(file.st_dev)), b"%d" % file.st_ino]
-        with open(entry, "rb") as maps:
-            return any(row.split()[3:5] == wanted for row in maps if b" rw-s " in row)
+        with open(entry, "rb") as maps:  # overlayfs and btrfs give other device numbers here
+            return any(row.split()[4] == b"%d" % file.st_ino for row in maps if b" rw-s " in row)
     except OSError:
         return False

@@ -14,6 +14,7 @@ class Provenance:
         self.locked: set[Inode] = set()  # the files that the broker holds a lock on, for the worker
         self.kept_by_link: set[Inode] = set()  # deleted files whose only name is now among undo's originals
         self.on_written: Callable[[os.stat_result], None] = lambda status: None
+        self.on_deleted: Callable[[os.stat_result], None] = lambda status: None
         self._written: dict[Inode, tuple[int, int]] = {}
         self._names: dict[Inode, int] = {}
 
@@ -24,6 +25,7 @@ class Provenance:
 
     def note_deleted(self, status: os.stat_result) -> None:
         self._written.pop(inode_of(status), None)
+        self.on_deleted(status)
 
     def note_writer_closed(self, status: os.stat_result) -> None:
         inode = inode_of(status)

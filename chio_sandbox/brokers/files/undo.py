@@ -49,6 +49,7 @@ class UndoRecorder:
     def follow(self, provenance: Provenance, require_live: Callable[[], None]) -> None:
         """Track the run's writes, to tell them from those that the user makes meanwhile or later."""
         provenance.on_written, self._open_for_writing = self.written, provenance.writers
+        provenance.on_deleted = lambda status: self.history.forget(host.inode_of(status))
         self._linked, self._require_live = provenance.kept_by_link, require_live
 
     def creating(self, path: str) -> None:

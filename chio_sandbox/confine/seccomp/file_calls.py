@@ -2,6 +2,7 @@
 
 import errno
 import os
+import resource
 import stat
 
 from chio_sandbox.brokers.files.host import SET_ID_BITS, error
@@ -26,6 +27,13 @@ def path_at(caller: Caller, at: int, address: int, flags: int, other_flags: int 
 
 def find(paths: Paths, caller: Caller, at: int, address: int, flags: int, other_flags: int = 0) -> Place:
     return paths.find(caller, at, path_at(caller, at, address, flags, other_flags), not flags & AT_SYMLINK_NOFOLLOW)
+
+
+def share_of_descriptors(one_in: int, most: int) -> int:
+    """How many of ours a worker can tie up in one way. It must not leave the log or another call without one."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    return min(most, limit // one_in)
 
 
 def less_umask(caller: Caller, mode: int) -> int:

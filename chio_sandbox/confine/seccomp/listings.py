@@ -18,6 +18,7 @@ from chio_sandbox.brokers.files.host import Inode, Pinned, error, inode_of
 from chio_sandbox.brokers.files.operations.looking import LookupOperations
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp.caller import field_of, read_text
+from chio_sandbox.confine.seccomp.file_calls import share_of_descriptors
 from chio_sandbox.confine.seccomp.interfaces import Caller, Handler, Paths, Place
 from chio_sandbox.kernel.paths import split
 from chio_sandbox.linux import files
@@ -44,6 +45,7 @@ class Listings:
         self._unread: dict[int, _Unread] = {}
         self._read: dict[int, tuple[Inode, bytes]] = {}  # the latest pages, for seekdir
         self._of_locked: dict[tuple[str, int, str], int] = {}
+        self._most_unread = share_of_descriptors(24, _MOST_UNREAD)  # each has up to three
         self._last_number = 0
         self.handlers: dict[str, Handler] = {"list": self._list}
 
@@ -118,7 +120,7 @@ class Listings:
 
     def _leave(self, unread: _Unread) -> int:
         """Returns the position at which it goes on."""
-        if len(self._unread) >= _MOST_UNREAD:
+        if len(self._unread) >= self._most_unread:
             # We don't hear of a close. Draining a queue abandons listing after listing of one directory, so those go.
             crowded = Counter(each.directory for each in self._unread.values()).most_common(1)[0][0]
             del self._unread[next(number for number, each in self._unread.items() if each.directory == crowded)]

@@ -4,13 +4,13 @@ import fcntl
 import os
 
 from chio_sandbox.brokers.files.operations.opening import Opened
+from chio_sandbox.confine.seccomp.file_calls import share_of_descriptors
 from chio_sandbox.kernel.admission import Kernel
 from chio_sandbox.kernel.calls import Access, Refusal
 from chio_sandbox.kernel.checks import KERNEL, STILL_OPEN
 from chio_sandbox.linux import files
 
 _MOST_PINS = 1024
-_PINS_PER_SWEEP = 64
 
 _Loan = tuple[str, Access, int]  # with the inode's number
 
@@ -20,7 +20,8 @@ class Loans:
         self._kernel = kernel
         self._pins: dict[_Loan, int] = {}
         self._untold: set[tuple[str, Access]] = set()  # for these, Linux can't tell us whether they are closed
-        self._sweep_at = _PINS_PER_SWEEP
+        self._most_pins = share_of_descriptors(8, _MOST_PINS)
+        self._sweep_at = 0
 
     def note(self, path: str, opened: Opened) -> None:
         judge = self._kernel.judge
@@ -32,7 +33,7 @@ class Loans:
         accesses: dict[Access, int] = {"read": os.O_WRONLY, "write": os.O_RDONLY}
         for access in (access for access, without in accesses.items() if opened.access != without):
             if is_opened_up or self._kernel.is_private(path) or not judge.lineage[-1].scope.covers(path, access):
-                if len(self._pins) >= _MOST_PINS:
+                if len(self._pins) >= self._most_pins:
                     self._untold.add((path, access))
                 elif (loan := (path, access, opened.status.st_ino)) not in self._pins:
                     self._pins[loan] = files.reopen(opened.fd, os.O_PATH)
@@ -55,4 +56,4 @@ class Loans:
                 self._untold.add(loan[:2])
             if not is_open:
                 os.close(self._pins.pop(loan))
-        self._sweep_at = len(self._pins) + _PINS_PER_SWEEP
+        self._sweep_at = len(self._pins) + self._most_pins // 16 + 1

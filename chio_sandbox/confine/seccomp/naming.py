@@ -72,7 +72,7 @@ class Naming:
         # Of files with no name, Linux links only those of O_TMPFILE, which are all in scratch space.
         is_unnamed = existing.kind == "nameless" and not existing.pinned.status.st_nlink
         if existing.mount != directory.mount and not (is_unnamed and directory.kind == "writable"):
-            raise error(errno.ENOENT if is_unnamed else errno.EXDEV)
+            raise error(errno.ENOENT if existing.kind == "nameless" and existing.shown.startswith("/") else errno.EXDEV)
         if stat.S_ISDIR(existing.mode):
             raise error(errno.EPERM)
         if directory.kind == "served":

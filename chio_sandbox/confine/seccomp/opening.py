@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 
 from chio_sandbox.brokers.files.host import error
 from chio_sandbox.brokers.files.operations.opening import HANDED_ON, Opened, OpenOperations, opens_to_change
@@ -91,11 +91,13 @@ class Opening:
             if place.kind == "served":
                 self._paths.admit_listing(place)
             self._paths.require_access(place, os.R_OK)
-        status = place.pinned.status
-        # Linux checks an fchdir itself, and root's worker has no right to other users' directories.
-        may_enter = self._owner[0] != 0 or status.st_mode & (stat.S_IXUSR if status.st_uid == 0 else stat.S_IXOTH)
-        if not flags & os.O_PATH or (may_enter and os.access(place.pinned.path, os.R_OK)):
             return files.reopen(place.pinned.fd, os.O_RDONLY)
+        # Linux checks an fchdir itself, by the worker's own rights. Root's has none to other users' directories.
+        status = place.pinned.status
+        if self._owner[0] != 0 or status.st_uid == 0 or status.st_mode & stat.S_IXOTH:
+            with suppress(PermissionError):
+                self._paths.require_access(place, os.X_OK)
+                return files.reopen(place.pinned.fd, os.O_RDONLY)
         return self._stand_ins.empty(place)
 
     def _create(self, caller: Caller, directory: Place, name: str, flags: int, mode: int) -> int:

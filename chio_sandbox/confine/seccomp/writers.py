@@ -1,11 +1,11 @@
 """The files that a worker has open for writing. The quarantine vets a file, and undo stamps it, at its last close.
 
-Closes aren't trapped, so inotify says when to look. To take a file for closed too early is safe, since only
-a copy of it is ever vetted and passed on.
+Closes aren't trapped, so inotify says when to look. To take a file for closed too early lets nothing through,
+since only a copy of it is ever vetted. But undo would take the later writes for the user's.
 """
 
+import fcntl
 import os
-import resource
 import stat
 from collections import deque
 from contextlib import suppress
@@ -21,6 +21,7 @@ from chio_sandbox.brokers.files.operations.opening import HANDED_ON, Opened, Ope
 from chio_sandbox.brokers.files.operations.target import Target
 from chio_sandbox.brokers.files.quarantine.layer import dir_of, name_of
 from chio_sandbox.brokers.files.service import FileService
+from chio_sandbox.confine.seccomp.file_calls import share_of_descriptors
 from chio_sandbox.confine.seccomp.interfaces import Caller, Paths, Place, Processes
 from chio_sandbox.errors import SandboxError
 from chio_sandbox.kernel.paths import ancestors
@@ -37,6 +38,7 @@ class _Written(Struct, eq=False):
     watch: int = -1
     unclosed: int = 1  # opens less closes; it may be too high, since Linux merges like events
     openers: deque[int] = field(default_factory=lambda: deque(maxlen=_REMEMBERED_OPENERS))
+    may_be_mapped: bool = False
     holder: str = ""  # where in /proc it was last seen open
     # A descriptor can't be switched to the copy that has taken its file's place. So we keep that copy in step.
     copy: Pinned | None = None
@@ -53,12 +55,10 @@ class Writers:
         self._open: dict[Inode, _Written] = {}  # by the file that has the name, which may be the copy
         self._replaced: dict[Inode, _Written] = {}  # those with a copy, by the file that is written to
         self._watched: dict[int, _Written] = {}
-        self._polled: dict[_Written, None] = {}  # those with no watch
+        self._polled: dict[_Written, None] = {}  # those whose end may raise no event
         self._disks: set[int] = set()
         self._queue = inotify.Queue()
-        most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-        self._most_open = min(_MOST_OPEN, most // 4)
+        self._most_open = share_of_descriptors(4, _MOST_OPEN)
 
     @property
     def is_at_limit(self) -> bool:
@@ -86,6 +86,7 @@ class Writers:
                 self._polled[written] = None
         if written and opened.access != os.O_RDONLY:
             written.openers.appendleft(caller.thread)
+            written.may_be_mapped |= opened.access == os.O_RDWR
 
     def expect_close(self, file: Pinned) -> bool:
         """False unless the worker is writing to it. If it is, we are about to open and close it too."""
@@ -163,17 +164,26 @@ class Writers:
                     return
 
     def _close_if_done(self, written: _Written) -> None:
-        """An early end would lose what is still to be copied, so the writer of such a file is always looked for."""
-        status = written.pinned.status
-        if written.unclosed <= 0 and not written.copy:
-            written.holder = ""
-        elif not holders.still_writes(written.holder, status):
-            likely = filter(self._processes.is_ours, written.openers)
-            written.holder = holders.writer_among(likely, status) or holders.writer_among(
-                self._processes.pids(), status
-            )
-        if not written.holder:
+        if not self._is_still_open(written):
             self._close(written)
+        elif written.watch in self._watched and "/fd/" in written.holder:
+            self._polled.pop(written, None)
+        else:  # no event may tell of its end
+            self._polled[written] = None
+
+    def _is_still_open(self, written: _Written) -> bool:
+        """The cheapest evidence comes first. An early end would lose what is still to be copied."""
+        status, openers = written.pinned.status, filter(self._processes.is_ours, written.openers)
+        if holders.still_writes(written.holder, status):
+            return True
+        if written.unclosed <= 0 and not written.copy:  # but overlayfs reports a close while a mapping goes on
+            written.holder = holders.mapper_among(openers, status) if written.may_be_mapped else ""
+            return bool(written.holder)
+        written.holder = holders.writer_among(openers, status)
+        if written.holder or (is_open := files.is_open(written.pinned.fd, fcntl.F_RDLCK)) is False:
+            return bool(written.holder)
+        written.holder = holders.writer_among(self._processes.pids(), status)
+        return bool(written.holder or is_open)  # a lease also shows a descriptor that is on its way through a socket
 
     def _close(self, written: _Written) -> None:
         named = written.copy or written.pinned

@@ -61,16 +61,19 @@ def test_more_levels_than_the_supervisor_has_descriptors(project):
 
 def test_the_bound_on_open_files_stops_no_other_call(project):
     project.write("file")
+    for number in range(DESCRIPTORS):
+        project.write(f"many/{number}")
     with confined(project, descriptors=DESCRIPTORS) as worker:
-        assert worker(HOARD + "hoard(lambda: open('file'))") == "ENFILE"
+        assert worker(HOARD + "hoard(lambda: open(f'many/{len(held)}', 'r+'))") == "ENFILE"
         assert worker("open('new', 'w')") == "ENFILE"
-        assert worker("os.mkdir('directory'), sorted(os.listdir())") == (None, ["directory", "file"])
+        assert worker("os.mkdir('directory'), sorted(os.listdir())") == (None, ["directory", "file", "many"])
         worker.do("held.clear()")
         assert worker.eventually("attempt(Path('file').read_text) == ''")
     assert ("/workspace/new", "kernel", TOO_MANY_OPEN) in project.denials()
 
 
 @pytest.mark.thorough
+@pytest.mark.only_on("namespaces", "the other keeps no lock or reader for a worker")
 def test_the_bound_on_locks_stops_no_other_call(project):
     with confined(project, descriptors=DESCRIPTORS) as worker:
         worker.do(
@@ -93,6 +96,7 @@ def test_the_bound_on_locks_stops_no_other_call(project):
         assert worker("{fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB) for file in files}") == {None}
 
 
+@pytest.mark.only_on("namespaces", "the other keeps no lock or reader for a worker")
 def test_database_indexes_and_removed_files_are_bounded_too(project):
     with confined(project, descriptors=DESCRIPTORS) as worker:
         assert worker(HOARD + "hoard(lambda: open(f'{len(held)}-shm', 'w'))") == "ENOLCK"

@@ -9,6 +9,7 @@ from support.project import ok
 
 MIB = 1 << 20
 REFUSED, ENDED = "writes were refused to keep some space", "ended to keep some space"
+refusing_writes = pytest.mark.only_on("namespaces", "the other sees no write, and ends the run instead")
 EMPTY_FILES = "i=0; while true > f$((i += 1)); do :; done; exit 1"
 
 
@@ -27,7 +28,11 @@ def on_small_disk(project, directory, script, options="size=24m"):
 @pytest.mark.parametrize("flags", ["", "--fork"])
 @pytest.mark.parametrize(
     "work",
-    ["cat /dev/zero > big", "fallocate -l 20M big", "i=0; while fallocate -l 1M f$((i += 1)); do :; done; exit 1"],
+    [
+        pytest.param("cat /dev/zero > big", marks=refusing_writes),
+        "fallocate -l 20M big",
+        "i=0; while fallocate -l 1M f$((i += 1)); do :; done; exit 1",
+    ],
     ids=["write", "fallocate", "many fallocates"],
 )
 def test_writes_stop_at_the_reserve_of_free_bytes(ordinary_project, flags, work):
@@ -49,6 +54,7 @@ def test_new_files_stop_at_the_reserve_of_free_inodes(project, flags):
 
 
 @pytest.mark.thorough
+@refusing_writes
 def test_a_disk_mounted_inside_the_workspace_has_its_own(project):
     script = "chio-run -- sh -c 'cat /dev/zero > inner/big; head -c 30M /dev/zero > outer'; echo $?"
     result, free, _ = on_small_disk(project, project.workspace / "inner", script)
@@ -97,6 +103,17 @@ def test_a_kept_home_ends_the_run(each_user, work):
     assert free > 3 * MIB
 
 
+@pytest.mark.only_on("seccomp", "over FUSE the writes are refused")
+def test_writes_that_have_no_receipt_end_the_run(project):
+    work = "import time\nfile = open('big', 'wb', 0)\nwhile file.write(bytes(1 << 16)): time.sleep(0.02)"
+    result, free, _ = on_small_disk(project, project.workspace, f'chio-run -- python -c "{work}"; echo $?')
+    assert (result.stdout, f"{ENDED} and inodes free on the disk that holds {project.workspace}" in result.stderr) == (
+        "137\n",
+        True,
+    )
+    assert free > 3 * MIB
+
+
 @pytest.mark.thorough
 def test_receipts_end_the_run(project):
     script = "chio-run -- sh -c 'while :; do : > file; done'; echo $?; chioctl verify"
@@ -121,6 +138,7 @@ def test_sub_workers_can_not_halve_the_reserve_without_end(project):
     assert (result.stdout, ENDED in result.stderr, free > 2 * MIB) == ("137\n", True, True), result.stderr
 
 
+@refusing_writes
 def test_a_worker_can_go_on_by_freeing_space(project):
     work = "cat /dev/zero > big; fallocate -p -l 2M big && echo a > a && rm big && head -c 8M /dev/zero > b"
     result, _, _ = on_small_disk(project, project.workspace, f"chio-run -- sh -c '{work}'; echo $?")
@@ -138,6 +156,7 @@ def test_small_work_fits_on_a_disk_that_was_nearly_full(project):
 
 
 @pytest.mark.thorough
+@refusing_writes
 def test_only_trusted_settings_lower_the_reserve(project):
     work = "-- sh -c 'head -c 20M /dev/zero > inner/big'; echo $?"
     project.write("chio.toml", '[limits]\nreserve = "1M"')

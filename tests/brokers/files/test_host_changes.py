@@ -192,7 +192,9 @@ def test_an_uncached_write_reaches_a_later_reader_and_its_mapping(project):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("first", ["directory", "link"])
+@pytest.mark.parametrize(
+    "first", ["directory", pytest.param("link", marks=pytest.mark.only_on("namespaces", "it pins a symlink"))]
+)
 @pytest.mark.parametrize(
     ("question", "answer"),
     [

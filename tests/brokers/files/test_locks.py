@@ -133,6 +133,7 @@ def anchor_of(worker):
     return descendants(worker.process.pid)[0]
 
 
+@pytest.mark.only_on("namespaces", "it has an anchor")
 def test_a_run_that_holds_a_lock_ends_if_its_anchor_is_killed(sides):
     worker, host = sides
     worker.do("lock(file, EX)")
@@ -141,6 +142,7 @@ def test_a_run_that_holds_a_lock_ends_if_its_anchor_is_killed(sides):
     assert host("is_free(EX)") is True
 
 
+@pytest.mark.only_on("namespaces", "it has an anchor")
 def test_a_wait_that_is_interrupted_while_mappings_are_saved_ends(sides):
     worker, host = sides
     host.do("lock(file, EX, 1, 10)")

@@ -104,3 +104,13 @@ def test_a_revoked_path_ends_the_run_only_while_a_file_of_it_is_open(project):
                 assert worker(f"open({str(file)!r})") == "ENOENT"
         assert worker.process.wait(60) == 124
         assert f"may still be open: {file}" in worker.process.stderr.read()
+
+
+def test_a_write_through_a_descriptor_that_was_hidden_in_a_socket_can_be_undone(project):
+    project.write("file", "users")
+    with confined(project) as worker:
+        worker.do("ends = socket.socketpair(); first, second = (os.open('file', os.O_WRONLY) for _ in range(2))")
+        worker.do("socket.send_fds(ends[0], [b'.'], [first]); os.close(first); os.close(second); os.listdir()")
+        worker.do("fd, = socket.recv_fds(ends[1], 1, 1)[1]; os.write(fd, b'workers'); os.close(fd)")
+    ok(project.ctl("undo"))
+    assert project.read("file") == "users"

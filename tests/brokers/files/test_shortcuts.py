@@ -14,6 +14,8 @@ from chio_sandbox.linux.fuse import Op
 from support.project import ok
 from support.puppet import confined, on_host, patched
 
+pytestmark = pytest.mark.only_on("namespaces", "these are shortcuts of FUSE")
+
 LINUX = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 # These versions would keep a listing too long, so they are given none to keep.
 KEEPS_LISTINGS = not (6, 9) <= LINUX <= (6, 13)

@@ -38,6 +38,7 @@ def test_several_workers_share_a_database(project, journal):
         assert host(f"len({ROWS}), {CHECK}") == (120, ("ok",))
 
 
+@pytest.mark.only_on("namespaces", "the other shares a mapping with the host, so it needs no claim")
 def test_a_wal_database_is_refused_while_the_host_has_it_open(each_user):
     with confined(each_user) as worker, on_host(each_user) as host:
         host.do(f"{CONNECT.format(0)}; {CREATE.format('wal')}; {insert('host')}")
@@ -49,6 +50,7 @@ def test_a_wal_database_is_refused_while_the_host_has_it_open(each_user):
     assert {denial[:2] for denial in each_user.denials()} == {("/workspace/db-shm", "integrity")}
 
 
+@pytest.mark.only_on("namespaces", "the other shares a mapping with the host, so it needs no claim")
 def test_the_host_is_kept_out_of_a_wal_database_while_a_worker_has_it_open(project):
     with confined(project) as worker, on_host(project) as host:
         worker.do(f"{CONNECT.format(0)}; {CREATE.format('wal')}; {insert('worker')}")
@@ -85,6 +87,7 @@ def test_a_worker_rolls_back_what_a_crashed_host_process_left_half_done(project)
         assert worker(f"db.close(); {CONNECT.format(0)}; set({ROWS})") == {"a" * 900}
 
 
+@pytest.mark.only_on("namespaces", "the other shares a mapping with the host, so it needs no claim")
 def test_a_worker_that_only_reads_a_wal_database_keeps_the_hosts_writers_out(project):
     with on_host(project) as host:
         host.do(f"{CONNECT.format(0)}; {CREATE.format('wal')}; {insert('host')}")
@@ -97,6 +100,7 @@ def test_a_worker_that_only_reads_a_wal_database_keeps_the_hosts_writers_out(pro
         assert host.eventually(f"attempt(lambda: {write_lock}) is None")
 
 
+@pytest.mark.only_on("namespaces", "the other shares a mapping with the host, so it needs no claim")
 def test_a_wal_index_cannot_be_reopened_to_write_while_the_host_locks_it(project):
     project.write("db-shm")
     with confined(project) as worker, on_host(project) as host:
@@ -106,3 +110,13 @@ def test_a_wal_index_cannot_be_reopened_to_write_while_the_host_locks_it(project
         host.do("file.close()")
         worker.do("writer = open('db-shm', 'r+')")
         assert host("fcntl.lockf(open('db-shm'), fcntl.LOCK_SH | fcntl.LOCK_NB, 1, 128)") == "EAGAIN"
+
+
+@pytest.mark.only_on("seccomp", "over FUSE each side has its own pages")
+def test_a_wal_database_is_shared_with_the_host(project):
+    with confined(project) as worker, on_host(project) as host:
+        host.do(f"{CONNECT.format(0)}; {CREATE.format('wal')}")
+        worker.do(CONNECT.format(0))
+        for _ in range(20):
+            assert (worker(insert("worker")), host(insert("host"))) == (1, 1)
+        assert worker(ROWS) == host(ROWS) == ["worker", "host"] * 20

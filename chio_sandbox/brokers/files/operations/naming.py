@@ -80,6 +80,8 @@ class NameOperations(Operations[T]):
             place = self._host.place(path, directory.resource)
             if not (place and place[0].remove(place[1], doomed, pinned)):
                 self._host.remove(path, pinned, doomed)
+            if place:
+                place[0].made_dirs.discard(place[1])
             self._note_removed(directory, name, doomed, was_own)
 
     def rename(self, directory: T, name: str, new_dir: T, new_name: str, flags: int = 0) -> tuple[os.stat_result, bool]:
