@@ -162,6 +162,11 @@ class UndoHistory:
             case Restored():
                 self.restored[event.new] = event.earlier
 
+    def forget(self, inode: tuple[int, int]) -> None:
+        """It has no name left. Some file systems never use its number again."""
+        if stamp := self._latest.pop(inode, None):
+            self.written.discard(stamp)
+
     def place(self, path: str) -> TrackedPath:
         place = self._top
         for name in filter(None, path.split("/")):
