@@ -54,13 +54,14 @@ def _merged(directory: ForkDir, fork: ForkRecord, project: int, mount: Mount | N
     if mount and is_overlay and (live := _join(directory)) is not None:
         return live
     if not directory.users():
-        _require_no_inner_mount(fork.workspace)
         _fold(directory)  # a run that was killed leaves its copy, which lacks the project's later edits
         if not os.path.exists(directory.manifest):
             if mount and not os.path.exists(directory.needs_copy):
+                _refuse_mounts(fork.workspace, lambda path: True)  # overlayfs would show what they cover
                 return mount(directory, fork.workspace)
             from chio_sandbox.confine import fork_copy
 
+            _refuse_mounts(fork.workspace, _is_like_proc)
             fork_copy.lay_out(directory, project, fork.created_at)
     elif is_overlay:
         raise SandboxError(
@@ -103,9 +104,13 @@ def _join(directory: ForkDir) -> int | None:
     return None
 
 
-def _require_no_inner_mount(workspace: str) -> None:
+def _is_like_proc(path: str) -> bool:
+    return os.access(path, os.R_OK) and not os.statvfs(path).f_blocks
+
+
+def _refuse_mounts(workspace: str, is_unfit: Callable[[str], bool]) -> None:
     for mount in mounts.host_mounts():
-        if mount.path != workspace and paths.is_under(mount.path, workspace):
+        if mount.path != workspace and paths.is_under(mount.path, workspace) and is_unfit(mount.path):
             raise InputError(
                 f"can't fork {workspace}, since {mount.path} is a mount of its own",
                 "unmount it, or fork a directory without one by passing --workspace",
