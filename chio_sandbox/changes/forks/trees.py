@@ -19,11 +19,12 @@ from chio_sandbox.changes.quarantine.of_forks import ForkQuarantine
 from chio_sandbox.changes.source import Source
 from chio_sandbox.changes.versions import PIECE_BYTES, Difference, Version, are_alike, carried_mode, dirs_above
 from chio_sandbox.errors import InputError, StateError
-from chio_sandbox.kernel.paths import to_wire
-from chio_sandbox.linux import files
+from chio_sandbox.kernel.paths import is_under, is_under_any, to_wire
+from chio_sandbox.linux import files, mounts
 from chio_sandbox.store import spare
 from chio_sandbox.store.forks import ForkDir, ForkRecord
 from chio_sandbox.store.state_dir import StateDir
+from chio_sandbox.text import shown
 
 
 class ForkSource(Source):
@@ -58,6 +59,17 @@ class ForkSource(Source):
 
     def reaching_project(self, edits: list[Difference], guarded: bool) -> list[Difference]:
         return self._quarantine.divert(self, edits) if guarded else edits
+
+    def require_harmless(self, edits: list[Difference], guarded: bool) -> None:
+        """An apply renames files into place, which works within one mount."""
+        inner = {mount.path for mount in mounts.host_mounts() if is_under(mount.path, self.workspace)} - {
+            self.workspace
+        }
+        for path in (edit.path for edit in edits if is_under_any(f"{self.workspace}/{edit.path}", inner)):
+            raise InputError(
+                f"nothing was applied: {shown(path)} is on another mount than the project",
+                f"name the other paths to apply, or pipe 'chioctl diff {self.id}' to 'patch -p1'",
+            )
 
     def notes(self) -> Iterator[str]:
         if roots := self._quarantine.roots():

@@ -13,7 +13,7 @@ from chio_sandbox import ForkConflict
 from chio_sandbox.changes.forks import fork_commands
 from support import workload
 from support.forking import GIT, forked, inside, native, picture, settled_picture, state_of
-from support.project import BACKEND, BIN, ORDINARY_UID, ok
+from support.project import BACKEND, BIN, ORDINARY_UID, needs_namespaces, ok
 from support.traces import assert_same_steps
 
 SEEDS = [str(seed) for seed in range(*map(int, os.environ.get("CHIO_TEST_SEEDS", "0:8").split(":")))]
@@ -279,6 +279,7 @@ def test_a_project_of_another_group_is_refused_with_the_cure(ordinary_project):
 
 
 def in_own_mounts(project, script):
+    needs_namespaces("to mount")
     as_root = () if os.geteuid() == 0 else ("--map-root-user",)
     return project.native("unshare", "--mount", *as_root, "sh", "-ec", script)
 
@@ -286,7 +287,7 @@ def in_own_mounts(project, script):
 @pytest.mark.parametrize(
     ("setting_up", "said"),
     [
-        ("mkdir inner; mount -t tmpfs tmpfs inner", "inner is a mount of its own; unmount it"),
+        ("mkdir inner; mount --bind /dev/pts inner", "inner is a mount of its own; unmount it"),
         ("export CHIO_HOME=$PWD/state", "set CHIO_HOME to a directory outside the project"),
         pytest.param(
             "(cd ..; mkdir l u w state; mount -t overlay -o lowerdir=l,upperdir=u,workdir=w,userxattr x state)",
@@ -308,3 +309,23 @@ def test_the_project_may_be_on_another_file_system_than_the_state(project):
         cat file; chioctl apply > /dev/null; cat file moved/inside; ls -A
     """
     assert ok(in_own_mounts(project, script)).stdout.split() == ["old", "new", "old", "file", "moved"]
+
+
+@pytest.mark.thorough
+def test_a_copy_bears_a_containers_mounts_and_a_full_disk(project):
+    script = """
+        export CHIO_BACKEND=seccomp
+        mkdir ../lower ../upper ../work ../lower/volume ../lower/old "$CHIO_HOME"; echo old > ../lower/old/file
+        (cd ..; mount -t overlay -o "lowerdir=lower,upperdir=upper,workdir=work,userxattr" image "$OLDPWD"); cd "$PWD"
+        mount -t tmpfs tmpfs volume; echo old > volume/file
+        mount -t tmpfs -o size=8m,mode=700 tmpfs "$CHIO_HOME"
+        chio-run -q --fork -- sh -ec 'mv old new; cat volume/file; echo new > volume/file'
+        head -c 9000000 /dev/zero > large
+        chio-run -q --in-fork last -- true 2>&1 || rm large
+        chioctl apply 2>&1 || chioctl apply old new > /dev/null
+        cat new/file volume/file; ls -A
+    """
+    first, full, across, *rest = ok(in_own_mounts(project, script)).stdout.splitlines()
+    assert "can't copy the project there" in full and "free some space" in full
+    assert "volume/file is on another mount" in across
+    assert [first, *rest] == ["old", "old", "old", "new", "volume"]
