@@ -48,7 +48,7 @@ class Attributes:
         if not stat.S_ISREG(place.mode):
             raise error(errno.EISDIR if stat.S_ISDIR(place.mode) else errno.EINVAL)
         if place.kind == "served":
-            self._writers.follow_size(self._operations.change(place, NewAttributes(size)))
+            self._writers.follow_change(self._operations.change(place, NewAttributes(size)))
         else:
             self._require_own(place, os.W_OK)
             os.truncate(place.pinned.path, size)
@@ -61,7 +61,7 @@ class Attributes:
         if access == os.O_RDONLY or not stat.S_ISREG(place.mode) or not place.most_access & os.W_OK:
             raise error(errno.EINVAL)
         if place.kind == "served":
-            self._writers.follow_size(self._operations.change(place, NewAttributes(size), is_open=True))
+            self._writers.follow_change(self._operations.change(place, NewAttributes(size), is_open=True))
             return 0
         if place.kind != "nameless":
             self._require_own(place)
@@ -93,7 +93,7 @@ class Attributes:
     def _chmod(self, caller: Caller, at: int, address: int, flags: int, mode: int) -> int:
         place = self._find(caller, at, address, flags)
         if place.kind == "served":
-            self._operations.change(place, NewAttributes(mode=mode & 0o7777))
+            self._writers.follow_change(self._operations.change(place, NewAttributes(mode=mode & 0o7777)))
         elif not _is_stream(place):
             self._require_own(place)
             os.chmod(place.pinned.path, file_calls.harmless(mode & 0o7777))
@@ -104,7 +104,7 @@ class Attributes:
         new = NewAttributes(uid=None if uid == -1 else uid, gid=None if gid == -1 else gid)
         if place.kind == "served":
             if new != NewAttributes():
-                self._operations.change(place, new)
+                self._writers.follow_change(self._operations.change(place, new))
         elif uid not in (-1, self._owner[0]) or gid not in (-1, self._owner[1]):
             raise error(errno.EPERM)
         elif not _is_stream(place):
@@ -123,7 +123,7 @@ class Attributes:
         if not all(0 <= part < 10**9 or part in (files.UTIME_NOW, files.UTIME_OMIT) for part in times[1::2]):
             raise error(errno.EINVAL)
         if place.kind == "served":
-            self._operations.change(place, NewAttributes(times=(accessed, modified)))
+            self._writers.follow_change(self._operations.change(place, NewAttributes(times=(accessed, modified))))
         elif not _is_stream(place):
             self._require_own(place)
             files.set_times(place.pinned.fd, accessed, modified)

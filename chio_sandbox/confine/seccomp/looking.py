@@ -74,9 +74,9 @@ class Looking:
 
 
 def _plain_fstat(caller: Caller, fd: int) -> os.stat_result | None:
-    """The worker could call fstat by itself, so it needs no walk. None for what may be a stand-in."""
+    """The worker could call fstat by itself, so it needs no walk. None for what may be a stand-in or layered."""
     try:
         status = os.stat(f"fd/{fd}", dir_fd=caller.proc)
     except FileNotFoundError:
         raise error(errno.EBADF) from None
-    return status if status.st_nlink and not stat.S_ISFIFO(status.st_mode) else None
+    return status if status.st_nlink and stat.S_IFMT(status.st_mode) not in (stat.S_IFIFO, stat.S_IFDIR) else None

@@ -23,6 +23,7 @@ from chio_sandbox.brokers.files.quarantine.layer import dir_of, name_of
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp.file_calls import share_of_descriptors
 from chio_sandbox.confine.seccomp.interfaces import Caller, Paths, Place, Processes
+from chio_sandbox.confine.seccomp.readers import Readers
 from chio_sandbox.errors import SandboxError
 from chio_sandbox.kernel.paths import ancestors
 from chio_sandbox.linux import files, holders, inotify
@@ -57,6 +58,7 @@ class Writers:
         self._watched: dict[int, _Written] = {}
         self._polled: dict[_Written, None] = {}  # those whose end may raise no event
         self._disks: set[int] = set()
+        self.readers = Readers(service)
         self._queue = inotify.Queue()
         self._most_open = share_of_descriptors(4, _MOST_OPEN)
 
@@ -109,14 +111,22 @@ class Writers:
         if (written := self._replaced.get(inode) or self._open.get(inode)) and written.copy:
             self._catch_up(written)
             named = self._paths.name_again(caller.held, written.copy.fd)
-            return place if named.kind == "nameless" else named
+            named.most_access = place.most_access if named.kind == "nameless" else named.most_access
+            return named
         return place
 
-    def follow_size(self, truncated: os.stat_result) -> None:
-        if (written := self._open.get(inode_of(truncated))) and written.copy:
+    def follow_change(self, status: os.stat_result) -> None:
+        """The attributes of a file have been set. If it is a copy, they are set on what is written to as well."""
+        if (written := self._open.get(inode_of(status))) and written.copy:
             _require_nameless(written)
-            with host.temporary_chmod(written.pinned, stat.S_IWUSR):
-                os.truncate(written.pinned.path, truncated.st_size)
+            source = written.pinned
+            if os.fstat(source.fd).st_size != status.st_size:
+                with host.made_writable(source):
+                    os.truncate(source.path, status.st_size)
+            with suppress(PermissionError):  # it may be another user's
+                os.chmod(source.path, status.st_mode & 0o777)
+                os.utime(source.path, ns=(status.st_atime_ns, status.st_mtime_ns))
+            source.status = os.fstat(source.fd)
 
     def drain(self) -> None:
         """Comes before each call, so that a call sees the effects of every close before it."""
@@ -194,6 +204,8 @@ class Writers:
             self._queue.forget(written.watch)
         try:
             self._catch_up(written, is_last=True)
+            if written.copy:
+                self.readers.note_left_behind(written.pinned, written.copy)
             with suppress(OSError):
                 self._operations.note_writer_closed(self._name_in_quarantine(named), named.fd)
         finally:
@@ -212,6 +224,7 @@ class Writers:
 
     def _follow_copy(self, path: str, inode: Inode, copy: Pinned) -> None:
         if not (written := self._open.get(inode)) or not (place := self._host.place(path)):
+            self.readers.note_copied(path, inode, copy)
             return
         old = written.copy or written.pinned
         if (status := os.fstat(old.fd)).st_nlink > 1 and not os.readlink(old.path).endswith(place[1]):
@@ -242,11 +255,15 @@ class Writers:
         is_changed = written.copied != (status.st_size, status.st_mtime_ns)
         if not (is_changed or is_last):
             return
+        quietly = os.O_NOATIME if status.st_uid == self._host.owner[0] else os.O_RDONLY
         times = status if is_changed else os.fstat(written.copy.fd)
         try:
-            with host.temporary_chmod(written.pinned, stat.S_IRUSR), open(written.pinned.path, "rb") as source:
+            with (
+                host.temporary_chmod(written.pinned, stat.S_IRUSR),
+                Pinned(files.reopen(written.pinned.fd, quietly)) as source,
+            ):
                 os.ftruncate(written.copy.fd, 0)
-                host.copy_data(source.fileno(), written.copy.fd)
+                host.copy_data(source.fd, written.copy.fd)
             os.utime(written.copy.fd, ns=(times.st_atime_ns, times.st_mtime_ns))
         except OSError as failure:
             raise SandboxError(

@@ -33,6 +33,7 @@ def test_tens_of_thousands_of_files(project):
 
 
 @pytest.mark.thorough
+@pytest.mark.only_on("namespaces", "/proc doesn't tell where so deep a working directory has moved")
 def test_paths_longer_than_linux_takes_in_one_call(project):
     name, depth = "n" * 200, 60
     try:

@@ -44,7 +44,6 @@ def test_no_kind_of_change_reaches_the_cache(each_user):
     assert (text, mode & 0o777, attributes) == ("cached!", 0o640, ["user.origin"])
 
 
-@pytest.mark.only_on("namespaces", "a descriptor that was handed over keeps its file")
 def test_a_reader_follows_the_copy_that_only_a_change_makes(project):
     cached = link_from_cache(project, "file")
     with confined(project) as worker:
@@ -64,7 +63,7 @@ def test_the_cache_cannot_be_changed_through_a_name_that_has_gone(project):
     assert facts(cached) == before
 
 
-@pytest.mark.only_on("namespaces", "a descriptor that was handed over keeps its file")
+@pytest.mark.only_on("namespaces", "a descriptor that was handed over and locked keeps its file")
 def test_locks_follow_the_copy(project):
     link_from_cache(project, "file")
     with confined(project) as worker, on_host(project) as host:
