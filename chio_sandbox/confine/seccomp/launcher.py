@@ -129,6 +129,8 @@ class SeccompConfinement(InitLine):
         opening, attributes = Opening(service, paths, writers, run_dir), Attributes(service, paths, writers)
         self._sockets = sockets = Sockets(launch, run_dir.net, paths, naming, neighbours, mounts.notes)
         self._held.callback(sockets.close)
+        for copying in (opening.handlers, naming.handlers, attributes.handlers):
+            writers.readers.follow(copying)
         families: list[Family] = [
             sockets,
             neighbours,
