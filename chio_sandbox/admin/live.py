@@ -75,19 +75,19 @@ def _described(store: Store, run: RunStatus) -> LiveRun:
 
 
 def _memory(supervisor: int | None) -> int | None:
-    """Below the supervisor come the anchor, then init, then the worker. Tool servers and sub-workers hang beside."""
+    """Init is the supervisor's child, or the anchor's. A sub-worker's lies deeper, below the launcher."""
     import psutil
 
-    def is_anchor(child: psutil.Process) -> bool:
-        """It is a copy of the supervisor, or with a credential a new Python."""
-        command = child.cmdline()
-        return bool(child.children()) and (command == own.cmdline() or "namespaces.afresh" in "".join(command))
+    def is_init(process: psutil.Process) -> bool:
+        with suppress(psutil.Error):
+            return process.cmdline()[:1] == ["chio-init"]
+        return False
 
     total = 0
     try:
-        own = psutil.Process(supervisor)
-        anchors = list(filter(is_anchor, own.children()))[:1]
-        workers = [each for anchor in anchors for init in anchor.children() for each in init.children(recursive=True)]
+        children = psutil.Process(supervisor).children()
+        init = next(filter(is_init, [*children, *(each for child in children for each in child.children())]), None)
+        workers = init.children(recursive=True) if init else []
     except psutil.Error:
         return None
     for worker in workers:

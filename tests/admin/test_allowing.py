@@ -134,7 +134,8 @@ def test_a_late_host_is_reached_and_its_connections_end_with_its_grant(each_user
         assert worker("link.recv(1)") == "ECONNRESET"
         assert worker(connect) in ("ECONNRESET", "EPIPE", "ECONNREFUSED")
     connects = [receipt for receipt in project.receipts() if receipt["tool_name"] == "connect"]
-    assert [receipt["capability_id"] == added for receipt in connects] == [True, False]
+    first, *later = (receipt["capability_id"] == added for receipt in connects)  # localhost has two addresses
+    assert (first, set(later)) == (True, {False})
 
 
 @pytest.mark.thorough

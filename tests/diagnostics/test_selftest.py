@@ -15,6 +15,7 @@ pytestmark = pytest.mark.timeout(400)
 
 TOPICS = {
     "relays",
+    "addresses",
     "handles",
     "brokered",
     "allowing",
