@@ -18,7 +18,7 @@ def test_key_is_the_one_that_signs_receipts(project):
 def test_a_passing_doctor_leaves_no_run_in_the_history(each_user):
     checks = list(map(json.loads, ok(each_user.ctl("doctor", "--json")).stdout.splitlines()))
     assert {check["name"]: check["ok"] for check in checks} == dict.fromkeys(
-        ("linux", "seccomp", "fuse", "sandbox", "memory", "state", "forks"), True
+        ("linux", "seccomp", "back end", "sandbox", "memory", "state", "forks"), True
     )
     assert list((each_user.state / "runs").iterdir()) == []
 

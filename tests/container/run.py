@@ -80,7 +80,9 @@ def configuration(bundle, uid, options):
     # As in Docker's images of Python, `python3` is the one that we run on.
     path = [f"{sys.base_prefix}/bin", "/usr/local/bin", "/usr/bin", "/bin"]
     variables = {"HOME": home, "LANG": "C.UTF-8", "CHIO_TEST_CONTAINER": "1"}
-    variables |= {name: os.environ[name] for name in ("CHIO_TEST_ALL", "CHIO_TEST_GIT") if name in os.environ}
+    variables |= {
+        name: os.environ[name] for name in ("CHIO_TEST_ALL", "CHIO_TEST_GIT", "CHIO_TEST_STRICT") if name in os.environ
+    }
     shown = {Path(sys.base_prefix), *map(Path.resolve, options.show)}
     shown |= {Path(variables["CHIO_TEST_GIT"]).parent} if "CHIO_TEST_GIT" in variables else set()
     _make_image(image := bundle / "image", home, uid)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support.project import BIN, TIMEOUT, ok
+from support.project import BACKEND, BIN, TIMEOUT, ok
 from support.settings import one_line
 
 SH = os.path.realpath("/bin/sh")
@@ -77,7 +77,7 @@ def in_memory():
     return start(f"/proc/{{os.getpid()}}/fd/{{fd}}")
 print(start("true"), *map(start, ("/bin/sh", "./copy", "/tmp/copy", "./script")), in_memory(), sep=",")
 print(start(loader, "/bin/true"), start("/tmp/loader", "/bin/true"), sep=",")
-if start("/bin/sh", "-c", ":"):
+if start("/bin/sh", "-c", ":") and {BACKEND == "namespaces"}:
     import ctypes
     assert ctypes.CDLL(None).memfd_create(b"huge and sealed", 4 | 8) < 0
 """
@@ -88,8 +88,8 @@ if start("/bin/sh", "-c", ":"):
 
     assert tried() == [["0"] * 6, ["0"] * 2]
     assert tried("--profile", "reviewer") == [
-        ["0", *["PermissionError"] * 4, "no memfd"],
-        ["OSError", "PermissionError"],
+        ["0", *["PermissionError"] * 4, "no memfd" if BACKEND == "namespaces" else "PermissionError"],
+        ["OSError" if BACKEND == "namespaces" else "PermissionError", "PermissionError"],
     ]
 
 
