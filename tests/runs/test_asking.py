@@ -13,7 +13,7 @@ import pytest
 from chio_sandbox.runs import notifying
 from chio_sandbox.supervisor.launcher_process import LauncherProcess
 from support.launching import wait_until
-from support.project import BIN, TIMEOUT, ok
+from support.project import BACKEND, BIN, TIMEOUT, ok
 from support.puppet import confined
 
 
@@ -47,8 +47,11 @@ def test_a_path_is_granted_once_for_the_run_or_not(project):
         answer(project, f"read {always.parent}", "--for-run")
         assert (worker.receive(), worker(f"open('{always}').read()")) == ("always", "always")
         worker.send(f"Path('{always.parent}/new').write_text('new')")
-        answer(project, f"read and write {always.parent}", "--for-run")
-        assert (worker.receive(), project.read("../always/new")) == (3, "new")
+        if BACKEND == "seccomp":  # which asks for nothing that it can't give
+            assert worker.receive() == "EACCES"
+        else:
+            answer(project, f"read and write {always.parent}", "--for-run")
+            assert (worker.receive(), project.read("../always/new")) == (3, "new")
 
         worker.send(f"open('{never}')")
         answer(project, f"read {never.parent}", "--deny")

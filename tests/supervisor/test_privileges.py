@@ -21,13 +21,15 @@ from chio_sandbox.supervisor.launcher_process import LauncherProcess
 from support import loopback
 from support.launching import descendants, ending, running, status_of, wait_until
 from support.model_bench import CLIENT, KEY, Raw, provider_of, settings
-from support.project import REPOSITORY, TIMEOUT, ok
+from support.project import BACKEND, REPOSITORY, TIMEOUT, ok
 
 INSIDER = (sys.executable, "-P", REPOSITORY / "tests/support/insider.py")
 ASK_ALL = 'for url in $CHIO_MODELS_URL $CHIO_TOOL_IDLE_URL $http_proxy; do curl -s --noproxy "*" $url; done'
 NET = ("--net", "a.invalid")
 MODEL = ("--model", "gpt", "--budget", "1")
 TOOL = ("--tool", "idle")
+SUPERVISOR_KEEPS = ["read the key", "list the state", "write the state", "read outside", "write the workspace"]
+SUPERVISOR_KEEPS += ["dial a Unix socket"] * (BACKEND == "seccomp")  # it connects the worker's sockets
 AS_ON_LINUX_6_1 = "from chio_sandbox.linux import landlock; landlock.version = lambda: 2; "
 
 
@@ -106,15 +108,13 @@ def test_a_certificates_symlink_is_followed_except_into_the_state(each_user, att
 @pytest.mark.thorough
 @pytest.mark.parametrize("where", ["supervisor", "supervisor's thread"])
 def test_the_supervisor_writes_only_its_state_and_the_workspace_and_has_no_network(each_user, attempts, where):
-    kept = ["read the key", "list the state", "write the state", "read outside", "write the workspace"]
-    assert kept_by(each_user, where, attempts, "-r", each_user.top / "outside") == kept
+    assert kept_by(each_user, where, attempts, "-r", each_user.top / "outside") == SUPERVISOR_KEEPS
 
 
 def test_a_coordinators_supervisor_is_confined_and_still_starts_sub_workers(each_user, attempts):
     script = "chio-run -- sh -c 'echo > made; exit 7'; test $? = 7 && test -e made"
-    kept = ["read the key", "list the state", "write the state", "read outside", "write the workspace"]
     grant = ("--allow", "/workspace:read,write,delegate")
-    assert kept_by(each_user, "supervisor", attempts, *grant, script=script) == kept
+    assert kept_by(each_user, "supervisor", attempts, *grant, script=script) == SUPERVISOR_KEEPS
 
 
 def test_a_launcher_that_starts_no_program_keeps_only_connecting(each_user, attempts):
@@ -161,10 +161,12 @@ def test_the_supervisor_of_a_fork_cannot_write_the_project(each_user, attempts):
     assert "write the workspace" not in kept_by(each_user, "supervisor", attempts, "--fork", script="echo > new")
 
 
+@pytest.mark.only_on("namespaces", "the other has no anchor")
 def test_the_anchor_reaches_nothing_of_the_hosts(each_user, attempts):
     assert kept_by(each_user, "anchor", attempts) == []
 
 
+@pytest.mark.only_on("namespaces", "it is about their pid 1")
 def test_init_only_reads_in_the_workers_view(each_user):
     attempts = {
         "read": "open('/proc/self/status').close()",
