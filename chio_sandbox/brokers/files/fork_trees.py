@@ -61,8 +61,9 @@ def changes_in(copy: int, manifest: Manifest) -> Entries:
     entries = found | {path: WHITEOUT for path in names if path not in found and _is_in_dir(path, found)}
     changed: set[str] = set()
     for path, status in entries.items():
+        was = None if status is WHITEOUT else names.get(path)
         # A power cut may keep a write, and lose the line before it.
-        if not (was := names.get(path)) or status is WHITEOUT or was.copy_mtime_ns != status.st_mtime_ns:
+        if not was or (was.copy_mtime_ns != status.st_mtime_ns and not stat.S_ISDIR(status.st_mode)):
             while path and path not in changed:
                 changed.add(path)
                 path = os.path.dirname(path)

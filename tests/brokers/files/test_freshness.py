@@ -63,7 +63,11 @@ def test_names_and_attributes_are_the_hosts_at_once(each_user, shortage):
         assert ("inotify watches ran short" in worker.process.stderr.read()) == bool(shortage)
 
 
-@pytest.mark.parametrize("flags", [(), ("--fork",)], ids=["plain", "fork"])
+@pytest.mark.parametrize(
+    "flags",
+    [(), pytest.param(("--fork",), marks=pytest.mark.only_on("namespaces", "a copy shows no edit during a run"))],
+    ids=["plain", "fork"],
+)
 def test_an_open_file_reads_the_hosts_new_bytes_under_the_old_times(project, flags):
     file = project.write("file", "0000")
     with patched(project, FOR_GOOD, *flags) as worker:
