@@ -72,6 +72,7 @@ def test_a_disk_mounted_inside_the_workspace_has_its_own(project):
         "mv directory new",
     ],
 )
+@pytest.mark.only_on("namespaces", "a fork that is a copy needs room for the whole project")
 def test_a_copy_up_that_would_not_fit_is_refused(project, work):
     project.write("directory/big", b"x" * (18 * MIB))
     script = f"chio-run --fork -- sh -c '{work} || echo refused; rm directory/big && echo removed'"
@@ -80,6 +81,7 @@ def test_a_copy_up_that_would_not_fit_is_refused(project, work):
     assert free > 20 * MIB
 
 
+@pytest.mark.only_on("namespaces", "a fork that is a copy needs room for the whole project")
 def test_the_originals_of_a_fork_stop_at_the_reserve(project):
     for name in "abcd":
         project.write(name, b"x" * (5 * MIB))
