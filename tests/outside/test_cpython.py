@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from support.project import ok
+from support.project import BACKEND, ok
 
 # For each module, the tests that pass natively but not confined, and why.
 EXCEPTIONS = {
@@ -20,6 +20,9 @@ EXCEPTIONS = {
     "test_posix": {},
     "test_mmap": {},
 }
+if BACKEND == "seccomp":
+    for name in ("splice", "splice_offset_in", "splice_offset_out"):
+        EXCEPTIONS["test_os"][f"FileTests.test_{name}"] = "splice could hang the supervisor, so it fails with EINVAL"
 
 RUNNER = """
 import json, os, sys, unittest
