@@ -103,6 +103,15 @@ def test_a_descriptor_reopens_with_no_more_than_its_own_access(each_user):
     assert said(each_user, source) == expected.split()
 
 
+def test_a_name_that_ends_like_a_deleted_files_is_not_judged_as_another(project):
+    source = """
+        os.makedirs("shut/inner (deleted)", 0o700); fd = os.open("shut/inner (deleted)", os.O_RDONLY)
+        os.chmod("shut", 0); print(tried(os.fchmod, fd, 0o777)); os.chmod("shut", 0o700)
+    """
+    assert ok(project.run(*SECCOMP, "--", *python(source))).stdout == "EPERM\n"
+    assert "/workspace/shut/inner" not in [path for _, _, path in project.calls()]
+
+
 def test_proc_shows_only_the_worker_and_its_view(each_user):
     source = """
         import mmap, subprocess
@@ -170,6 +179,37 @@ def test_scratch_of_any_depth_and_mode_is_counted_and_removed_without_following_
     assert ok(each_user.native(*python(source))).stdout.split() == ["True", "0o40000"]
     assert os.listdir(each_user.state / "sandboxes") == []
     assert (kept.read_text(), kept.stat().st_mode & 0o777) == ("kept", 0o400)
+
+
+def test_deep_scratch_counts_for_more_than_its_names(project):
+    run = RunDir(StateDir(str(project.state)), "run")
+    os.mkdir(top := f"{run.path}/scratch/{'x' * 255}")
+    for _ in range(100):
+        os.mkdir(above := f"{run.path}/scratch/above")
+        os.rename(top, f"{above}/{'x' * 255}")
+        os.rename(above, top)
+    assert any(run.exceeds(1 << 20) for _ in range(1000))
+    run.close()
+
+
+@pytest.mark.thorough
+def test_a_walk_and_a_copy_of_maps_are_bounded(project):
+    source = """
+        import mmap
+        os.chdir("/tmp"); os.mkdir(name := "x" * 30)
+        for _ in range(800):
+            os.mkdir("above"); os.rename(name, f"above/{name}"); os.rename("above", name)
+        for depth in range(8):
+            os.symlink(f"{name}/" * 100, "down/" * depth + "down")
+        print(tried(os.stat, "down/" * 2))
+        os.mkdir("other"); os.rmdir("other")  # so the walk remembers no directory
+        print(tried(os.stat, "down/" * 8))
+        file = open("down/file", "w+b"); file.truncate(1)
+        for count in (1, 400):
+            kept = [mmap.mmap(file.fileno(), 1) for _ in range(count)]
+            print(os.fstat(os.open("/proc/self/maps", os.O_RDONLY)).st_size > 0)  # only a copy has a size
+    """
+    assert ok(project.run(*SECCOMP, "--", *python(source))).stdout.split() == ["ok", "ENAMETOOLONG", "True", "False"]
 
 
 def test_a_sweep_takes_a_killed_runs_directory_and_leaves_a_live_ones(project):

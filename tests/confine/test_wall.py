@@ -50,8 +50,8 @@ NAMING_NOTHING = """
     pause personality pipe pipe2 pkey_alloc pkey_free pkey_mprotect poll ppoll pread64 preadv preadv2 pselect6 pwrite64
     pwritev pwritev2 read readahead readv recvfrom recvmmsg recvmsg restart_syscall rseq rt_sigaction rt_sigpending
     rt_sigprocmask rt_sigreturn rt_sigsuspend rt_sigtimedwait sched_get_priority_max sched_get_priority_min sched_yield
-    select sendfile set_mempolicy set_robust_list set_tid_address setfsgid setfsuid setgid setgroups setitimer setregid
-    setresgid setresuid setreuid setrlimit setsid setuid shutdown sigaltstack signalfd signalfd4 splice sync
+    select set_mempolicy set_robust_list set_tid_address setfsgid setfsuid setgid setgroups setitimer setregid
+    setresgid setresuid setreuid setrlimit setsid setuid shutdown sigaltstack signalfd signalfd4 sync
     sync_file_range syncfs sysinfo tee time timer_delete timer_getoverrun timer_gettime timer_settime timerfd_create
     timerfd_gettime timerfd_settime times umask vmsplice write writev
 """
@@ -90,6 +90,9 @@ BY_ARGUMENT = {
     ("clone", 0x00800800): "parked",  # CLONE_UNTRACED, with a flag that alone would make the call invalid
     ("unshare", 0x10000000): "parked" if HAS_NAMESPACES else "EPERM",  # a container refuses it first
     ("seccomp", 1, 8): "parked",
+    ("splice", NO_FD, 0, NO_FD, 0, 1): "EINVAL",
+    ("sendfile", NO_FD, NO_FD): "EINVAL",
+    ("sendfile", NO_FD, NO_FD, HIGH): "EFAULT",
     ("process_vm_readv", NO_PID): "EPERM",
     ("process_vm_writev", NO_PID): "EPERM",
 }

@@ -31,6 +31,7 @@ _OF_A_PROCESS = re.compile(
 )
 _PRIVATE = ("auxv", "cwd", "environ", "exe", "fd", "io", "maps", "smaps")  # how their names start
 _HAS_NOT_EXECUTED = 0x40
+_MOST_REWRITTEN = 1 << 20
 _MAPPED_FILE = re.compile(rb"(?<= )/.*")
 
 
@@ -88,7 +89,8 @@ class Procfs:
         name = paths.split(place.shown)[1]
         if stat.S_ISREG(place.mode) and name in ("maps", "smaps"):
             with open(place.pinned.path, "rb") as file:
-                text = file.read()
+                if len(text := file.read(_MOST_REWRITTEN)) == _MOST_REWRITTEN:
+                    return None  # a worker could make it gigabytes long, and the copy would be our memory
             shown = _MAPPED_FILE.sub(self._as_shown, text)
             return None if shown == text else shown
         if name in ("mounts", "mountinfo"):

@@ -16,6 +16,7 @@ from chio_sandbox.store.state_dir import StateDir
 _SLICE_SECONDS = 0.005
 _NAMES_AT_ONCE = 256
 _BYTES_PER_NAME, _SPARE_NAMES = 4096, 1024
+_PATH_BYTES_PER_NAME = 256  # a deep directory counts as several, since it takes more time and memory to count
 _TO_LIST = stat.S_IRUSR | stat.S_IXUSR
 
 
@@ -63,7 +64,7 @@ class RunDir:
 
     def _totals(self) -> Iterator[tuple[int, int]]:
         """The bytes and names so far. A file that the worker moves meanwhile still counts once."""
-        size, counted = 0, set()
+        size, for_depth, counted = 0, 0, set()
         pending: list[tuple[str, list[str] | None]] = [("scratch", None)]
         while pending:
             path, names = pending.pop()
@@ -80,9 +81,10 @@ class RunDir:
                             counted.add(status.st_ino)
                             if stat.S_ISDIR(status.st_mode):
                                 pending.append((f"{path}/{name}", None))
+                                for_depth += len(path) // _PATH_BYTES_PER_NAME
                             else:
                                 size += status.st_blocks * 512
-            yield size, len(counted)
+            yield size, len(counted) + for_depth
 
     def _listable(self, held: ExitStack, path: str) -> Pinned:
         """A worker can't hide files by closing their directory: its mode is widened until `held` unwinds."""

@@ -28,6 +28,7 @@ from chio_sandbox.linux import descriptors, files
 
 _MOST_SYMLINKS = 40
 _LONGEST_PATH = 1 << 15
+_MOST_BYTES_PINNED = 1 << 23  # in one walk, whose cost grows with the square of its depth
 _MOST_REMEMBERED = 1024
 _FRESH_SECONDS = 1
 _DELETED = " (deleted)"
@@ -165,6 +166,9 @@ class Walker(ServedFiles):
             return place
         # Its directory may have moved since. So it is read only by a descriptor's right, or by the name that it lost.
         lost = self._service.provenance.lost_names.get(inode_of(place.pinned.status))
+        may_change = stat.S_ISDIR(place.mode) or inode_of(place.pinned.status) in self._service.provenance.writers
+        if may_change and place.pinned.status.st_nlink and not lost:  # that ending may be part of its name
+            return place
         most = os.W_OK | (os.R_OK if lost else place.most_access)
         path = lost or target.path
         return replace(place, path=path, resource=target.resource, is_orphan=True, kind="served", most_access=most)
@@ -219,7 +223,7 @@ class Walker(ServedFiles):
 
     def _walk(self, caller: Caller | None, here: str, path: str, follows: bool) -> _Found:
         """`here` is a directory that has been entered. With no caller, no symlink is followed."""
-        pending, wants_dir, links = _names_in(path), path.endswith("/"), 0
+        pending, wants_dir, links, spent = _names_in(path), path.endswith("/"), 0, 0
         while pending:
             if (name := pending.pop()) in (".", ".."):
                 here = here if name == "." else paths.split(here)[0]
@@ -227,6 +231,8 @@ class Walker(ServedFiles):
             if (shown := paths.join(here, name)) in self._entered and pending:
                 here = shown
                 continue
+            if (spent := spent + len(shown)) > _MOST_BYTES_PINNED:
+                raise error(errno.ENAMETOOLONG)
             try:
                 place = self._place(shown)
             except FileNotFoundError:

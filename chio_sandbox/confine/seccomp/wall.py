@@ -106,6 +106,10 @@ def _refusals(init: int) -> Iterator[Rule]:
         for bit in (1 << number for number in range(8, 15)):
             yield Rule(ERRNO | errno.ENOTTY, "ioctl", (equal(1, kind & 0x8000 | ~kind & bit, 0x8000 | bit),))
     yield Rule(ERRNO | errno.EPERM, "ioctl", (equal(1, _TIOCGPTPEER),))  # programs then open the terminal by name
+    # These can sleep on a socket or terminal with a pipe locked. The door would then hang, past even SIGKILL, as it
+    # opened or closed that pipe. Programs fall back to read and write, as on a file system that can't splice.
+    yield Rule(ERRNO | errno.EINVAL, "splice")
+    yield Rule(ERRNO | errno.EINVAL, "sendfile", (equal(2, 0, mask=(1 << 64) - 1),))  # with an offset it reads a file
     yield Rule(ERRNO, "prctl", (equal(0, _SET_DUMPABLE),))  # the door could no longer read its calls
     yield Rule(ERRNO | errno.EINVAL, "prctl", (equal(0, _SCHED_CORE),))  # it takes a pid
     yield from (Rule(ERRNO | errno.EPERM, call) for call in ("process_vm_readv", "process_vm_writev"))

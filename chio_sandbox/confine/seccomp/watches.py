@@ -142,6 +142,8 @@ class Watches:
         if event.mask & inotify.OVERFLOW:
             queue.unsent.append(event)
             return
+        if event.watch not in queue.watches:  # an event that raced with the watch's removal can follow its last
+            return
         watch = queue.watches.pop(event.watch) if event.mask & inotify.IGNORED else queue.watches[event.watch]
         if event.watch != watch.number:
             if watch.number not in queue.watches:  # the worker has removed it

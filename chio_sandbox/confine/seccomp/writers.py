@@ -190,7 +190,7 @@ class Writers:
             written.holder = holders.mapper_among(openers, status) if written.may_be_mapped else ""
             return bool(written.holder)
         written.holder = holders.writer_among(openers, status)
-        if written.holder or (is_open := files.is_open(written.pinned.fd, fcntl.F_RDLCK)) is False:
+        if written.holder or (is_open := _has_writer(written.pinned)) is False:
             return bool(written.holder)
         written.holder = holders.writer_among(self._processes.pids(), status)
         return bool(written.holder or is_open)  # a lease also shows a descriptor that is on its way through a socket
@@ -272,6 +272,13 @@ class Writers:
             ) from None
         written.copied, took = (status.st_size, status.st_mtime_ns), monotonic() - started
         written.next_copy = started + took / _COPYING_SHARE if took > _QUICK_COPY_SECONDS else 0
+
+
+def _has_writer(file: Pinned) -> bool | None:
+    """None if Linux won't say. A worker can't bring that about by the file's mode."""
+    with suppress(OSError), Pinned(os.dup(file.fd)) as now, host.temporary_chmod(now, stat.S_IRUSR):
+        return files.is_open(now.fd, fcntl.F_RDLCK)
+    return None
 
 
 def _require_nameless(written: _Written) -> None:

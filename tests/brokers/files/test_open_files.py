@@ -56,6 +56,34 @@ def test_a_ref_passes_when_its_last_writer_has_closed_it(project):
         assert ref.read_text() == commit
 
 
+def test_undo_restores_a_file_that_is_truncated_through_a_swapped_descriptor(project):
+    project.write("file", "the user's")
+    with confined(project) as worker:
+        worker.do(f"""
+            {CALLS.splitlines()[0]}
+            theirs, own, done = os.open('file', os.O_RDONLY), os.open('/tmp/own', os.O_RDWR | os.O_CREAT), False
+            def swap():
+                while not done: libc.dup2(theirs, 99); libc.dup2(own, 99)
+            threading.Thread(target=swap).start()
+            any(attempt(os.ftruncate, 99, 0) is None and not os.lseek(theirs, 0, os.SEEK_END) for _ in range(3000))
+            done = True; os.mkdir('made')
+            """)
+    ok(project.ctl("undo", "last"))
+    assert project.read("file") == "the user's"
+
+
+def test_undo_restores_a_file_whose_writer_hid_in_a_socket(ordinary_project):
+    ordinary_project.write("file", "the user's")
+    with confined(ordinary_project) as worker:
+        worker.do("""
+            ends, fds = socket.socketpair(), [os.open('file', os.O_WRONLY) for _ in range(2)]
+            os.chmod('file', 0o200); socket.send_fds(ends[0], [b'.'], fds[:1]); [*map(os.close, fds)]; os.stat('file')
+            os.write(socket.recv_fds(ends[1], 1, 1)[1][0], b'planted by the worker')
+            """)
+    ok(ordinary_project.ctl("undo", "last"))
+    assert ordinary_project.read("file") == "the user's"
+
+
 def test_a_working_directory_outlives_its_move_into_quarantine(project):
     script = """
         mkdir -p made/bin plain; echo one > made/bin/tool; echo two > plain/tasks.json

@@ -52,6 +52,8 @@ class AttributeOperations(Operations[T]):
         if new.uid not in (None, self._host.owner[0]) or new.gid not in (None, self._host.owner[1]):
             raise host.error(errno.EPERM)
         is_minor = not resizes and not mode & ~target.mode & 0o111
+        # Otherwise another thread has swapped the descriptor, and no open has had undo keep this file's content.
+        is_open = is_open and self._resolver.has_writer(target)
         needs = os.W_OK if resizes and through is None and not is_open else 0
         with self._pin_for_change(target, needs, is_minor) as pinned:
             if stat.S_ISLNK(pinned.status.st_mode) and (resizes or new.mode is not None):
