@@ -18,7 +18,7 @@ import pytest
 
 from chio_sandbox.linux import descriptors
 from support.launching import CHIO_RUN, descendants, on_altered_host, running
-from support.project import IS_THOROUGH, REPOSITORY, TIMEOUT, ok
+from support.project import BACKEND, IS_THOROUGH, REPOSITORY, TIMEOUT, ok
 
 # Every effect leaves a name of its own behind, so the final tree tells which of them happened.
 WORKLOAD = """
@@ -143,7 +143,7 @@ def test_sigkill_takes_workers_that_wait_on_the_broker(each_user):
     with running(each_user.start_python(source)) as run:
         assert run.stdout.readline() == "ready\n"
         tree = [descriptors.of_process(pid) for pid in descendants(run.pid)]
-        assert len(tree) == 4
+        assert len(tree) == 3 + (BACKEND == "namespaces")  # which has an anchor
     for process in tree:
         assert select.select([process], [], [], TIMEOUT)[0]
         os.close(process)
@@ -209,7 +209,7 @@ def test_a_guard_that_raises_refuses_the_call(each_user):
 
 
 def test_a_crash_in_the_broker_ends_the_run(project):
-    patch = "from chio_sandbox.brokers.files.fuse.names import Names; Names.mkdir = lambda *_: 1 / 0"
+    patch = "from chio_sandbox.brokers.files.operations.naming import NameOperations as N; N.mkdir = lambda *_: 1 / 0"
     result = run_patched(project, patch, "--", "sh", "-c", "mkdir directory; touch later; sleep 1000")
     assert result.returncode == 125
     assert "the file broker failed" in result.stderr

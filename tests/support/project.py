@@ -29,9 +29,9 @@ def needs_namespaces(purpose):
         pytest.skip(f"needs namespaces, {purpose}")
 
 
-def needs_own_processes():
+def needs_own_processes(backend=BACKEND):
     """For a test that aims at pid 1 or -1, which are the host's if the seccomp back end has a fault."""
-    if BACKEND != "namespaces" and not os.environ.get("CHIO_TEST_CONTAINER"):
+    if backend != "namespaces" and not os.environ.get("CHIO_TEST_CONTAINER"):
         pytest.skip("needs a pid namespace of the tests' own; 'make test-container' has one")
 
 

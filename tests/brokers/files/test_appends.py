@@ -1,12 +1,12 @@
 """Appends land at the end and overwrite nothing, on each kind of file system, and beside mappings."""
 
 import os
-import sys
 
 import pytest
 
 from support.forking import forked
-from support.project import BIN, REPOSITORY, ok
+from support.launching import on_altered_host
+from support.project import BIN, ok
 from support.puppet import confined, patched
 
 APPENDS = """
@@ -45,8 +45,7 @@ def test_appends_reach_a_project_on_overlayfs(project):
     work.mkdir()
     layers = f"lowerdir={lower},upperdir={upper},workdir={work},userxattr"
     setup = f"mount('overlay', os.getcwd(), 'overlay', options='{layers}'); os.chdir(os.getcwd())"
-    altered = (sys.executable, REPOSITORY / "tests/support/altered_host.py", setup)
-    ok(project.native(*altered, BIN / "chio-run", "--", "sh", "-ec", APPENDS))
+    ok(on_altered_host(project, setup, BIN / "chio-run", "--", "sh", "-ec", APPENDS))
     assert (upper / "old").read_text() + (upper / "new").read_text() == APPENDED
 
 
