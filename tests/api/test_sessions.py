@@ -116,6 +116,7 @@ def test_a_server_in_the_background_may_go_on_printing(box):
 
 
 def test_a_worker_that_reads_its_own_output_back_can_not_hang_the_owner(box):
+    needs_own_processes()
     with mock.patch.object(pipes, "unread_bytes", return_value=1):  # as if it took them just after they were counted
         (owner := threading.Thread(target=sh, args=[box, "sleep 9005 &"], daemon=True)).start()
         owner.join(TIMEOUT)

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from support import puppet
-from support.project import HAS_NAMESPACES, ok
+from support.project import HAS_NAMESPACES, needs_own_processes, ok
 
 SECCOMP = ("--backend", "seccomp")
 
@@ -116,6 +116,7 @@ def stranger():
 
 
 def test_a_worker_names_its_own_processes_and_no_others(project, stranger):
+    needs_own_processes("seccomp")
     with puppet.confined(project, *SECCOMP) as worker:
         # Signal 0 does nothing. Only once it is seen to stay inside is a real one sent to many.
         assert worker("os.kill(-1, 0)") == "ESRCH"
