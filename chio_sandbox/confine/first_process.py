@@ -113,7 +113,7 @@ class FirstProcess(ABC):
         seconds = min(timeout := self._launch.limits.timeout or math.inf, self._launch.expires)
         last_limit: Literal["timeout", "expiry"] = "timeout" if timeout < self._launch.expires else "expiry"
         deadline = time.monotonic() + seconds + _GRACE_SECONDS
-        is_suspended = False
+        is_suspended = is_stop_known = False
         while True:
             for fd, _ in poller.poll(max(next_watch - time.monotonic(), 0) * 1000):
                 if fd == self._wake:
@@ -133,7 +133,7 @@ class FirstProcess(ABC):
                 elif message.command is not None:
                     joined.send_signal(message.command, message.number)
                 elif message.number in (signal.SIGSTOP, signal.SIGCONT):
-                    is_suspended = message.number == signal.SIGSTOP
+                    is_suspended = is_stop_known = message.number == signal.SIGSTOP
                     self._signal_all(message.number)  # none may run on while unwatched
                 elif command:
                     deliver(message.number, command)
@@ -144,7 +144,8 @@ class FirstProcess(ABC):
                 if os.WIFSTOPPED(status):
                     if not is_suspended:
                         joined.note_stopped(pid)
-                    if pid == command and os.WSTOPSIG(status) == signal.SIGTSTP:
+                    if pid == command and os.WSTOPSIG(status) == signal.SIGTSTP and not is_stop_known:
+                        is_stop_known = True  # a stopped supervisor reads nothing, so more reports would block us
                         self._channel.send(events.Stopped())
                 elif pid == command:
                     watchdog.note_exit()

@@ -25,6 +25,7 @@ _X86_CURRENT_CALL = 15  # orig_rax
 
 class _Machine(NamedTuple):
     ptrace: int
+    tkill: int
     tgkill: int
     registers: struct.Struct
     counter: int
@@ -36,9 +37,9 @@ class _Machine(NamedTuple):
 
 _IS_ARM = os.uname().machine == "aarch64"
 _MACHINE = (
-    _Machine(117, 131, struct.Struct("34q"), 32, 4, 8, 0, (0, 1, 2, 3, 4, 5))
+    _Machine(117, 130, 131, struct.Struct("34q"), 32, 4, 8, 0, (0, 1, 2, 3, 4, 5))
     if _IS_ARM
-    else _Machine(101, 234, struct.Struct("27q"), 16, 2, 10, 10, (14, 13, 12, 7, 9, 8))
+    else _Machine(101, 200, 234, struct.Struct("27q"), 16, 2, 10, 10, (14, 13, 12, 7, 9, 8))
 )
 _INFO = struct.Struct("B23xq6q")
 _buffer = ctypes.create_string_buffer(512)
@@ -73,6 +74,10 @@ def is_ours(thread: int) -> bool:
         os.waitid(os.P_PID, thread, os.WEXITED | os.WNOHANG | os.WNOWAIT | ALL_THREADS)
         return True
     return False
+
+
+def signal_thread(thread: int, signal: int) -> None:
+    syscall(_MACHINE.tkill, thread, signal)
 
 
 def leads_a_process(thread: int) -> bool:

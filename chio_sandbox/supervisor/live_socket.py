@@ -11,7 +11,7 @@ from chio_sandbox.store import sandboxes
 from chio_sandbox.store.state_dir import StateDir
 
 CATCH_UP = b"?"  # answered by closing the connection
-_SECONDS_TO_CATCH_UP = 5  # a suspended supervisor never does, but then its workers are stopped too
+_SECONDS_TO_CATCH_UP = 5  # a supervisor never does after Ctrl-Z, but then init holds its workers
 
 
 @contextmanager

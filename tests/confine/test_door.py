@@ -1,11 +1,16 @@
 """The seccomp back end's door, from inside a real sandbox: starting programs, naming processes, and waiting."""
 
+import os
 import shutil
 import struct
 import subprocess
+import time
+from types import SimpleNamespace
 
 import pytest
 
+from chio_sandbox.confine.seccomp.door import Door
+from chio_sandbox.confine.seccomp.neighbours import Neighbours
 from support import puppet
 from support.project import HAS_NAMESPACES, needs_own_processes, ok
 
@@ -256,3 +261,27 @@ def test_a_signal_ends_an_open_and_a_start_that_wait_for_the_user(project):
         for call in ("open", "execv"):
             assert worker(f"libc.{call}(b'{file}', None), errno.errorcode[ctypes.get_errno()]") == (-1, "EINTR")
         worker.do("signal.setitimer(signal.ITIMER_REAL, 0)")
+
+
+def test_calls_that_come_one_by_one_cannot_keep_the_supervisor_from_its_other_work():
+    """Each comes while the last one's receipt is signed, so none is ever waiting when the door has just answered."""
+    (reader, writer), served = os.pipe(), []
+    unsigned = SimpleNamespace(sign_next=lambda: len(served) < 50 and os.write(writer, b"."))
+    door = Door(SimpleNamespace(kernel=SimpleNamespace(receipts=0), unsigned=unsigned), [], None, None, None, [])
+    door.also_read(reader, lambda: served.append(os.read(reader, 1)) or time.sleep(0.002))
+    os.write(writer, b".")
+    (serve,) = door.readers.values()
+    serve()
+    door.close(), os.close(reader), os.close(writer)
+    assert 1 <= len(served) <= 4
+
+
+def test_refused_namespaces_cannot_pile_up_ahead_of_the_events_that_end_a_run(tmp_path):
+    told, proc = [], os.open(tmp_path, os.O_PATH)
+    nest = Neighbours(0, [], told.append).handlers["nest"]
+    for number in range(100):
+        (tmp_path / "comm").write_text(f"name{number // 2}\n")
+        with pytest.raises(PermissionError):
+            nest(SimpleNamespace(call="unshare", proc=proc), 0)
+    os.close(proc)
+    assert [each.program for each in told] == [f"name{number}" for number in range(16)]

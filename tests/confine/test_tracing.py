@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from chio_sandbox.linux import descriptors
-from support.launching import running
+from support.launching import hear_all, is_stopped, running, status_of, wait_until
 from support.project import REPOSITORY, TIMEOUT, ok
 
 SECCOMP = ("--backend", "seccomp")
@@ -117,3 +117,25 @@ def test_a_terminal_cannot_be_made_to_stop_init(project):
     finally:
         os.close(master)
         os.close(terminal)
+
+
+def test_no_thread_runs_while_chio_run_is_suspended(project):
+    """A worker can have a timer send it SIGCONT, and would then use its open files after a revocation."""
+    source = """
+        import os, signal, threading
+        os.mkfifo("/tmp/fifo")
+        threading.Thread(target=lambda: print(os.getpid(), threading.get_native_id()) or signal.pause()).start()
+        os.open("/tmp/fifo", os.O_RDONLY)  # Linux holds a signal for the process until this call ends
+    """
+    with running(project.start_python(source, *SECCOMP, process_group=0, preexec_fn=hear_all)) as run:
+        worker, thread = map(int, run.stdout.readline().split())
+        init = int(status_of(worker)["TracerPid"][0])
+        wait_until(lambda: status_of(worker)["State"][0] in "SD" and psutil.Process(run.pid).num_threads() > 1)
+        run.send_signal(signal.SIGTSTP)
+        wait_until(lambda: is_stopped(run.pid) and is_stopped(thread))
+        os.kill(worker, signal.SIGCONT)
+        later = psutil.Process(init).num_ctx_switches().voluntary + 5
+        wait_until(lambda: psutil.Process(init).num_ctx_switches().voluntary > later)
+        assert is_stopped(thread)
+        run.send_signal(signal.SIGCONT)
+        wait_until(lambda: not is_stopped(thread))

@@ -4,6 +4,7 @@ import os
 import signal
 import struct
 
+import psutil
 import pytest
 
 from support.launching import CHIO_RUN, HELPERS, descendants, ending, hear_all, is_stopped, running, shell, wait_until
@@ -116,6 +117,31 @@ def test_stopping_chio_run_stops_every_worker(project):
         run.send_signal(signal.SIGCONT)
         run.communicate("on\n", timeout=TIMEOUT)
         assert run.returncode == 0
+
+
+@pytest.mark.thorough
+def test_a_command_that_keeps_stopping_cannot_block_init_while_chio_run_is_stopped(project):
+    source = """
+        import ctypes, os, signal, struct
+        libc, timer = ctypes.CDLL(None), ctypes.c_void_p()
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1, signal.SIGCONT])
+        print("ready")
+        signal.sigwait([signal.SIGUSR1])
+        libc.timer_create(1, struct.pack("8xi52x", signal.SIGTSTP), ctypes.byref(timer))  # kill may need chio-run
+        for _ in range(500):  # more reports than init's socket holds
+            libc.timer_settime(timer, 0, struct.pack("4q", 0, 0, 0, 1), None)
+            signal.sigwait([signal.SIGCONT])
+        os._exit(0)
+    """
+    with running(project.start_python(source, preexec_fn=hear_all)) as run:
+        run.stdout.readline()
+        command = psutil.Process(descendants(run.pid)[-1])
+        run.send_signal(signal.SIGSTOP)
+        command.send_signal(signal.SIGUSR1)
+        with pytest.raises(psutil.NoSuchProcess):  # init has reaped it
+            wait_until(command.resume)
+        run.send_signal(signal.SIGCONT)
+        assert run.wait(TIMEOUT) == 0
 
 
 def test_processes_left_behind_end_with_the_command(each_user):

@@ -36,6 +36,7 @@ class Tracee(Struct, eq=False):
     is_leader: bool
     detour: Steps[None] | None = None
     is_asking: bool = False
+    is_held: bool = False  # until the supervisor, which alone can end a loan of a descriptor, runs again
     answer: Resume = Resume(0)
     words: bytes | None = None  # those of the program that it may start now, as /proc spells them
     mask: int | None = None  # its own, while we block every signal
@@ -136,6 +137,7 @@ def _execute_instead(tracee: Tracee, saved: Registers, variables: int) -> Steps[
     pointers = struct.pack(f"{len(starts) + 1}Q", *(place + table + start for start in starts), 0)
     try:
         with open(f"/proc/{tracee.thread}/mem", "r+b", buffering=0) as memory:
+            tracing.stop_of(tracee.thread)  # which raises if another thread's new program has taken over this id
             os.pwrite(memory.fileno(), pointers + program + words, place)
     except OSError:  # another thread has unmapped it
         result = -errno.EFAULT

@@ -66,6 +66,7 @@ class Door:
         self.readers = {self._epoll.fileno(): self._serve}
         self._pacer = Pacer(self._look, self._unsigned)
         self._ready: list[tuple[int, int]] = []
+        self._burst_ends = 0.0
         self._listeners: set[int] = set()
         self._others: dict[int, Callable[[], None]] = {}
         self._ticking: list[Callable[[], None]] = []
@@ -158,8 +159,7 @@ class Door:
 
     def _serve(self) -> None:
         """Answer calls for as long as they follow each other closely, but for one burst at most."""
-        end = monotonic() + _BURST_SECONDS
-        self._look()
+        self._ready, self._burst_ends = self._epoll.poll(0, 1), monotonic() + _BURST_SECONDS
         while True:
             for fd, events in self._ready:
                 if fd not in self._listeners:
@@ -172,12 +172,14 @@ class Door:
                 self._receipts = self._kernel.receipts
                 self._unsigned.keep_bounded()
                 self._after_receipt()
-            # A look costs a descriptor its turn, so none is made that we wouldn't follow up.
-            if (monotonic() > end and self._epoll.poll(0)) or not self._pacer.await_request():
+            if not self._pacer.await_request() or not self._ready:
                 return
 
     def _look(self, milliseconds: int = 0) -> object:
         """One descriptor at a time, so that none is stale. Linux has them take turns."""
+        if monotonic() > self._burst_ends:  # none is served now, and a look at all costs none its turn
+            self._ready = []
+            return self._epoll.poll(milliseconds / 1000)
         self._ready = self._epoll.poll(milliseconds / 1000, 1)
         return self._ready
 

@@ -18,6 +18,7 @@ from chio_sandbox.confine.seccomp.wall import CLONE_UNTRACED
 from chio_sandbox.kernel.network import HOSTNAME
 from chio_sandbox.linux import descriptors
 
+_MAX_NESTING = 16  # programs to tell of; the events that end a run wait behind these
 _OTHER_BACK_END = "use --backend namespaces"
 _TRACING = (
     "a program tried to trace another, as a debugger or LeakSanitizer does, and the seccomp back end traces them all "
@@ -32,6 +33,7 @@ _SHARING = (
 class Neighbours:
     def __init__(self, init: int, notes: list[str], tell: Callable[[NestingRefused], None]) -> None:
         self._init, self._notes, self._tell = init, notes, tell
+        self._nesting: set[bytes] = set()
         self.handlers: dict[str, Callable[..., Answer]] = {
             "kill": self._kill,
             "aim": self._aim,
@@ -126,7 +128,9 @@ class Neighbours:
             self._note(_TRACING)
         else:
             name = read_text("comm", caller.proc)[1:-1].encode("latin-1")
-            self._tell(NestingRefused(name.decode(errors="backslashreplace")))
+            if name not in self._nesting and len(self._nesting) < _MAX_NESTING:
+                self._nesting.add(name)
+                self._tell(NestingRefused(name.decode(errors="backslashreplace")))
         raise error(errno.EPERM)
 
     def _lack(self, caller: Caller) -> int:

@@ -48,8 +48,17 @@ class Tracer:
 
     def signal_all(self, number: int) -> None:
         self._for_newborns = 0 if number == signal.SIGCONT else number
+        if number == signal.SIGSTOP:  # sent to a process, it may wait behind one thread's call while the others run
+            for thread in filter(tracing.is_ours, self._tracees):
+                with suppress(ProcessLookupError):
+                    tracing.signal_thread(thread, number)
+            return
         for pid in filter(tracing.is_ours, self.pids()):
             os.kill(pid, number)
+        for held in (each for each in self._tracees.values() if each.is_held and number == signal.SIGCONT):
+            held.is_held = False
+            with suppress(ProcessLookupError):
+                tracing.resume(held.thread, 0, bool(held.detour))
 
     def end_all(self) -> None:
         """Our exit would kill them too, but would leave their remains to a container's pid 1, which may never reap."""
@@ -109,7 +118,9 @@ class Tracer:
         if event == tracing.STOP and number != signal.SIGTRAP:
             tracing.leave_stopped(thread)
             return True
-        if event == tracing.EXEC:
+        if event == tracing.STOP and self._for_newborns == signal.SIGSTOP:  # a worker's timer can send SIGCONT
+            tracee.is_held = True
+        elif event == tracing.EXEC:
             self._check_start(thread)
         elif event == tracing.SECCOMP and not tracee.detour:
             tracee.detour = self._detour_for(tracee, tracing.stop_of(thread))
