@@ -8,7 +8,7 @@ import time
 import pytest
 
 from support.forking import GIT, native, picture
-from support.project import ok
+from support.project import BACKEND, ok
 from support.undoing import kept_files, paused, ran, refused, undone
 
 LARGE = 300_000  # more than a run copies of its results
@@ -166,7 +166,8 @@ def test_a_file_that_is_open_elsewhere_is_copied_not_linked(project):
 def test_a_worker_can_not_change_an_original_through_a_descriptor(project):
     project.write("file", "original")
     source = "import os; fd = os.open('file', os.O_PATH); os.unlink('file'); open(f'/proc/self/fd/{fd}', 'w')"
-    assert "PermissionError" in project.python(source).stderr
+    # On the seccomp back end that descriptor is an open file, so undo keeps a copy, and the write is to a deleted one.
+    assert ("PermissionError" in project.python(source).stderr) == (BACKEND == "namespaces")
     undone(project)
     assert project.read("file") == "original"
 
