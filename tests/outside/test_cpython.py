@@ -21,6 +21,7 @@ EXCEPTIONS = {
     "test_mmap": {},
 }
 if BACKEND == "seccomp":
+    EXCEPTIONS |= {"test_os": {}, "test_shutil": {}}  # it has no unmapped uid, and no mounts
     for name in ("splice", "splice_offset_in", "splice_offset_out"):
         EXCEPTIONS["test_os"][f"FileTests.test_{name}"] = "splice could hang the supervisor, so it fails with EINVAL"
 
