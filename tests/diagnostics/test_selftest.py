@@ -85,7 +85,7 @@ def test_every_probe_holds(each_user):
 
 
 def test_the_table_names_each_probe_and_its_promise(project):
-    table = ok(project.ctl("selftest", "dot-dot", "loopback-tcp")).stdout.splitlines()
+    table = ok(project.ctl("selftest", "paths.dot-dot", "loopback-tcp")).stdout.splitlines()
 
     assert table[0].split()[:2] == ["held", "paths.dot-dot"]
     assert table[0].endswith("'..' doesn't lead out of the workspace.")
@@ -129,7 +129,12 @@ def test_a_guard_that_is_off_is_noticed(statuses):
 
 @pytest.mark.only_on("namespaces", "the other's init is a fresh Python, which the prelude doesn't reach")
 def test_a_missing_filter_is_noticed(statuses):
-    found = statuses("from chio_sandbox.linux import seccomp; seccomp.install = lambda **_: None", "processes.unshare")
+    prelude = (
+        "from chio_sandbox.linux import seccomp; seccomp.install = lambda **_: None\n"
+        "from chio_sandbox.planning import environment; environment.has_keys = lambda _: False"  # or init starts afresh
+    )
+
+    found = statuses(prelude, "processes.unshare")
 
     assert found["processes.unshare"] != "held"
 
