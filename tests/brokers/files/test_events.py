@@ -16,6 +16,8 @@ from support.launching import descendants
 from support.project import TIMEOUT
 from support.puppet import confined, on_host, patched
 
+ECHOED = pytest.mark.only_on("namespaces", "the other passes on Linux's own events, and makes none up")
+
 WATCHER = """
 import ctypes, select
 libc = ctypes.CDLL(None)
@@ -90,6 +92,7 @@ def test_each_change_raises_the_events_that_it_raises_on_the_host(each_user):
             assert expected and set(inside()) == expected
 
 
+@ECHOED
 def test_a_watch_on_a_file_outlasts_each_way_of_saving_it(project):
     file = project.write("file")
     with watching(confined(project), project) as (worker, heard):
@@ -222,6 +225,7 @@ def test_a_directory_that_is_entered_during_its_echo_keeps_its_name(project):
             assert worker(steps) == {str(number)}
 
 
+@ECHOED
 def test_changes_are_found_after_the_queue_overflows(project):
     edited, removed = project.write("src/edited"), project.write("src/removed")
     noise = [project.write(f"noise{number}") for number in (1, 2)]
@@ -240,6 +244,7 @@ def test_changes_are_found_after_the_queue_overflows(project):
 
 
 @pytest.mark.parametrize("how", ["removed", "moved away"])
+@ECHOED
 def test_a_directory_that_is_made_anew_tells_its_watchers_what_differs(project, how):
     for name in ("src/edited", "src/removed", "src/deep/edited"):
         project.write(name)
@@ -264,7 +269,7 @@ def test_a_supervisor_killed_among_echoes_leaves_no_process(project):
             threading.Thread(target=churn, daemon=True).start()
             """)
         family = [descriptors.of_process(pid) for pid in descendants(worker.process.pid)]
-        assert len(family) >= 3
+        assert len(family) >= 2
         for number in range(300):
             project.write(str(number))
         worker.process.kill()

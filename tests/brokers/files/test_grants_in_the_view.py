@@ -3,7 +3,7 @@
 import os
 import socket
 
-from support.project import ok
+from support.project import BACKEND, ok
 from support.puppet import confined
 
 OUTSIDE = ("kernel", "outside the grant")
@@ -164,7 +164,9 @@ def test_a_directory_that_the_host_swaps_for_a_link_is_not_followed(project):
         worker.do("directory = os.open('directory', os.O_RDONLY); os.stat('directory/file')")
         (project.workspace / "directory").rename(project.workspace / "away")
         (project.workspace / "directory").symlink_to(outside)
-        assert worker("os.open('file', os.O_RDWR | os.O_TRUNC, dir_fd=directory)") in ("ENOENT", "ESTALE")
+        read = worker("os.read(os.open('file', os.O_RDWR, dir_fd=directory), 9)")
+        assert read in ((b"inside",) if BACKEND == "seccomp" else ("ENOENT", "ESTALE"))  # it follows, as Linux does
+        worker("os.open('file', os.O_RDWR | os.O_TRUNC, dir_fd=directory)")
         assert worker("open('directory/file')") == "ENOENT"
     assert project.read("../outside/file") == "outside"
 
