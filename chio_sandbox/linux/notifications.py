@@ -1,5 +1,6 @@
 """Seccomp user notification: a filter parks a system call until the holder of its listener answers."""
 
+import errno
 import fcntl
 import os
 import select
@@ -10,6 +11,7 @@ from msgspec import Struct
 
 RECEIVE, SEND, _IS_VALID, _ADD, SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103, 0x40082104
 _NOTIFICATION, _ANSWER, _ADDITION = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI"), struct.Struct("QIIII")
+_FIRST_INNER_ERRNO = 512  # Linux's own, which NFS lets out; some would make it repeat the call
 _CONTINUE = _SYNC_WAKE_UP = _AT_NUMBER = 1
 
 
@@ -57,6 +59,7 @@ def is_waiting(listener: int, notification: int) -> bool:
 
 def answer(listener: int, notification: int, error: int, result: int | None = None) -> None:
     """End the call with `error` or `result`. With neither, Linux carries it out, and reads its memory afresh."""
+    error = error if error < _FIRST_INNER_ERRNO else errno.EIO
     flags = 0 if error or result is not None else _CONTINUE
     try:
         _ask(listener, SEND, bytearray(_ANSWER.pack(notification, result or 0, -error, flags)))

@@ -97,6 +97,8 @@ class ServedFiles:
             target.mode = _TYPES[target.entry.kind]
             with suppress(OSError):  # the frame stands even where the host has nothing
                 return self.pin(target)
+            if target.path == target.resource.name and not target.resource.is_dir:  # a file that is granted alone
+                raise error(errno.ENOENT)
         return self._pin_made_up(shown, target.entry)
 
     def _pin_made_up(self, shown: str, entry: ViewEntry) -> Pinned:

@@ -8,7 +8,7 @@ import termios
 import pytest
 
 from support.launching import CHIO_RUN, HELPERS, descendants, hear_all, is_stopped, running, wait_until
-from support.project import TIMEOUT
+from support.project import TIMEOUT, needs_namespaces
 
 
 class Terminal:
@@ -54,6 +54,8 @@ def confined(script):
 
 
 def test_the_worker_has_a_terminal_of_its_own_with_the_callers_size(each_user, terminal):
+    if each_user.uid:
+        needs_namespaces("or rather a root outside any container, to see another user's descriptors")
     script = "test -t 0 -a -t 1 -a -t 2 && stty size > /dev/tty; read x; echo got $x; read x"
     with terminal.start(each_user, *confined(script)) as run:
         assert terminal.expect("\n") == "31 97\r\n"
