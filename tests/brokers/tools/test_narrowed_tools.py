@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import tomllib
+from functools import partial
 
 import pytest
 
@@ -73,7 +74,8 @@ def test_a_server_with_a_grant_has_that_grant_alone_and_a_linked_log(each_user):
     for name in ("docs/page", "docs/hidden", "src/code", "../outside/file", "../out/kept"):
         each_user.write(name, name)
     each_user.write("chio.toml", '[[rules]]\nname = "hide"\ndeny = ["read"]\npaths = ["/workspace/docs/hidden"]')
-    with loopback.tcp(loopback.echo) as granted, loopback.tcp(loopback.echo) as other:
+    echoing = partial(loopback.tcp, loopback.echo, address="127.0.0.1")
+    with echoing() as granted, echoing() as other:
         ports = [each.server_address[1] for each in (granted, other)]
         grant = f'grant = {{ allow = ["/workspace/docs:read"], write = ["out"], net = ["localhost:{ports[0]}"] }}'
         names = ("workspace/docs/page", "workspace/docs/hidden", "workspace/src/code", "outside/file")
