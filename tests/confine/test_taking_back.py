@@ -1,0 +1,85 @@
+"""What the seccomp back end does about descriptors and calls that it can't serve as the other one does."""
+
+import json
+import os
+import signal
+import time
+
+import pytest
+
+from chio_sandbox.errors import SandboxError
+from chio_sandbox.store import sandboxes
+from chio_sandbox.supervisor import live_socket
+from support.forking import GIT, native, state_of
+from support.launching import on_altered_host
+from support.project import TIMEOUT, ok
+from support.puppet import confined, patched
+
+SECCOMP = ("--backend", "seccomp")
+
+
+def lend(project, worker, file):
+    worker.do("pass")
+    grant = json.loads(ok(project.ctl("allow", "last", "--json", "-r", "../late")).stdout)["id"]
+    worker.do(f"kept = open({str(file)!r}, 'rb')")
+    return grant
+
+
+def test_a_supervisor_that_does_not_answer_is_named(project, monkeypatch):
+    monkeypatch.setattr(live_socket, "_SECONDS_TO_CATCH_UP", 0)
+    state = state_of(project)
+    for run in ("deaf", "gone"):
+        os.close(sandboxes.create(state, run)[1])
+    with live_socket.listening(state, "deaf"), pytest.raises(SandboxError, match="of run deaf is stopped"):
+        live_socket.await_runs(state)
+
+
+@pytest.mark.thorough
+def test_a_suspended_run_delays_no_revocation_and_does_not_go_on(project):
+    file, shell = project.write("../late/file", "text"), project.workspace.parent / "shell"
+    os.mkfifo(shell)
+    as_if_stopped = f"import signal; signal.raise_signal = lambda number: open({str(shell)!r}).read()"
+    with patched(project, as_if_stopped, *SECCOMP) as worker:
+        grant = lend(project, worker, file)
+        worker.process.send_signal(signal.SIGTSTP)
+        state, deadline = state_of(project), time.monotonic() + TIMEOUT
+        while not any(sandboxes.is_suspended(state, run) for run in sandboxes.names(state)):
+            assert time.monotonic() < deadline
+            time.sleep(0.05)
+        with open(shell, "w"):
+            ok(project.ctl("revoke", grant))
+        assert worker.process.wait(TIMEOUT) == 124
+
+
+@pytest.mark.thorough
+def test_a_redacted_copy_ends_the_run_with_its_grant(project):
+    late = project.write("../late/hidden", "secret").parent
+    project.write("chio.toml", f'[[rules]]\nname = "no"\ndeny = ["read"]\npaths = ["{late.resolve()}/hidden"]')
+    native(project, f"{GIT} init -q; git add .; {GIT} commit -qm first; git repack -adq", cwd=late)
+    (pack,) = late.glob(".git/objects/pack/*.pack")
+    with confined(project, *SECCOMP) as worker:
+        grant = lend(project, worker, pack)
+        assert worker("kept.read().hex()") != pack.read_bytes().hex()
+        ok(project.ctl("revoke", grant))
+        assert worker.process.wait(TIMEOUT) == 124
+
+
+@pytest.mark.thorough
+def test_a_file_moved_while_open_is_not_copied_into_the_reserve(project):
+    work = "exec 3> draft; mv draft .envrc; head -c 18M /dev/zero >&3; exec 3>&-; ls"
+    script = f"cd {project.workspace}; chio-run --backend seccomp -- sh -c '{work}'"
+    project.state.mkdir(exist_ok=True)
+    result = on_altered_host(project, f"tmpfs('{project.state}', 'mode=700,size=24m')", "sh", "-c", script)
+    assert result.returncode and "moved while open could not be written" in result.stderr
+
+
+@pytest.mark.parametrize("status", [0, 1])
+def test_a_failed_command_is_told_of_the_calls_that_were_withheld(project, status):
+    with confined(project, *SECCOMP) as worker:
+        worker.do("import ctypes; libc = ctypes.CDLL(None, use_errno=True); a, b = os.pipe()")
+        assert worker("os.splice(a, b, 1)") == worker("os.sendfile(b, a, None, 1)") == "EINVAL"
+        assert worker("libc.syscall(437, -1, 0, 0, 0), errno.errorcode[ctypes.get_errno()]") == (-1, "ENOSYS")
+        worker.do(f"import atexit; atexit.register(os._exit, {status})")
+        worker.process.stdin.close()
+        assert worker.process.wait(TIMEOUT) == status
+        assert ("refused openat2 and sendfile and splice" in worker.process.stderr.read()) == bool(status)
