@@ -121,6 +121,8 @@ class LateSetup(Protocol):
 class Backend(Protocol):
     """Call `open_fork` and `launch` before loading any key or starting any thread, since they may fork."""
 
-    def open_fork(self, state: StateDir, fork_id: str) -> AbstractContextManager[Layers]: ...
+    def open_fork(
+        self, state: StateDir, fork_id: str, say: Callable[[str], None]
+    ) -> AbstractContextManager[Layers]: ...
 
     def launch(self, launch: Launch) -> Confinement: ...

@@ -7,24 +7,27 @@ step here harms the tree that it reads, so a crash or a full disk at any point l
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 
 from chio_sandbox.brokers.files import fork_trees, host
 from chio_sandbox.brokers.files.disk_reserve import DiskReserve
-from chio_sandbox.brokers.files.fork_trees import SPARE_WHITEOUT, WHITEOUT, Manifest, Unchanged
+from chio_sandbox.brokers.files.fork_trees import SPARE_WHITEOUT, WHITEOUT, Entries, Manifest, Unchanged
 from chio_sandbox.brokers.files.host import Inode, Pinned
 from chio_sandbox.confine import fork_index
 from chio_sandbox.errors import StateError
 from chio_sandbox.hostfs.removing import remove_tree
-from chio_sandbox.linux import files
+from chio_sandbox.linux import files, mounts
 from chio_sandbox.store.forks import ForkDir
 
 _INDEX = ".git/index"
+_MOST_SYNCED_SINGLY = 256
+_SECONDS_BETWEEN_NEWS = 3
 
 
-def lay_out(directory: ForkDir, project: int, forked_at: float) -> None:
+def lay_out(directory: ForkDir, project: int, forked_at: float, say: Callable[[str], None]) -> None:
     """Call this and `fold` under the fork's lock, while it has no user. This one needs the fork to be folded."""
     draft = f"{directory.manifest}.new"
     try:
@@ -32,12 +35,15 @@ def lay_out(directory: ForkDir, project: int, forked_at: float) -> None:
             Pinned(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)) as listed,
             Pinned(files.pin_exact(directory.upper)) as upper,
         ):
-            with _building(directory.copy, upper) as copy:
-                copied = _merge(upper.fd, project, copy, Manifest(listed.fd))
+            own, opaque = fork_trees.walk(upper.fd)
+            with _building(directory.copy, upper, own) as copy:
+                copied = _merge(upper.fd, own, opaque, project, copy, Manifest(listed.fd), say)
                 for index in copy.indexes:
                     _restamp(copy.top, index, copied, forked_at)
             os.fsync(listed.fd)
+        _sync(directory.path)
         os.rename(draft, directory.manifest)
+        _sync(directory.path)
     except OSError as error:
         raise StateError(
             f"{directory.path}: can't copy the project there, as a fork needs without overlayfs ({error.strerror})",
@@ -56,21 +62,24 @@ def fold(directory: ForkDir) -> None:
         Pinned(os.open(directory.manifest, os.O_RDONLY)) as listed,
         Pinned(files.pin_exact(directory.copy)) as copy,
     ):
-        with _building(directory.next_upper, copy) as upper:
-            for path, status in fork_trees.changes_in(copy.fd, Manifest(listed.fd)).items():
+        own = fork_trees.changes_in(copy.fd, Manifest(listed.fd))
+        with _building(directory.next_upper, copy, own) as upper:
+            for path, status in own.items():
                 if status is WHITEOUT:
                     upper.white_out(path)
                 else:
                     upper.add(path, partial(fork_trees.pin, copy.fd, path), status, may_link=True)
         if upper.has_spare_whiteouts:
             os.close(os.open(directory.needs_copy, os.O_CREAT, 0o600))
+        for path in filter(os.path.exists, (directory.contents, directory.originals)):
+            _sync(path)
         files.rename(files.AT_FDCWD, directory.next_upper, files.AT_FDCWD, directory.upper, files.RENAME_EXCHANGE)
-        with Pinned(os.open(directory.path, os.O_RDONLY)) as top:
-            os.fsync(top.fd)
+        _sync(directory.path)
         if not upper.has_spare_whiteouts:
             with suppress(FileNotFoundError):
                 os.unlink(directory.needs_copy)
         os.unlink(directory.manifest)
+        _sync(directory.path)  # or the manifest could outlast a part of its copy
     _clear_away(directory)
 
 
@@ -78,6 +87,20 @@ def _clear_away(directory: ForkDir) -> None:
     for tree in (directory.next_upper, *(() if os.path.exists(directory.manifest) else (directory.copy,))):
         with suppress(OSError):
             remove_tree(tree)
+
+
+def _sync(path: str, sync: Callable[[int], None] | None = None) -> None:
+    with Pinned(os.open(path, os.O_RDONLY)) as file:
+        (sync or os.fsync)(file.fd)
+
+
+def _sync_own(top: Pinned, own: Entries) -> None:
+    """One sync of the file system is quicker than many of files, but also writes out all of the project's copy."""
+    kept = [path for path, status in own.items() if stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode)]
+    is_many = len(kept) > _MOST_SYNCED_SINGLY
+    for path in ["."] if is_many else [*kept, "."]:
+        with fork_trees.pin(top.fd, path) as pinned:
+            _sync(pinned.path, mounts.sync_file_system if is_many else None)
 
 
 _Pin = Callable[[], AbstractContextManager[Pinned]]
@@ -164,25 +187,34 @@ class _Builder:
 
 
 @contextmanager
-def _building(path: str, like: Pinned) -> Iterator[_Builder]:
+def _building(path: str, like: Pinned, own: Entries) -> Iterator[_Builder]:
+    """The fork's `own` files are on the disk by the end, since the tree that they came from is about to go."""
     os.mkdir(path, 0o700)
     with Pinned(files.pin_exact(path)) as top:
         yield (builder := _Builder(top))
         builder.finish()
         host.copy_attributes(like.path, top.path)
+        _sync_own(top, own)
     _make_like(like.status, files.AT_FDCWD, path)
 
 
-def _merge(upper: int, project: int, copy: _Builder, manifest: Manifest) -> dict[str, fork_index.Copied]:
+def _merge(
+    upper: int,
+    own: Entries,
+    opaque: Collection[str],
+    project: int,
+    copy: _Builder,
+    manifest: Manifest,
+    say: Callable[[str], None],
+) -> dict[str, fork_index.Copied]:
     """Returns what came from the project."""
-    own, opaque = fork_trees.walk(upper)
-    for path, status in own.items():
+    for path, status in _with_progress(own, "the fork's changes", say):
         if status is WHITEOUT:
             manifest.note(path)
         else:
             copy.add_keeping_links(path, partial(fork_trees.pin, upper, path), status)
     copied, showing = {}, {""}  # the second has the project's directories that the fork doesn't cover
-    for path, status in fork_trees.walk(project, is_forks=False)[0].items():
+    for path, status in _with_progress(fork_trees.walk(project, is_forks=False)[0], "the project for the fork", say):
         if host.kind_of(status.st_mode) == "device":
             continue
         is_shown, unchanged = os.path.dirname(path) in showing, None
@@ -199,6 +231,15 @@ def _merge(upper: int, project: int, copy: _Builder, manifest: Manifest) -> dict
         if is_shown and stat.S_ISDIR(own.get(path, status).st_mode) and path not in opaque:
             showing.add(path)
     return copied
+
+
+def _with_progress(entries: Entries, what: str, say: Callable[[str], None]) -> Iterator[tuple[str, os.stat_result]]:
+    said_at = time.monotonic()
+    for done, entry in enumerate(entries.items()):
+        if time.monotonic() - said_at >= _SECONDS_BETWEEN_NEWS:
+            say(f"copying {what}: {done:,} of {len(entries):,} files")
+            said_at = time.monotonic()
+        yield entry
 
 
 def _pin_readable(project: int, path: str) -> Pinned:

@@ -13,10 +13,11 @@ from chio_sandbox.store.forks import ForkDir, ForkRecord
 from chio_sandbox.store.state_dir import StateDir
 
 Mount = Callable[[ForkDir, str], int]
+Say = Callable[[str], None]
 
 
 @contextmanager
-def opened(state: StateDir, fork_id: str, mount: Mount | None) -> Iterator[Layers]:
+def opened(state: StateDir, fork_id: str, mount: Mount | None, say: Say = lambda news: None) -> Iterator[Layers]:
     """`mount` is None for a back end that can't use overlayfs. Any back end can use a copy."""
     fork = forks.find(state, fork_id)
     directory = ForkDir(state, fork.id)
@@ -32,7 +33,7 @@ def opened(state: StateDir, fork_id: str, mount: Mount | None) -> Iterator[Layer
             if directory.has_unfinished_apply():
                 raise InputError(f"applying fork {fork.id} was interrupted", f"run 'chioctl apply {fork.id}' again")
             try:
-                merged = kept(_merged(directory, fork, lower, mount))
+                merged = kept(_merged(directory, fork, lower, mount, say))
                 stack.enter_context(directory.using(f"{os.getpid()}-{merged}-{os.fstat(merged).st_dev}"))
                 originals, contents = (
                     kept(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600))
@@ -48,7 +49,7 @@ def opened(state: StateDir, fork_id: str, mount: Mount | None) -> Iterator[Layer
         yield Layers(merged, upper, lower, originals, contents, manifest)
 
 
-def _merged(directory: ForkDir, fork: ForkRecord, project: int, mount: Mount | None) -> int:
+def _merged(directory: ForkDir, fork: ForkRecord, project: int, mount: Mount | None, say: Say) -> int:
     is_overlay = not os.path.exists(directory.manifest)
     # Share one mount: two mounts of one upperdir would each cache dentries that the other has changed.
     if mount and is_overlay and (live := _join(directory)) is not None:
@@ -62,7 +63,7 @@ def _merged(directory: ForkDir, fork: ForkRecord, project: int, mount: Mount | N
             from chio_sandbox.confine import fork_copy
 
             _refuse_mounts(fork.workspace, _is_like_proc)
-            fork_copy.lay_out(directory, project, fork.created_at)
+            fork_copy.lay_out(directory, project, fork.created_at, say)
     elif is_overlay:
         raise SandboxError(
             f"fork {directory.id} is in use by a run that can't be reached from here",

@@ -31,6 +31,16 @@ def sweep(state: StateDir) -> None:
                 remove_tree(f"{top}/{name}")
 
 
+def mark_suspended(directory: str, is_suspended: bool) -> None:
+    """While its workers are stopped, as after Ctrl-Z, nobody need wait for a run to hear of a revocation."""
+    with suppress(OSError):
+        (os.mkdir if is_suspended else os.rmdir)(f"{directory}/suspended")
+
+
+def is_suspended(state: StateDir, run: str) -> bool:
+    return os.path.exists(f"{_top(state)}/{run}/suspended")
+
+
 def _top(state: StateDir) -> str:
     return f"{state.path}/sandboxes"
 

@@ -1,17 +1,19 @@
 """How `chioctl` and sessions reach a supervisor: by a socket in the state directory, out of workers' sight."""
 
 import os
+import select
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
+from chio_sandbox.errors import SandboxError
 from chio_sandbox.linux import files
 from chio_sandbox.store import sandboxes
 from chio_sandbox.store.state_dir import StateDir
 
 CATCH_UP = b"?"  # answered by closing the connection
-_SECONDS_TO_CATCH_UP = 5  # a supervisor never does after Ctrl-Z, but then init holds its workers
+_SECONDS_TO_CATCH_UP = 20
 
 
 @contextmanager
@@ -44,10 +46,27 @@ def listening(state: StateDir, run: str) -> Iterator[socket.socket | None]:
 
 def await_runs(state: StateDir) -> None:
     """Returns once no worker can use what was just taken away. Those of the seccomp back end hold real descriptors."""
-    deadline = time.monotonic() + _SECONDS_TO_CATCH_UP
-    for run in sandboxes.names(state):
-        with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as line, address(state, run) as at:
-            line.settimeout(max(deadline - time.monotonic(), 0))
-            line.connect(at)
-            line.send(CATCH_UP, socket.MSG_NOSIGNAL)
-            line.recv(1)
+    with ExitStack() as held:
+        asked, silent = {}, []
+        for run in sandboxes.names(state):
+            if not sandboxes.is_suspended(state, run):  # it catches up before its workers go on
+                with suppress(OSError), address(state, run) as at:  # it may have ended, or not yet begun
+                    line = held.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+                    line.setblocking(False)
+                    try:
+                        line.connect(at)
+                    except BlockingIOError:  # too many callers wait for it already
+                        silent.append(run)
+                    line.send(CATCH_UP, socket.MSG_NOSIGNAL)
+                    asked[run] = line
+        deadline = time.monotonic() + _SECONDS_TO_CATCH_UP
+        for run, line in asked.items():
+            (answer := select.poll()).register(line, select.POLLIN)
+            if not answer.poll(1000 * max(deadline - time.monotonic(), 0)) and not sandboxes.is_suspended(state, run):
+                silent.append(run)
+    if silent:
+        raise SandboxError(
+            f"the change is recorded, but the supervisor of run {', '.join(silent)} is stopped or doesn't answer, "
+            "so its command can still use the files that it has open",
+            "continue that chio-run with 'kill -CONT', or end it with 'kill -KILL'",
+        )

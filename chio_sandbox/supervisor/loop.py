@@ -58,6 +58,7 @@ class Watch:
         self.is_writing_fixed = False
         self.on_tick: Callable[[], None] = lambda: None
         self._joining: Joining | None = None
+        self._files: FileServer | None = None  # while it serves
         self._is_session = authority.plan.spec.command == SESSION
         self._signals = signals
         self._gateways = gateways
@@ -86,9 +87,7 @@ class Watch:
         if self._readers.pop(fd, None):
             self._poller.unregister(fd)
 
-    def take_callers(
-        self, listener: socket.socket, files: FileServer, answer: Callable[[socket.socket], None] | None
-    ) -> None:
+    def take_callers(self, listener: socket.socket, answer: Callable[[socket.socket], None] | None) -> None:
         """A connection to the live socket brings a command, news of a revocation, or a JSON request for `answer`."""
 
         def accept() -> None:
@@ -99,9 +98,7 @@ class Watch:
         def sort(connection: socket.socket) -> None:
             self.stop_reading(connection.fileno())
             if (first := connection.recv(1, socket.MSG_PEEK)) == CATCH_UP:
-                self._authority.keep_up()
-                files.tick()
-                self._check_limits()
+                self._catch_up()
                 if self._deciding.locked():
                     self._until_gone.enter_context(connection)
                 else:
@@ -123,10 +120,12 @@ class Watch:
             timer.start()
         self._authority.store.limit_call_waits(_TICK_SECONDS)
         DISK_RESERVE.keep(self._authority.store.directory.path, self._unasked_places(), self._limits.reserve)
+        self._files = files
         try:
             with self._until_gone:
                 self._serve_until_gone(files)
         finally:
+            self._files = None
             self._authority.store.limit_waits(_SECONDS_FOR_THE_DATABASE)
             self._outcome.full_disk = DISK_RESERVE.met_at
             timer.cancel()
@@ -320,7 +319,14 @@ class Watch:
         signal.signal(signal.SIGTSTP, handler)
         if self.relay:
             self.relay.claim_terminal()
+        self._guarded(self._catch_up)  # a grant may have been revoked meanwhile
         self._sandbox.send_signal(signal.SIGCONT)
+
+    def _catch_up(self) -> None:
+        if self._files:
+            self._authority.keep_up()
+            self._files.tick()
+            self._check_limits()
 
     def _check_limits(self) -> None:
         self._check_memory()

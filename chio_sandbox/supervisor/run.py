@@ -28,7 +28,9 @@ def supervise(plan: Plan, state: StateDir, streams: StreamPlan, hooks: Hooks) ->
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the caller ignores it, no child could be waited for
     backend = backends.load(plan.spec.backend, state)
     with ExitStack() as until_sealed, ExitStack() as until_gone:
-        layers = until_sealed.enter_context(backend.open_fork(state, plan.spec.fork)) if plan.spec.fork else None
+        progress = hooks.say if os.isatty(2) else lambda news: None
+        fork = plan.spec.fork
+        layers = until_sealed.enter_context(backend.open_fork(state, fork, progress)) if fork else None
         sandbox = backend.launch(launch_of(plan, streams, run))
         until_gone.callback(sandbox.close)
         # The kernel and the brokers load only now, while the back end prepares on another core.

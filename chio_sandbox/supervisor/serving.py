@@ -139,7 +139,7 @@ def serve(
         )
 
     if listener:
-        watch.take_callers(listener, files, None if plan.spec.parent_run else lambda caller: widening().answer(caller))
+        watch.take_callers(listener, None if plan.spec.parent_run else lambda caller: widening().answer(caller))
         if plan.spec.ask and not plan.spec.parent_run:
             watch.on_tick = hooks.asking(widening()).tick
     gc.freeze()  # what start-up made is here to stay, and need never be searched for garbage

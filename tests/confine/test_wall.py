@@ -90,8 +90,7 @@ BY_ARGUMENT = {
     ("clone", 0x00800800): "parked",  # CLONE_UNTRACED, with a flag that alone would make the call invalid
     ("unshare", 0x10000000): "parked" if HAS_NAMESPACES else "EPERM",  # a container refuses it first
     ("seccomp", 1, 8): "parked",
-    ("splice", NO_FD, 0, NO_FD, 0, 1): "EINVAL",
-    ("sendfile", NO_FD, NO_FD): "EINVAL",
+    ("sendfile", NO_FD, NO_FD): "parked",
     ("sendfile", NO_FD, NO_FD, HIGH): "EFAULT",
     ("process_vm_readv", NO_PID): "EPERM",
     ("process_vm_writev", NO_PID): "EPERM",

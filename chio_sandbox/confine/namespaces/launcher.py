@@ -36,11 +36,11 @@ _UNPRIVILEGED_IDS = (2_147_352_570, 65534)
 
 
 class NamespacesBackend:
-    def open_fork(self, state: StateDir, fork_id: str) -> AbstractContextManager[Layers]:
+    def open_fork(self, state: StateDir, fork_id: str, say: Callable[[str], None]) -> AbstractContextManager[Layers]:
         from chio_sandbox.confine import open_forks
         from chio_sandbox.confine.namespaces import overlay
 
-        return open_forks.opened(state, fork_id, overlay.mount)
+        return open_forks.opened(state, fork_id, overlay.mount, say)
 
     def launch(self, launch: Launch) -> "NamespacesConfinement":
         return NamespacesConfinement(launch)

@@ -93,6 +93,10 @@ PARKED = {
     **dict.fromkeys(("ioprio_get", "ioprio_set"), "aim_priority i0 i1 1"),
     "uname": "uname p0",
     **dict.fromkeys(("ptrace", "shmget", "semget", "msgget", "mq_open"), "lack"),
+    "openat2": "withhold",
+    # This and sendfile can sleep on a socket or terminal with a pipe locked. The door would then hang, past even
+    # SIGKILL, as it opened or closed that pipe.
+    "splice": "withhold",
 }
 
 # These change nothing, so no harm is done if a signal makes Linux start one again after its answer.
@@ -108,6 +112,7 @@ PARKED_RARELY = {
     **dict.fromkeys(("clock_gettime", "clock_getres", "clock_nanosleep", "timer_create"), "aim_clock i0"),
     "fcntl": "aim_owner i2",
     "ioctl": "ask_device i1 p2",
+    "sendfile": "withhold",
     "sendto": "send_to i0",
     "socketpair": "pair i0 i1 i2 p3",
 }

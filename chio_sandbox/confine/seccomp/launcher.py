@@ -42,6 +42,7 @@ from chio_sandbox.confine.seccomp.watches import Watches
 from chio_sandbox.confine.seccomp.writers import Writers
 from chio_sandbox.linux import cgroup, descriptors
 from chio_sandbox.linux.syscall_policy import NOT_FOR_THE_SUPERVISOR, Calls, When
+from chio_sandbox.store import sandboxes
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.text import shown
 
@@ -57,10 +58,10 @@ class SeccompBackend:
     def __init__(self, state: StateDir) -> None:
         self._state = state
 
-    def open_fork(self, state: StateDir, fork_id: str) -> AbstractContextManager[Layers]:
+    def open_fork(self, state: StateDir, fork_id: str, say: Callable[[str], None]) -> AbstractContextManager[Layers]:
         from chio_sandbox.confine import open_forks
 
-        return open_forks.opened(state, fork_id, None)  # Linux starts no program by path in a detached mount
+        return open_forks.opened(state, fork_id, None, say)  # Linux starts no program by path in a detached mount
 
     def launch(self, launch: Launch) -> "SeccompConfinement":
         return SeccompConfinement(launch, self._state)
@@ -76,6 +77,7 @@ class SeccompConfinement(InitLine):
         self._launch, self._state = launch, state
         self._inherited = init.Inherited(resource.getrlimit(resource.RLIMIT_NOFILE), cgroup.own_hierarchy())
         self._init = 0
+        self._neighbours: Neighbours | None = None
         self._listed: tuple[Collection[str], Collection[str]] | None = None
         self._held = ExitStack()
         self._sources = self._held.enter_context(select.epoll())
@@ -122,7 +124,7 @@ class SeccompConfinement(InitLine):
         mounts.keep_as_they_are(path for paths in self._listed or () for path in paths)
         with descriptors.packed(map(os.fsencode, executable := mounts.executable())) as listed:
             self._send(Runnable(fds=(listed,)))
-        neighbours = Neighbours(self._init, mounts.notes, self._queue)
+        self._neighbours = neighbours = Neighbours(self._init, mounts.notes, self._queue)
         self._paths = paths = Walker(mounts, service, neighbours)
         writers, naming = Writers(service, paths, neighbours), Naming(service, paths)
         self._held.callback(writers.close)
@@ -179,6 +181,9 @@ class SeccompConfinement(InitLine):
                 if "terminal" in names:
                     self._paths.adopt_terminal(fds[names.index("terminal")])
                 return message
+            case events.Exited(status) if status and self._neighbours:
+                self._neighbours.note_failure()
+                return message
             case _ if isinstance(message, events.Event):
                 return message
         return None
@@ -195,6 +200,11 @@ class SeccompConfinement(InitLine):
 
     def answer(self, start: events.Starting, error: int) -> None:
         self._starts.answer(start, error)
+
+    def send_signal(self, number: int) -> None:
+        if number in (signal.SIGSTOP, signal.SIGCONT):
+            sandboxes.mark_suspended(self._run_dir.path, number == signal.SIGSTOP)
+        super().send_signal(number)
 
     def kill(self) -> None:
         with suppress(ProcessLookupError):

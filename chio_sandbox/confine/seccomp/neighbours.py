@@ -34,6 +34,7 @@ class Neighbours:
     def __init__(self, init: int, notes: list[str], tell: Callable[[NestingRefused], None]) -> None:
         self._init, self._notes, self._tell = init, notes, tell
         self._nesting: set[bytes] = set()
+        self._withheld: set[str] = set()
         self.handlers: dict[str, Callable[..., Answer]] = {
             "kill": self._kill,
             "aim": self._aim,
@@ -42,6 +43,7 @@ class Neighbours:
             "aim_owner": self._aim_owner,
             "nest": self._nest,
             "lack": self._lack,
+            "withhold": self._withhold,
             "uname": _uname,
         }
 
@@ -136,6 +138,18 @@ class Neighbours:
     def _lack(self, caller: Caller) -> int:
         self._note(_TRACING if caller.call == "ptrace" else _SHARING)
         raise error(errno.EPERM if caller.call == "ptrace" else errno.ENOSYS)
+
+    def _withhold(self, caller: Caller) -> int:
+        """As an older Linux would, or a file system that can't splice. Most programs then find another way."""
+        self._withheld.add(caller.call)
+        raise error(errno.ENOSYS if caller.call == "openat2" else errno.EINVAL)
+
+    def note_failure(self) -> None:
+        if self._withheld:
+            self._note(
+                f"the seccomp back end refused {' and '.join(sorted(self._withheld))}, which most programs do without; "
+                f'if one failed with "Invalid argument" or "Function not implemented", {_OTHER_BACK_END}'
+            )
 
     def _note(self, note: str) -> None:
         if note not in self._notes:

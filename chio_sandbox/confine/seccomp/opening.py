@@ -5,7 +5,7 @@ import os
 import stat
 from contextlib import ExitStack, suppress
 
-from chio_sandbox.brokers.files.host import error
+from chio_sandbox.brokers.files.host import Pinned, error
 from chio_sandbox.brokers.files.operations.opening import HANDED_ON, Opened, OpenOperations, opens_to_change
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp.file_calls import harmless, less_umask, path_at, require_room_in
@@ -76,9 +76,12 @@ class Opening:
             opened = self._operations.open(place, flags, is_at_limit=is_at_limit, pinned=place.pinned)
             if opened.withheld and opened.access != os.O_WRONLY and not flags & os.O_TRUNC:
                 try:
-                    return self._stand_ins.redacted(place, opened)
+                    copy = self._stand_ins.redacted(place, opened)
                 finally:
                     os.close(opened.fd)
+                with Pinned(copy) as lent:
+                    self._loans.note(place.path, Opened(copy, os.O_RDONLY, lent.status, ()))
+                    return os.dup(copy)
             return self._hand_over(caller, place.path, opened, flags)
         access = min(flags & os.O_ACCMODE, os.O_RDWR)
         needs = (os.R_OK if access != os.O_WRONLY else 0) | (os.W_OK if opens_to_change(flags) else 0)

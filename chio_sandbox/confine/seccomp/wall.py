@@ -15,7 +15,7 @@ from chio_sandbox.linux.seccomp import ALLOW, ERRNO, NOTIFY, TRACE, Rule, at_lea
 CLONE_UNTRACED = 0x00800000
 
 # The door has no handler for these. Programs do without them, as on an older Linux or on Arm.
-_WITHHELD = ("fchmodat2", "futimesat", "getdents", "openat2", "utime", "utimes")
+_WITHHELD = ("fchmodat2", "futimesat", "getdents", "utime", "utimes")
 _IPC = [call for call in syscall_policy.ALLOWED if call.startswith(("mq_", "msg", "sem", "shm"))]
 
 # Duplicating, flags, locks, the owner, pipe sizes and seals. Not leases or F_NOTIFY, which reach the host's programs,
@@ -89,6 +89,7 @@ def _parking(parked: Iterable[str]) -> Iterator[Rule]:
     yield Rule(NOTIFY, "clone", (equal(0, CLONE_UNTRACED, CLONE_UNTRACED),))
     yield Rule(NOTIFY, "fcntl", (equal(1, fcntl.F_SETOWN),))
     yield Rule(NOTIFY, "ioctl", (equal(1, _DEVICE_IOCTLS, 0xFF00),))
+    yield Rule(NOTIFY, "sendfile", (equal(2, 0, mask=(1 << 64) - 1),))  # with an offset it reads a file
     yield Rule(NOTIFY, "sendto", (differs(4, 0),))
     # A datagram socket could send to any address. Of the types, only STREAM and SEQPACKET end in the bits 01.
     yield from _either("socketpair", differs(0, socket.AF_UNIX), equal(1, 0, mask=1), equal(1, 2, mask=2))
@@ -106,10 +107,6 @@ def _refusals(init: int) -> Iterator[Rule]:
         for bit in (1 << number for number in range(8, 15)):
             yield Rule(ERRNO | errno.ENOTTY, "ioctl", (equal(1, kind & 0x8000 | ~kind & bit, 0x8000 | bit),))
     yield Rule(ERRNO | errno.EPERM, "ioctl", (equal(1, _TIOCGPTPEER),))  # programs then open the terminal by name
-    # These can sleep on a socket or terminal with a pipe locked. The door would then hang, past even SIGKILL, as it
-    # opened or closed that pipe. Programs fall back to read and write, as on a file system that can't splice.
-    yield Rule(ERRNO | errno.EINVAL, "splice")
-    yield Rule(ERRNO | errno.EINVAL, "sendfile", (equal(2, 0, mask=(1 << 64) - 1),))  # with an offset it reads a file
     yield Rule(ERRNO, "prctl", (equal(0, _SET_DUMPABLE),))  # the door could no longer read its calls
     yield Rule(ERRNO | errno.EINVAL, "prctl", (equal(0, _SCHED_CORE),))  # it takes a pid
     yield from (Rule(ERRNO | errno.EPERM, call) for call in ("process_vm_readv", "process_vm_writev"))

@@ -49,7 +49,7 @@ class _Written(Struct, eq=False):
 
 class Writers:
     def __init__(self, service: FileService, paths: Paths, processes: Processes) -> None:
-        self._host, self._provenance = service.host, service.provenance
+        self._host, self._provenance, self._kernel = service.host, service.provenance, service.kernel
         self._paths, self._processes = paths, processes
         self._operations = OpenOperations(service, paths)
         self._host.hands_over, self._host.on_copied = True, self._follow_copy
@@ -249,7 +249,7 @@ class Writers:
 
     def _catch_up(self, written: _Written, is_last: bool = False) -> None:
         """An mtime is coarse and misses writes through a mapping, so the last copy is made whatever it says."""
-        if written.copy is None:
+        if written.copy is None or (not is_last and self._kernel.why_ended()):
             return
         status, started = os.fstat(written.pinned.fd), monotonic()
         is_changed = written.copied != (status.st_size, status.st_mtime_ns)
@@ -262,10 +262,14 @@ class Writers:
                 host.temporary_chmod(written.pinned, stat.S_IRUSR),
                 Pinned(files.reopen(written.pinned.fd, quietly)) as source,
             ):
+                if (growth := status.st_blocks - os.fstat(written.copy.fd).st_blocks) > 0:
+                    DISK_RESERVE.require(written.copy.fd, growth * 512)
                 os.ftruncate(written.copy.fd, 0)
-                host.copy_data(source.fd, written.copy.fd)
+                host.copy_data(source.fd, written.copy.fd, (lambda: None) if is_last else self._host.require_live)
             os.utime(written.copy.fd, ns=(times.st_atime_ns, times.st_mtime_ns))
         except OSError as failure:
+            if not is_last and self._kernel.why_ended():  # the last copy is still to come
+                return
             raise SandboxError(
                 f"a file that was moved while open could not be written ({failure.strerror})",
                 "free some disk space, and run the command again",

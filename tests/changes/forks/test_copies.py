@@ -12,9 +12,9 @@ from chio_sandbox import ForkConflict
 from chio_sandbox.brokers.files.fork import ForkCopy
 from chio_sandbox.brokers.files.view import Resource, View
 from chio_sandbox.changes.forks import fork_commands
-from chio_sandbox.confine import open_forks
+from chio_sandbox.confine import fork_copy, open_forks
 from chio_sandbox.errors import StateError
-from chio_sandbox.linux import files
+from chio_sandbox.linux import files, mounts
 from chio_sandbox.store import forks
 from support.forking import GIT, native, picture, state_of
 from support.project import needs_namespaces, ok
@@ -90,6 +90,38 @@ def test_no_failed_step_loses_anything(project, monkeypatch, fault):
         if next(made) <= failing:
             break
     assert failing > 20 and sorted(os.listdir(fork.upper)) == ["directory", "edited", "twin"]
+
+
+@pytest.mark.parametrize("most_singly", [0, 9])
+def test_work_is_on_the_disk_before_its_old_tree_stops_counting(project, monkeypatch, most_singly):
+    project.write("directory/file", "old")
+    fork, synced = new_fork(project), set()
+
+    def note(what):
+        synced.add((what, os.path.exists(fork.manifest)))
+
+    def has_synced(tree, with_manifest):
+        needed = [os.stat(f"{tree}/{name}").st_ino for name in (".", "directory", "directory/file")]
+        return all((each, with_manifest) in synced for each in (needed if most_singly else ["all"]))
+
+    monkeypatch.setattr(fork_copy, "_MOST_SYNCED_SINGLY", most_singly)
+    monkeypatch.setattr(os, "fsync", lambda fd: note(os.fstat(fd).st_ino))
+    monkeypatch.setattr(mounts, "sync_file_system", lambda fd: note("all"))
+    with opened(project, fork) as layers:
+        change(project, layers, "directory/file")
+        synced.clear()
+    assert has_synced(fork.upper, with_manifest=True) and (os.stat(fork.originals).st_ino, True) in synced
+    synced.clear()
+    with opened(project, fork):
+        assert has_synced(fork.copy, with_manifest=False)
+
+
+def test_a_long_copy_tells_how_far_it_is(project, monkeypatch):
+    project.write("directory/file")
+    monkeypatch.setattr(fork_copy, "_SECONDS_BETWEEN_NEWS", 0)
+    said = []
+    with open_forks.opened(state_of(project), new_fork(project).id, None, said.append):
+        assert said[-1] == "copying the project for the fork: 1 of 2 files"
 
 
 def test_a_fork_is_not_rearranged_under_a_reader(project):
