@@ -19,7 +19,8 @@ from support.project import BACKEND, BIN, REPOSITORY, TIMEOUT
 
 MODIFY, ATTRIB, OPEN, MOVED_FROM, MOVED_TO, CREATE, DELETE = 0x2, 0x4, 0x20, 0x40, 0x80, 0x100, 0x200
 OVERFLOW, DONT_FOLLOW, IS_DIR = 0x4000, 0x2000000, 0x40000000
-WATCHED = MODIFY | ATTRIB | OPEN | MOVED_FROM | MOVED_TO | CREATE | DELETE
+ACCESS, CLOSE_NOWRITE = 0x1, 0x10
+WATCHED = MODIFY | ATTRIB | OPEN | MOVED_FROM | MOVED_TO | CREATE | DELETE | ACCESS | CLOSE_NOWRITE
 libc = ctypes.CDLL(None)
 
 
@@ -56,7 +57,8 @@ def watched(project, *command, undo_size="0"):
 
     Undo is off unless asked for, so that each open is matched with exactly one receipt.
     """
-    gate = ("sh", "-c", 'echo ready; read go; exec "$@"', "-")
+    # In a large workspace the secrets guard reads files until its search for symlinks is done. A new symlink ends it.
+    gate = ("sh", "-c", 'ln -s x first && rm first && echo ready; read go; exec "$@"', "-")
     with project.start(
         BIN / "chio-run", "--", *gate, *command, stdin=subprocess.PIPE, env={"CHIO_UNDO_SIZE": undo_size}
     ) as run:
@@ -72,7 +74,26 @@ def watched(project, *command, undo_size="0"):
     assert run.returncode == 0, out + err
     assert not any(mask & OVERFLOW for mask, _ in watcher.events)
     receipts = project.receipts("--outcome", "allow")
-    return watcher.events, [receipt["action"]["parameters"] for receipt in receipts if receipt["tool_server"] == "fs"]
+    calls = [receipt["action"]["parameters"] for receipt in receipts if receipt["tool_server"] == "fs"]
+    events = without_leases(watcher.events, calls) if BACKEND == "seccomp" else watcher.events
+    return [event for event in events if not event[0] & (ACCESS | CLOSE_NOWRITE)], calls
+
+
+def without_leases(events, calls):
+    """To learn whether a worker still writes to a file, the supervisor opens it, tries a lease, and reads nothing."""
+    written = changed_by(call for call in calls if call["op"] in ("open", "create", "rename", "link"))
+    return [
+        (mask, name)
+        for (mask, name), after in zip(events, [*events[1:], None], strict=True)
+        if not (mask == OPEN and name in written and after == (CLOSE_NOWRITE, name))
+    ]
+
+
+def changed_by(calls):
+    reading = ("list", "getxattr")
+    return {
+        name for call in calls for name in names_in(call) if call["op"] not in reading and call.get("access") != "read"
+    }
 
 
 def names_in(call):
@@ -105,10 +126,7 @@ def unexplained(events, calls):
     # Writes and listings go through handles, which outlast their receipt and follow a rename.
     moved = {name for call in calls if call["op"] == "rename" for name in names_in(call)}
     listed = moved | {names_in(call)[0] for call in calls if call["op"] == "list"}
-    reading = ("list", "getxattr")
-    changed = {
-        name for call in calls for name in names_in(call) if call["op"] not in reading and call.get("access") != "read"
-    }
+    changed = changed_by(calls)
     # A vetted file reaches the host as a fresh copy, which is drafted beside it once the worker has closed its own.
     vetted = changed & {".gitignore"}
     for mask, name in events:
@@ -147,10 +165,8 @@ def test_a_random_workload(project, seed):
     # A pause after each new directory lets the watcher reach it before anything happens inside.
     patient = "import os, time; made = os.mkdir; os.mkdir = lambda *a: (made(*a), time.sleep(0.02))\n"
     if BACKEND == "seccomp":
-        # The door opens a file of its own accord to allocate, and to count writers if two closes came as one event.
-        # A chdir is an open too. These read nothing, but inotify would report them.
+        # The supervisor opens a file to allocate, and a chdir is an open too. inotify would report both.
         patient += "os.posix_fallocate = lambda *a: None\n"
-        patient += "close = os.close; os.close = lambda fd: (close(fd), os.stat('/'))\n"
 
     events, calls = watched(project, sys.executable, "-c", patient + source, "600", seed, seed + "0")
 

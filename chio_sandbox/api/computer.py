@@ -44,7 +44,7 @@ _QUICKSTART = "quickstart"
 
 @checked
 class Fork(BaseWorkspace):
-    """A copy-on-write copy of a computer's workspace. Runs in it never change the project."""
+    """A private version of a computer's workspace. Runs in it never change the project."""
 
     def __init__(self, computer: "Computer", fork_id: str) -> None:
         super().__init__(computer._state, computer._workspace, computer._options, fork_id)

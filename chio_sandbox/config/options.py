@@ -89,7 +89,7 @@ class RunOptions(Struct, frozen=True, kw_only=True):
     config: Annotated[_Text, OptionSpec("FILE", "Read further settings from a TOML file.", once=True)] = None
     ask: Annotated[bool, OptionSpec("", "Have a refused path or host wait for your answer.")] = False
     approval_timeout: Annotated[_Text, OptionSpec("TIME", "How long a call waits for approval. Default: 5m.")] = None
-    fork: Annotated[bool, OptionSpec("", "Work on a copy-on-write fork, for 'chioctl diff' and 'apply'.")] = False
+    fork: Annotated[bool, OptionSpec("", "Work on a fork of the project, for 'chioctl diff' and 'apply'.")] = False
     in_fork: Annotated[_Text, OptionSpec("ID", "Work in an existing fork: its id, or 'last'.", argument="fork")] = None
     resume: Annotated[
         _Text, OptionSpec("RUN", "Go on with a run, or 'last': its fork, options, home, conversation and budget.")

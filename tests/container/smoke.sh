@@ -6,6 +6,6 @@ chioctl doctor
 if [ "$(id -u)" = 0 ]; then
     exec chioctl selftest credentials. paths. processes. neighbours. sockets. view.
 fi
-exec pytest -n 2 tests/diagnostics/test_selftest.py::test_every_probe_holds tests/container \
+exec pytest -n 2 tests/diagnostics/test_selftest.py::test_every_probe_holds tests/container tests/test_completeness.py \
     tests/brokers/files/test_random_operations.py \
     tests/confine/test_door.py::test_a_worker_names_its_own_processes_and_no_others
