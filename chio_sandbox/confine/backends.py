@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def choose(asked: str) -> str:
-    """Each confines as tightly as the other, so `auto` takes whichever this host allows."""
+    """`auto` takes namespaces wherever the host allows them."""
     if asked != AUTO:
         return asked
     return SECCOMP if obstacle() else NAMESPACES

@@ -82,17 +82,21 @@ class Mask:
             unfinished.append(rf'"\w*|"{field}"(?:: ?(?:"[^"]*)?)?')
             self.longest = max(self.longest, len(field) + 210)
         self._unfinished = re.compile(rf"(?:{'|'.join(unfinished)})\Z".encode())
+        anchors = {*self._by_anchor, *self._cut_short}
+        # Each anchor holds one of these, so most of a download is searched for no others.
+        self._signs = [each for each in anchors if not any(other in each for other in anchors - {each})]
 
     def whole(self, data: bytes) -> bytes:
         return _overwritten(_overwritten(data, self._by_anchor), self._cut_short)
 
     def part(self, data: bytes) -> tuple[bytes, bytes]:
         """What may pass now, and the rest, which belongs before the next part, or else goes through `whole`."""
-        data = _overwritten(data, self._by_anchor)
+        is_suspect = any(contains(data, sign) for sign in self._signs)
+        data = _overwritten(data, self._by_anchor) if is_suspect else data
         cut, earliest = len(data), max(len(data) - self.longest, 0)
         if rest := self._unfinished.search(data, earliest):  # held with its whole word, which may be a cut-short echo
             cut = earliest + len(data[earliest : rest.start()].rstrip(_KEY_BYTES))
-        return _overwritten(data[:cut], self._cut_short), data[cut:]
+        return _overwritten(data[:cut], self._cut_short) if is_suspect else data[:cut], data[cut:]
 
 
 def _overwritten(data: bytes, by_anchor: dict[bytes, list[re.Pattern[bytes]]]) -> bytes:
