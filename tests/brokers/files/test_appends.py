@@ -75,6 +75,21 @@ def test_a_mapped_file_takes_turns_with_the_host(project, worker):
 
 
 @pytest.mark.thorough
+@pytest.mark.only_on("namespaces", "the other shares its pages with the host")
+def test_a_page_whose_tail_linux_zeroed_late_keeps_the_hosts_append(project, worker):
+    log = project.write("log", "start.")
+    worker.do("log = open('log', 'r+b', 0)")
+    append_on_host(log, b"host.")
+    assert worker.eventually("os.fstat(log.fileno()).st_size == 11")
+
+    # Linux's race can't be staged, so the worker makes the same page.
+    worker.do("mapped = mmap.mmap(log.fileno(), 0); mapped[:] = b'START.' + bytes(5); mapped.flush()")
+    assert log.read_bytes() == b"START.host."
+    worker.do("mapped[6:] = bytes(5); mapped.flush()")
+    assert log.read_bytes() == b"START." + bytes(5)
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize("mode", ["r+b", "a+b"])
 def test_a_changed_page_is_not_written_over_what_the_host_appended_meanwhile(project, worker, mode):
     log = project.write("log", "start.")

@@ -38,6 +38,7 @@ class Attributes:
         status = self._operations.change(named, new, handle.fd if handle else None)
         if new.size is not None:
             tree.mapped_pages.forget(node)
+            node.size_in_linux, node.outgrown = new.size, ()
         if new.mode is not None and stat.S_ISDIR(status.st_mode) and not new.mode & stat.S_IXUSR:
             node.just_closed = True
             for below in node.descendants():  # otherwise Linux would answer stat from its cache

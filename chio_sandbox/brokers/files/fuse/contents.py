@@ -82,7 +82,8 @@ class Contents:
             tree.mapped_pages.forget(node)
             # Asked of each write, since fcntl can switch O_APPEND.
             return fuse.size_reply(pages.write(handle, offset, data, bool(flags & os.O_APPEND), origin, tree.linux))
-        for at, part in tree.mapped_pages.changes(node, offset, pages.worth_writing_back(handle, offset, data)):
+        kept = pages.worth_writing_back(handle, offset, pages.with_appends_restored(handle, offset, data))
+        for at, part in tree.mapped_pages.changes(node, offset, kept):
             if pages.write(handle, at, part, False, origin, tree.linux) < len(part):
                 raise host.error(errno.ENOSPC)
         return fuse.size_reply(len(data))
@@ -116,6 +117,7 @@ class Contents:
         self._tree.detach(handle)
         if not handle.node.handles:
             self._tree.mapped_pages.stop(handle.node)
+            handle.node.outgrown = ()
         if handle.small_reads > MANY_SMALL_READS:
             handle.node.is_read_in_bits = True
         try:

@@ -29,6 +29,7 @@ class Node(Target, eq=False, kw_only=True):
     host_changes: int = 0  # the host's changes since Linux last surely had the right size
     size_in_linux: int = 0  # as it was last told, or as the worker has extended the file since
     cached_end: int = 0  # past this offset, the cached pages have not been filled from the file
+    outgrown: tuple[int, ...] = ()  # sizes that the host has appended to while the file was open
     watches: tuple[int, ...] = ()  # on the host's directories behind it
     was_entered: bool = False  # it may be some process's working directory
     looked_up_at: float = 0  # by the monotonic clock

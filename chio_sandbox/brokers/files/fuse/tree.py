@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from chio_sandbox.brokers.files import host
+from chio_sandbox.brokers.files.fuse.coherence import pages
 from chio_sandbox.brokers.files.fuse.coherence.mapped_pages import MappedPages
 from chio_sandbox.brokers.files.fuse.coherence.watches import Watches
 from chio_sandbox.brokers.files.fuse.limits import share_descriptors
@@ -235,6 +236,8 @@ class Tree:
         inode = status.st_dev, status.st_ino
         if node.is_orphan and inode in self.provenance.kept_by_link:
             links -= 1
+        if node.handles and size > node.size_in_linux:
+            pages.note_outgrown(node)
         node.mode, node.inode, node.version, node.size_in_linux = mode, inode, (size, mtime), size
         if (listed := node.listed_times) and listed[0] == mtime and listed[1] != status.st_ctime_ns:
             skew = 1  # on a rewind, only a new mtime makes Linux drop the listing
