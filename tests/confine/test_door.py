@@ -130,6 +130,7 @@ def test_a_worker_names_its_own_processes_and_no_others(project, stranger):
         assert worker("os.setpgid(0, os.getppid())") == "EPERM"
         assert worker("os.sched_setaffinity(os.getppid(), os.sched_getaffinity(0))") == "EPERM"
         assert worker("os.getpriority(os.PRIO_USER, 0)") == "EPERM"
+        assert (worker("os.sched_getscheduler(-1)"), worker("os.sched_getaffinity(-1)")) == ("EINVAL", "ESRCH")
         worker.do("def cat(**how): return subprocess.Popen(['cat'], stdin=subprocess.PIPE, **how)")
         worker.do("leader = cat(process_group=0); member = cat(process_group=leader.pid)")
         worker.do("os.setpriority(os.PRIO_PGRP, leader.pid, 19); time.clock_gettime(~member.pid << 3 | 2)")

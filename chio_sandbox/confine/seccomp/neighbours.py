@@ -96,6 +96,8 @@ class Neighbours:
             raise error(errno.ESRCH)
 
     def _aim(self, caller: Caller, pid: int) -> Proceed:
+        if pid < 0 and caller.call.startswith(("pidfd_open", "tkill", "tgkill", "rt_tgsigqueueinfo", "sched_")):
+            raise error(errno.ESRCH if caller.call.endswith("affinity") else errno.EINVAL)  # as Linux does
         if pid == self._init:
             if "get" not in caller.call:
                 raise error(errno.EPERM)
