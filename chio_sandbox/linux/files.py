@@ -45,6 +45,11 @@ class RangeLock(NamedTuple):
     end: int = END_OF_FILE  # inclusive
 
 
+def path_of(fd: int) -> str:
+    """As /proc spells it, so a deleted file's ends in " (deleted)"."""
+    return os.readlink(by_descriptor(fd))
+
+
 def pin_beneath(directory: int, path: str, may_be_absent: bool = False) -> int:
     """An O_PATH descriptor for what `path` names under `directory`. No symlink is followed; a last one is pinned.
 

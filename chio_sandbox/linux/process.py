@@ -52,6 +52,13 @@ def close_all_but(*kept: int) -> None:
                 os.close(fd)
 
 
+def map_own_ids(uid: int, gid: int) -> None:
+    """In a new user namespace, keep the ids that we had before it."""
+    for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
+        with open(f"/proc/self/{name}", "w") as file:
+            file.write(text)
+
+
 def keep_only(kept: int) -> None:
     """Close all other descriptors, and point the standard streams at /dev/null."""
     null = os.open(os.devnull, os.O_RDWR)

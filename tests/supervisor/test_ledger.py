@@ -5,14 +5,13 @@ import os
 import re
 import signal
 import sys
-from contextlib import suppress
-from pathlib import Path
 
 import psutil
 import pytest
 
 from support import scripted_tools
 from support.launching import wait_until
+from support.memory import memory_of
 from support.model_bench import CLIENT, Say, provider_of
 from support.postgres import PASSWORD, Cable, Server
 from support.project import TIMEOUT, ok
@@ -141,14 +140,6 @@ def test_a_run_that_is_cut_off_still_ends_on_a_signal_and_seals_its_log(project,
         own = re.search(r"cap-[\w-]{36}", ok(project.ctl("grant", "--to", "local")).stdout)[0]
         ok(project.ctl("revoke", own[:-4]))
     ok(project.ctl("verify", env={"CHIO_LEDGER": ""}))
-
-
-def memory_of(pid):
-    with open(f"/proc/{pid}/mem", "rb", 0) as memory:
-        for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
-            start, end = (int(each, 16) for each in line.split()[0].split("-"))
-            with suppress(OSError):
-                yield os.pread(memory.fileno(), end - start, start) if line.split()[1].startswith("rw") else b""
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can read the memory of these processes")

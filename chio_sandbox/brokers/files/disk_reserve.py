@@ -62,7 +62,7 @@ class DiskReserve:
                 seconds = reserve.seconds_to_end(os.statvfs(place))
                 self._next_look = min(self._next_look, now + seconds)
                 if seconds < 0:
-                    self.met_at = place if isinstance(place, str) else os.readlink(files.by_descriptor(place))
+                    self.met_at = place if isinstance(place, str) else files.path_of(place)
                     return True
         return False
 
@@ -74,7 +74,7 @@ class DiskReserve:
     def refuse(self, fd: int) -> None:
         if self._state:
             is_with_state = os.statvfs(fd).f_blocks == os.statvfs(self._state).f_blocks  # a fork has its own device
-            self.met_at = self._state if is_with_state else os.readlink(files.by_descriptor(fd))
+            self.met_at = self._state if is_with_state else files.path_of(fd)
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 

@@ -4,13 +4,12 @@ Linux resets one only if it is closed with something unread. So the last byte th
 """
 
 import asyncio
-import fcntl
 import os
 import select
 import socket
-import struct
 
-_FIONREAD = 0x541B
+from chio_sandbox.linux import pipes
+
 _SMALL = 24 << 10  # a byte keeps all that was written with it, and much more could fill the peer's buffer for good
 
 
@@ -27,7 +26,7 @@ class UnixStream(socket.socket):
     async def receive(self, most: int) -> bytes:
         while True:
             self._has_ended |= any(events & select.EPOLLRDHUP for _, events in self._arrivals.poll(0))
-            if (waiting := self._waiting()) > self._kept:
+            if (waiting := pipes.unread_bytes(self.fileno())) > self._kept:
                 break
             if self._has_ended:
                 if code := self.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
@@ -43,7 +42,7 @@ class UnixStream(socket.socket):
             return data
         self._let_go()
         data = await asyncio.get_running_loop().sock_recv(self, most)
-        self._is_bulk &= self._waiting() > 0
+        self._is_bulk &= pipes.unread_bytes(self.fileno()) > 0
         return data
 
     def keep_last_of(self, size: int) -> None:
@@ -64,9 +63,6 @@ class UnixStream(socket.socket):
     def _let_go(self) -> None:
         self.recv(self._kept)
         self._kept = 0
-
-    def _waiting(self) -> int:
-        return int(struct.unpack("i", fcntl.ioctl(self, _FIONREAD, bytes(4)))[0])
 
 
 async def readable(source: socket.socket | int) -> None:

@@ -42,9 +42,7 @@ def _take_the_steps() -> None:
     with step(diagnosis.MAKE_USER_NAMESPACE):
         process.unshare(process.NEW_USER | process.NEW_PID)
     with step(diagnosis.MAP_IDS):
-        for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
-            with open(f"/proc/self/{name}", "w") as file:
-                file.write(text)
+        process.map_own_ids(uid, gid)
     if os.fork():  # only a process inside a pid namespace can mount its /proc
         os.wait()
         return

@@ -155,6 +155,4 @@ def _enter_namespaces() -> bool:
 def _enter_user_namespace() -> None:
     uid, gid = os.geteuid(), os.getegid()
     process.unshare(process.NEW_USER | _NAMESPACES)
-    for name, text in {"setgroups": "deny", "uid_map": f"{uid} {uid} 1", "gid_map": f"{gid} {gid} 1"}.items():
-        with open(f"/proc/self/{name}", "w") as file:
-            file.write(text)
+    process.map_own_ids(uid, gid)

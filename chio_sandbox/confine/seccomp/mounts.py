@@ -70,7 +70,7 @@ class Mounts:
         """The host paths beneath which Linux may start a worker's programs."""
         private = {mount.source for mount in self.table.values() if mount.kind in ("device", "proc")}
         drafts = {os.path.dirname(changes.run.new_draft()) for changes, _ in self._host.layers.values()}
-        uppers = {_host_path(changes.layer.upper) for changes, _ in self._host.layers.values()}
+        uppers = {files.path_of(changes.layer.upper) for changes, _ in self._host.layers.values()}
         return [top for top in paths.outermost({*self._tops, *drafts, *uppers} - private) if os.path.exists(top)]
 
     def keep_as_they_are(self, programs: Iterable[str]) -> None:
@@ -189,17 +189,13 @@ class Mounts:
         pairs.append((f"{self.run_dir.path}/frame", "/"))
         for shown, resource in self._known.items():
             if resource:
-                top = _host_path(self._host.anchor_of(resource))
+                top = files.path_of(self._host.anchor_of(resource))
                 pairs.append((top if resource.is_dir else paths.join(top, paths.split(resource.host)[1]), shown))
                 if layer := self._host.layers.get(resource.name):
-                    pairs.append((_host_path(layer[0].layer.upper) + layer[1], shown))
+                    pairs.append((files.path_of(layer[0].layer.upper) + layer[1], shown))
         self._tops = {}
         for top, shown in sorted(pairs, key=lambda pair: pair[0] != pair[1]):
             self._tops.setdefault(top, []).append(shown)
 
 
 _make_dir = partial(os.mkdir, mode=0o755)
-
-
-def _host_path(fd: int) -> str:
-    return os.readlink(files.by_descriptor(fd))

@@ -19,6 +19,7 @@ from chio_sandbox.confine.messages import Paused, Resume
 from chio_sandbox.confine.seccomp import calls
 from chio_sandbox.confine.seccomp.caller import Thread
 from chio_sandbox.confine.seccomp.door import Door
+from chio_sandbox.confine.seccomp.file_calls import AT_SYMLINK_NOFOLLOW
 from chio_sandbox.confine.seccomp.interfaces import Caller, Paths, Place
 from chio_sandbox.kernel.calls import Undecided
 from chio_sandbox.kernel.paths import is_under_any
@@ -26,7 +27,6 @@ from chio_sandbox.linux import descriptors, executables, files, seccomp
 from chio_sandbox.linux.files import AT_EMPTY_PATH, AT_FDCWD
 from chio_sandbox.text import shown
 
-_NOFOLLOW = 0x100
 _MAX_SCRIPTS = 5  # each the interpreter of the one before
 _FOREIGN = "it refuses any 32-bit program, or one for another processor; use a 64-bit build for this one"
 _MAX_NOTES, _MAX_ALIASES = 5, 4096
@@ -103,11 +103,11 @@ class Starts:
 
     def _find(self, caller: Caller, at: int, path_at: int, flags: int, words_at: int) -> Starting:
         path = caller.string(path_at)
-        if flags & ~(AT_EMPTY_PATH | _NOFOLLOW):
+        if flags & ~(AT_EMPTY_PATH | AT_SYMLINK_NOFOLLOW):
             raise error(errno.EINVAL)
         if not (path or flags & AT_EMPTY_PATH):
             raise error(errno.ENOENT)
-        file = self._paths.find(caller, at, path, follows=not flags & _NOFOLLOW)
+        file = self._paths.find(caller, at, path, follows=not flags & AT_SYMLINK_NOFOLLOW)
         words = caller.strings(words_at)
         found = self._follow(caller, at, path, file, words or [b""])
         cwd = ""
@@ -238,6 +238,6 @@ def _leads_to(on_host: str, caller: Caller, at: int, path: str) -> bool:
     except OSError:
         return False
     try:
-        return os.readlink(files.by_descriptor(pinned)) == on_host
+        return files.path_of(pinned) == on_host
     finally:
         os.close(pinned)

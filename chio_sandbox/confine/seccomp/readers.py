@@ -31,9 +31,9 @@ class Readers:
         """A descriptor that was opened by another hard link has no right to this name."""
         if resource := self._host.view.holder_of(path):
             below = path[len(resource.name) :] if resource.is_dir else f"/{os.path.basename(resource.host)}"
-            names = [_text_of(self._host.anchor_of(resource)).rstrip("/") + below]
+            names = [files.path_of(self._host.anchor_of(resource)).rstrip("/") + below]
             if place := self._host.place(path):
-                names.append(_text_of(place[0].layer.upper) + place[1])
+                names.append(files.path_of(place[0].layer.upper) + place[1])
             self._switch(old, copy, lambda text: text.removesuffix(" (deleted)") in names)
 
     def note_left_behind(self, old: Pinned, copy: Pinned) -> None:
@@ -76,7 +76,3 @@ class Readers:
                         os.lseek(ours.fd, int(field_of(state, "pos")), os.SEEK_SET)
                         caller.replace(fd, ours.fd, bool(flags & os.O_CLOEXEC))
                     self._held.setdefault(inode_of(copy.status), []).append(fd)
-
-
-def _text_of(fd: int) -> str:
-    return os.readlink(files.by_descriptor(fd))

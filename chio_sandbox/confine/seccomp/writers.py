@@ -217,7 +217,7 @@ class Writers:
         with suppress(OSError):
             on_disk = os.readlink(file.path)
             for changes, _ in self._host.layers.values():
-                upper = os.readlink(files.by_descriptor(changes.layer.upper))
+                upper = files.path_of(changes.layer.upper)
                 if on_disk.startswith(f"{upper}/") and os.fstat(file.fd).st_nlink:
                     return Target(changes.top + on_disk[len(upper) :], None)
         return Target("", None, is_orphan=True)

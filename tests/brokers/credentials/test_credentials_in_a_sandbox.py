@@ -6,8 +6,6 @@ import json
 import os
 import subprocess
 import sys
-from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
@@ -17,6 +15,7 @@ from support import loopback
 from support.forge import COMMIT, PUSHES, TOKEN
 from support.launching import CHIO_RUN, descendants, on_altered_host
 from support.loopback import REMOTE
+from support.memory import memory_of
 from support.project import BIN, TIMEOUT, ok
 from support.puppet import confined
 
@@ -169,14 +168,6 @@ def test_a_sub_worker_gets_only_the_part_that_is_handed_on(project, forge):
     run = project.sh(script, "--credential=forge", "--delegable")
     assert run.stdout == "200 200 403 000 ", run.stderr
     assert "outside the parent grant" in run.stderr
-
-
-def memory_of(pid):
-    with open(f"/proc/{pid}/mem", "rb", 0) as memory:
-        for line in Path(f"/proc/{pid}/maps").read_text().splitlines():
-            start, end = (int(each, 16) for each in line.split()[0].split("-"))
-            with suppress(OSError):
-                yield os.pread(memory.fileno(), end - start, start) if line.split()[1].startswith("rw") else b""
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can read the memory of these processes")
