@@ -80,6 +80,7 @@ bench-parts: .venv/has-test
 	"$(BIN)/python" benchmarks/broker_stalls.py
 	"$(BIN)/python" benchmarks/connections.py
 	"$(BIN)/python" benchmarks/ledger_rate.py
+	"$(BIN)/python" benchmarks/churn.py
 
 bench-fleet: .venv/has-test .venv/has-ray
 	"$(BIN)/python" benchmarks/task_cost.py

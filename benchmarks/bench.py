@@ -15,7 +15,7 @@ from pathlib import Path
 import report
 import scaling
 import workloads
-from measuring import NATIVE, OURS, Failed, Results, Row, made, timed
+from measuring import NATIVE, OURS, OURS_SECCOMP, Failed, Results, Row, made, timed
 from sandboxes import TOOLS
 from workloads import Bench
 
@@ -38,7 +38,7 @@ def main() -> int:
     results = Results(_machine(), {}, {})
     with tempfile.TemporaryDirectory(dir=directory, prefix="state-") as state:
         variables = {name: value for name, value in os.environ.items() if not name.startswith("PYTHON")}
-        bench = Bench(directory / "inputs", {}, {**variables, "CHIO_HOME": state}, options.rounds)
+        bench = Bench(directory / "inputs", {}, {**variables, "CHIO_HOME": f"{state}/state"}, options.rounds)
         _gather_tools(bench, (name for name in TOOLS if name in (NATIVE, OURS, *options.tools)), results)
         for name in options.rows if OURS in bench.tools else ():
             print(f"running {name}", file=sys.stderr)
@@ -50,7 +50,7 @@ def main() -> int:
 
     print(report.markdown(results))
     failed = {*results.unavailable, *(name for row in results.rows.values() for name in row.failures)}
-    if failed - (TOOLS.keys() - {NATIVE, OURS}):
+    if failed - (TOOLS.keys() - {NATIVE, OURS, OURS_SECCOMP}):
         return 2
     return 0 if all(check.met for row in results.rows.values() for check in row.checks) else 1
 
@@ -61,7 +61,7 @@ def _gather_tools(bench: Bench, names: Iterable[str], results: Results) -> None:
     for name in names:
         try:
             tool = TOOLS[name](bench.directory.with_name("peers"))
-            timed(tool.wrap(["true"], empty), empty, bench.variables)
+            timed(tool.wrap(["true"], empty), empty, bench.variables_for(name))
             bench.tools[name], results.versions[name] = tool, tool.version
         except Failed as failure:
             results.unavailable[name] = str(failure)

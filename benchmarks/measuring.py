@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-NATIVE, OURS = "native", "chio"
+NATIVE, BASELINE, OURS, OURS_SECCOMP = "native", "5cb3f78", "chio", "chio-seccomp"
 BIN = Path(sys.executable).parent
 _TIMEOUT_SECONDS = 900
 _SAMPLE_SECONDS = 0.2
@@ -48,6 +48,7 @@ class Row(Struct):
         if tool in self.seconds and base in self.seconds:
             ratios = self.ratios(tool, base)
             target = f"no slower than {base}" if limit == 1 else f"at most {limit:.3g} times {base}"
+            target = f"{tool} {target}" if tool == OURS_SECCOMP else target
             self.checks.append(Check(target, spread(ratios), statistics.median(ratios) <= limit))
 
 

@@ -7,14 +7,17 @@ from html import escape
 from pathlib import Path
 
 import msgspec
-from measuring import NATIVE, OURS, Results, Row, spread
+from measuring import BASELINE, NATIVE, OURS, OURS_SECCOMP, Results, Row, spread
 
 # Told apart with any kind of colour vision.
 _COLOURS = {
     "bubblewrap": "#999999",
     "sandbox-runtime": "#e69f00",
     "sandlock": "#009e73",
+    "nono": "#0072b2",
     "gvisor": "#56b4e9",
+    BASELINE: "#000000",
+    OURS_SECCOMP: "#cc79a7",
     OURS: "#d55e00",
 }
 _LEFT, _PLOT, _RIGHT, _TOP, _LINE = 150, 480, 70, 40, 15
