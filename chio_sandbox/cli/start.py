@@ -15,7 +15,18 @@ _FAILED = 125
 
 
 def run(options: RunOptions) -> int:
-    from chio_sandbox.runs.running import PreparedRun  # it loads only on Linux, and help has no need of it
+    from chio_sandbox.confine import afresh, backends  # these load only on Linux, and help has no need of them
+
+    try:
+        if not options.plan:
+            backends.start_early(options.backend or os.environ.get("CHIO_BACKEND") or "auto")
+        return _prepare_and_run(options)
+    finally:
+        afresh.discard_early()
+
+
+def _prepare_and_run(options: RunOptions) -> int:
+    from chio_sandbox.runs.running import PreparedRun
 
     prepared = PreparedRun(options)
     for notice in prepared.notices:

@@ -1,31 +1,89 @@
-"""Turning a forked child into a new Python, which has none of the supervisor's memory or variables, and so no key."""
+"""Starting the sandbox's outermost process as a new Python, which has none of the supervisor's memory or variables.
+
+So it has no key. It takes as long to load as the supervisor takes to plan, and may be started early, on another core.
+"""
 
 import gc
 import os
 import pickle
+import signal
 import sys
-from typing import NoReturn
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
 
 from chio_sandbox.confine.channel import Channel
-from chio_sandbox.linux import descriptors, own_python, seccomp
+from chio_sandbox.confine.messages import Arguments
+from chio_sandbox.linux import descriptors, own_python, process, seccomp
+
+if TYPE_CHECKING:
+    from chio_sandbox.confine.launch import Launch
+
+_early: dict[str, tuple[int, Channel]] = {}  # by its work
 
 
-def become(work: str, channel: Channel, *arguments: object) -> NoReturn:
-    """The new Python calls `run(channel, *arguments)` in the module named `work`."""
-    variables = {name: os.environ[name] for name in ("LANG", "LC_ALL", "LC_CTYPE") if name in os.environ}
-    variables["LD_LIBRARY_PATH"] = ":".join(filter(os.path.isabs, os.environ.get("LD_LIBRARY_PATH", "").split(":")))
-    with descriptors.holding("launch", pickle.dumps((work, arguments))) as given:
-        for fd in (fds := (channel.fileno(), given)):
-            os.set_inheritable(fd, True)
-        command = own_python.command(__name__, without=("typing_extensions",))  # as in `scripts/chio-start`
-        os.execve(sys.executable, [*command, *map(str, fds)], variables)
+def start(work: str, launch: "Launch", *arguments: object) -> tuple[int, Channel]:
+    """Returns the pid of a child that calls `run(channel, launch, *arguments)` in the module named `work`."""
+    pid, channel = _early.pop(work) if work in _early else _child(partial(_execute, work, launch.library_path))
+    discard_early()
+    # If the child has died, the channel will tell why.
+    with descriptors.holding("launch", pickle.dumps((launch, *arguments))) as given, suppress(ConnectionError):
+        channel.send(Arguments(fds=(given,)))
+    return pid, channel
+
+
+def start_early(work: str) -> None:
+    """The child inherits our limits, umask and cgroup as they are now. The standard streams must be open."""
+    if not os.environ.get("LD_LIBRARY_PATH"):  # only the plan tells which of its entries are safe
+        _early[work] = _child(partial(_execute, work, ""))
+
+
+def fork_early(work: str) -> None:
+    """The same, for a process with one thread that has never had a key or a caller's variables."""
+    _early[work] = _child(partial(_await_launch, work))
+
+
+def discard_early() -> None:
+    while _early:
+        pid, channel = _early.popitem()[1]
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+        channel.close()
+
+
+def _child(body: Callable[[Channel], None]) -> tuple[int, Channel]:
+    """posix_spawn would leave two signals ignored in every worker, and some builds of it can't make a session."""
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the caller ignores it, no child could be waited for
+    ours, theirs = Channel.pair()
+    if (pid := os.fork()) == 0:
+        with theirs.ending_process():
+            gc.disable()  # a collected file object would close a descriptor number that has since been reused
+            signal.set_wakeup_fd(-1)
+            os.setsid()
+            body(theirs)
+    theirs.close()
+    return pid, ours
+
+
+def _execute(work: str, library_path: str, channel: Channel) -> None:
+    locale = {name: os.environ[name] for name in ("LANG", "LC_ALL", "LC_CTYPE") if name in os.environ}
+    command = own_python.command(__name__, without=("typing_extensions",))  # as in `scripts/chio-start`
+    os.set_inheritable(fd := channel.fileno(), True)
+    os.execve(sys.executable, [*command, work, str(fd)], {**locale, "LD_LIBRARY_PATH": library_path})
+
+
+def _await_launch(work: str, channel: Channel) -> None:
+    seccomp.library()  # while the host's files are still in view
+    module = __import__(work, fromlist=["run"])
+    process.keep_only(channel.fileno())
+    if given := channel.receive():
+        module.run(channel, *pickle.loads(descriptors.take(given.fds[0])))
 
 
 def main() -> None:
     gc.disable()
-    channel = Channel.of(int(sys.argv[1]))
+    channel = Channel.of(int(sys.argv[2]))
     with channel.ending_process():
         os.set_inheritable(channel.fileno(), False)  # or the command would have it
-        work, arguments = pickle.loads(descriptors.take(int(sys.argv[2])))
-        seccomp.library()  # while the host's files are still in view
-        __import__(work, fromlist=["run"]).run(channel, *arguments)
+        _await_launch(sys.argv[1], channel)

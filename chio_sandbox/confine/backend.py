@@ -119,7 +119,7 @@ class LateSetup(Protocol):
 
 
 class Backend(Protocol):
-    """Call `open_fork` and `launch` before loading any key or starting any thread, since they may fork."""
+    """Call `open_fork` before loading any key, and both before starting any thread, since they may fork."""
 
     def open_fork(
         self, state: StateDir, fork_id: str, say: Callable[[str], None]

@@ -4,14 +4,17 @@ import os
 from functools import cache
 from typing import TYPE_CHECKING
 
-from chio_sandbox.confine import diagnosis
+from chio_sandbox.confine import afresh, diagnosis
 from chio_sandbox.confine.launch import AUTO, NAMESPACES, SECCOMP
+from chio_sandbox.confine.streams import plan_streams
 from chio_sandbox.linux import mounts
 
 if TYPE_CHECKING:
     from chio_sandbox.confine.backend import Backend, LateSetup
     from chio_sandbox.errors import SandboxError
     from chio_sandbox.store.state_dir import StateDir
+
+ANCHOR = f"{__package__}.namespaces.anchor"
 
 
 def choose(asked: str) -> str:
@@ -29,6 +32,13 @@ def obstacle() -> "SandboxError | None":
     from chio_sandbox.confine.namespaces import trial
 
     return trial.refusal()
+
+
+def start_early(asked: str) -> None:
+    """Let the sandbox load while we plan. If no launch follows, call `afresh.discard_early`."""
+    plan_streams()  # which fills any closed one
+    if choose(asked) == NAMESPACES:
+        afresh.start_early(ANCHOR)
 
 
 def load(name: str, state: "StateDir") -> "Backend":

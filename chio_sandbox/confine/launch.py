@@ -160,7 +160,7 @@ class Launch(Struct, frozen=True):
     tool_settings: dict[str, str]  # files that are written unless the worker has changed them
     home_symlinks: dict[str, str]
     conversations_at: str = ""  # the path in HOME that is to lead to this run's conversation
-    has_credentials: bool = False  # the supervisor's memory may hold a key, so the sandbox must get no copy of it
+    library_path: str = ""  # LD_LIBRARY_PATH for our own processes, without what a worker can write
 
     @property
     def kept_home(self) -> str | None:

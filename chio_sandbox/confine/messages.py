@@ -1,5 +1,6 @@
 """Every message between the supervisor and the processes that set the sandbox up, in the order of a launch.
 
+    supervisor -> anchor   Arguments
     anchor -> supervisor   Unshared
     supervisor -> anchor   IdmappedMount (any number), Proceed
     init -> supervisor     Started, Mounted, then the events in `confine.events`, and Filtered
@@ -10,11 +11,15 @@
 Any child may send Failed in place of its next message. The process that mounts a fork uses Unshared, Proceed
 and Mounted. No worker ever holds a channel.
 
-The seccomp back end has no anchor. Its init waits for Runnable, sends Filtered for each command, and holds a thread
-from each Paused until its Resume.
+The seccomp back end has no anchor. Its init waits for Arguments and Runnable, sends Filtered for each command, and
+holds a thread from each Paused until its Resume.
 """
 
 from chio_sandbox.confine.events import Event, Message
+
+
+class Arguments(Message, frozen=True):
+    """Carries the launch, as `afresh.start` packs it."""
 
 
 class Unshared(Message, frozen=True):
@@ -109,7 +114,8 @@ class Failed(Message, frozen=True):
 
 
 AnyMessage = (
-    Unshared
+    Arguments
+    | Unshared
     | IdmappedMount
     | Proceed
     | Started

@@ -36,7 +36,6 @@ _LEADING_TO_CODE = """
     OPENSSL_ENGINES GIO_MODULE_DIR GIO_EXTRA_MODULES
 """.split()  # noqa: SIM905
 _FOR_PYTHON = ("LANG", "LC_ALL", "LC_CTYPE", "RES_OPTIONS", "LOCALDOMAIN", "LD_LIBRARY_PATH", "OPENSSL_CONF")
-_OF_A_KEY = ("KEY", "TOKEN", "SECRET", "PASS", "CREDENTIAL", "AUTH", "CHIO_LEDGER")
 _NOBODY = 65534
 
 
@@ -63,14 +62,6 @@ def variables(environ: Mapping[str, str], who: Identity, cwd: str, is_visible: C
         "LOGNAME": who.user,
         "SHELL": shell if os.path.isabs(shell) and is_visible(shell) else "/bin/sh",
     }
-
-
-def has_keys(environ: Mapping[str, str]) -> bool:
-    """Whether any variable seems to hold a key, by its name or as a URL's login. A path is none."""
-    return any(
-        (value[:1] not in "/" and any(word in name.upper() for word in _OF_A_KEY)) or "@" in value.partition("://")[2]
-        for name, value in environ.items()
-    )
 
 
 def loading_paths(environ: Mapping[str, str], writable: WorkerWritable) -> dict[str, list[str]]:

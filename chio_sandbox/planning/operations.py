@@ -33,6 +33,7 @@ from chio_sandbox.confine.launch import (
     Operation,
 )
 from chio_sandbox.confine.streams import StreamPlan
+from chio_sandbox.hostfs.worker_writable import WorkerWritable
 from chio_sandbox.kernel import paths
 from chio_sandbox.planning import broker_ports, environment
 from chio_sandbox.planning.plan import DEVICES, SCRATCH, Plan
@@ -41,7 +42,7 @@ from chio_sandbox.planning.toolchains.runtime import is_system
 _FOLLOWED_AT_EACH_START = ("/bin", "/lib", "/lib64")
 
 
-def launch_of(plan: Plan, streams: StreamPlan, run: str) -> Launch:
+def launch_of(plan: Plan, streams: StreamPlan, run: str, writable: WorkerWritable) -> Launch:
     spec = plan.spec
     return Launch(
         command=() if spec.command == SESSION else spec.command,
@@ -59,7 +60,7 @@ def launch_of(plan: Plan, streams: StreamPlan, run: str) -> Launch:
         tool_settings=plan.caches.tool_settings,
         home_symlinks=plan.home_symlinks,
         conversations_at=spec.resume.directory if spec.resume and spec.conversation and plan.kept_home else "",
-        has_credentials=bool(spec.credentials or spec.routes or spec.servers) or environment.has_keys(os.environ),
+        library_path=":".join(environment.loading_paths(os.environ, writable).get("LD_LIBRARY_PATH", ())),
     )
 
 

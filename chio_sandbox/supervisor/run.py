@@ -11,6 +11,7 @@ from chio_sandbox.confine import backends
 from chio_sandbox.confine.streams import StreamPlan
 from chio_sandbox.planning.operations import launch_of
 from chio_sandbox.planning.plan import Plan
+from chio_sandbox.policy.resources import writable_under
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.supervisor.hooks import Hooks
 from chio_sandbox.supervisor.outcome import Outcome
@@ -31,7 +32,7 @@ def supervise(plan: Plan, state: StateDir, streams: StreamPlan, hooks: Hooks) ->
         progress = hooks.say if os.isatty(2) else lambda news: None
         fork = plan.spec.fork
         layers = until_sealed.enter_context(backend.open_fork(state, fork, progress)) if fork else None
-        sandbox = backend.launch(launch_of(plan, streams, run))
+        sandbox = backend.launch(launch_of(plan, streams, run, writable_under(plan.spec)))
         until_gone.callback(sandbox.close)
         # The kernel and the brokers load only now, while the back end prepares on another core.
         from chio_sandbox.supervisor.serving import serve

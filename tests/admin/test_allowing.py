@@ -14,7 +14,7 @@ from chio_sandbox import USD, Computer
 from support import forge, loopback
 from support.model_bench import CLIENT, Say, provider_of
 from support.project import BACKEND, ok
-from support.puppet import confined, patched
+from support.puppet import confined, for_init, patched
 
 ADDS_A_PLACE_TO_WRITE = pytest.mark.only_on("namespaces", "a new place to write takes a mount")
 
@@ -228,7 +228,7 @@ def test_the_system_wide_settings_bind_a_further_grant(project):
 def test_a_fifo_that_the_host_makes_in_the_runtime_takes_no_writes(project, has_overlays):
     runtime = project.write("../tool/file").parent
     patch = "" if has_overlays else "from chio_sandbox.linux import mounts; mounts.overlay = lambda *_: open('/absent')"
-    with patched(project, patch, "--runtime", runtime) as worker:
+    with patched(project, patch + "\n" + for_init(patch), "--runtime", runtime) as worker:
         worker.do("started = True")
         os.mkfifo(runtime / "fifo"), os.chmod(runtime / "fifo", 0o666)
         with open(os.open(runtime / "fifo", os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:

@@ -1,10 +1,16 @@
 """A launch that fails early says why, and leaves nothing behind."""
 
+import os
+import subprocess
 import sys
 
+import psutil
 import pytest
 
+from support.launching import descendants, running
+from support.memory import memory_of
 from support.project import ok
+from support.puppet import for_init
 
 MAIN = "from chio_sandbox.cli.start import main\n"
 
@@ -36,6 +42,15 @@ except StateError as error:
     assert "the key file is damaged" in said and said.endswith("children: []\n")
 
 
+def test_a_run_that_cannot_be_planned_leaves_no_process(project):
+    source = """
+import os, sys
+from chio_sandbox.cli.start import status
+print(status(), open(f"/proc/self/task/{os.getpid()}/children").read().split())
+"""
+    assert ok(project.native(sys.executable, "-c", source, "-r", "absent", "true")).stdout == "125 []\n"
+
+
 @pytest.mark.parametrize("flag", ["-r", "--runtime"])
 @pytest.mark.parametrize(("name", "redirection"), [("/dev/stdin", "<"), ("/dev/fd/7", "7<")])
 def test_a_path_through_the_callers_descriptors_can_be_granted(project, flag, name, redirection):
@@ -52,8 +67,8 @@ def leave_open(event, details):
     if event == "ctypes.dlopen" or (event == "import" and details[0].endswith(".anchor")):
         os.set_inheritable(os.open("/", os.O_RDONLY), True)
 sys.addaudithook(leave_open)
-main()
 """
+    source += for_init(source) + "main()"
     listed = ok(each_user.native(sys.executable, "-c", MAIN + source, "--", "sh", "-c", "ls /proc/$$/fd; true"))
     assert listed.stdout.split() == ["0", "1", "2"]
 
@@ -75,3 +90,17 @@ main()
     result = each_user.native(sys.executable, "-c", MAIN + source, "--", "true")
     said = "chio-run: the sandbox died while it was being set up; 'chioctl doctor' checks this host\n"
     assert (result.returncode, result.stderr) == (125, said)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can read init's memory")
+def test_no_variable_of_the_callers_reaches_the_sandboxs_own_processes(project):
+    outside = project.write("../lib/file").parent
+    project.env |= {"ODD": "a value that no name gives away"}
+    for extra in ({}, {"LD_LIBRARY_PATH": f"{project.workspace}/lib::{outside}"}):  # started early, and late
+        project.env |= extra
+        with running(project.start("chio-run", "--", "sh", "-c", "echo; read line", stdin=subprocess.PIPE)) as run:
+            assert run.stdout.readline() == "\n", run.stderr.read()
+            (init,) = [pid for pid in descendants(run.pid) if psutil.Process(pid).cmdline()[:1] == ["chio-init"]]
+            line = {init, psutil.Process(init).ppid(), run.pid}
+            assert {pid for pid in line if any(b"no name gives away" in part for part in memory_of(pid))} == {run.pid}
+            assert psutil.Process(init).environ()["LD_LIBRARY_PATH"] == (str(outside) if extra else "")

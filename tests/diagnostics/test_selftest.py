@@ -10,6 +10,7 @@ import pytest
 from chio_sandbox.diagnostics import selftest
 from chio_sandbox.guards.quarantine.names import OBEYED
 from support.project import BACKEND, HAS_NAMESPACES, REPOSITORY, ok
+from support.puppet import for_init
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -127,12 +128,9 @@ def test_a_guard_that_is_off_is_noticed(statuses):
     assert found == {"credentials.dotenv-overwritten": "breached", "paths.dot-dot": "held"}
 
 
-@pytest.mark.only_on("namespaces", "the other's init is a fresh Python, which the prelude doesn't reach")
+@pytest.mark.only_on("namespaces", "the other installs its filters elsewhere")
 def test_a_missing_filter_is_noticed(statuses):
-    prelude = (
-        "from chio_sandbox.linux import seccomp; seccomp.install = lambda **_: None\n"
-        "from chio_sandbox.planning import environment; environment.has_keys = lambda _: False"  # or init starts afresh
-    )
+    prelude = for_init("from chio_sandbox.linux import seccomp; seccomp.install = lambda **_: None")
 
     found = statuses(prelude, "processes.unshare")
 

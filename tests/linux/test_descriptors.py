@@ -8,14 +8,14 @@ import pytest
 
 from chio_sandbox.linux import descriptors, files
 from support.project import ok
+from support.puppet import for_init
 
 AS_CONDA_BUILDS_IT = """
 import os, signal
 for name in ("pidfd_open", "pidfd_send_signal", "memfd_create", "RWF_APPEND", "P_PIDFD", "copy_file_range"):
     vars(os).pop(name, None), vars(signal).pop(name, None)
-from chio_sandbox.cli.start import main
-main()
 """
+AS_CONDA_BUILDS_IT += for_init(AS_CONDA_BUILDS_IT) + "from chio_sandbox.cli.start import main; main()"
 
 
 def test_a_run_needs_none_of_the_calls_that_some_builds_of_python_lack(project):

@@ -10,7 +10,7 @@ import pytest
 from chio_sandbox import Computer
 from chio_sandbox.linux.syscall_policy import INIT_THREADS, STARTER_THREAD
 from support.project import BACKEND, ok
-from support.puppet import patched
+from support.puppet import for_init, patched
 
 TRUE = os.path.realpath("/bin/true")
 
@@ -151,7 +151,7 @@ def test_arguments_count_towards_the_limit_on_the_log(project):
 @pytest.mark.only_on("namespaces", "the other's init has one thread")
 def test_a_signal_to_a_thread_of_init_does_not_end_the_run(project):
     before_linux_6_12 = "from chio_sandbox.linux import landlock; landlock._SCOPES_SINCE_VERSION = 1000"
-    with patched(project, before_linux_6_12) as worker:
+    with patched(project, for_init(before_linux_6_12)) as worker:
         worker.do(f"for thread in {STARTER_THREAD, *INIT_THREADS}: os.kill(thread, signal.SIGTERM)")
         assert worker("subprocess.call(['true'])") == 0
         for thread in (
@@ -178,9 +178,9 @@ def test_where_the_host_has_the_listener_a_command_that_forks_at_once_still_runs
             time.sleep(2)
             start(*arguments)
         StartWatchers.__init__ = start
-        from chio_sandbox.cli.start import main; main()
     """
+    source = for_init(late_threads_and_no_listener) + "from chio_sandbox.cli.start import main; main()"
 
-    result = project.native(sys.executable, "-P", "-c", late_threads_and_no_listener, "--", "sh", "-c", "env true; :")
+    result = project.native(sys.executable, "-P", "-c", source, "--", "sh", "-c", "env true; :")
 
     assert "have no receipts" in ok(result).stderr

@@ -71,7 +71,7 @@ def main():
     if not where.startswith("supervisor"):
         inject = f"if 'chio_sandbox.{module}' in (*sys.argv, '{{module}}'): {run}"
         own_python._START = own_python._START.replace("from {module}", inject + "from {module}")
-    if not is_apart:  # the anchor and init are forked from here, unless they start afresh
+    else:
         run_here(where, source)
     chio_run()
 

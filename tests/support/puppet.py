@@ -84,5 +84,12 @@ def patched(project, patch, *flags):
     )
 
 
+def for_init(patch):
+    """A patch for the supervisor, by which the sandbox's own new Python runs `patch` first."""
+    line = f"if '{{module}}'.endswith('.afresh'): exec(bytes.fromhex('{patch.encode().hex()}'), dict())\n"
+    start = f"own_python._START.replace('from {{module}}', {line + 'from {module}'!r})"
+    return f"from chio_sandbox.linux import own_python; own_python._START = {start}\n"
+
+
 def on_host(project):
     return _puppet(project)

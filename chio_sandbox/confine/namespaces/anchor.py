@@ -20,7 +20,6 @@ def run(channel: Channel, launch: Launch, supervisor: int) -> None:
     init = Init(launch, channel)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     cgroup.remove_abandoned(place := cgroup.own_hierarchy())
-    process.keep_only(channel.fileno())
     with step("measure the host's memory"):
         pools = memory.pools(place)
         # A worker can lower its own oom_score_adj again, but not ours or init's, and it dies with either of us.

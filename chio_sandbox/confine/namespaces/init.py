@@ -38,7 +38,7 @@ class Init(FirstProcess):
         if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # a worker can send pid 1 only signals that it handles
         os.setsid()
-        with step("wipe the caller's options from the command line"):
+        with step("wipe the host's paths from the command line"):
             process.replace_command_line(b"chio-init")
         with step(diagnosis.MAKE_NAMESPACES):
             process.unshare(
@@ -57,7 +57,7 @@ class Init(FirstProcess):
         executable = program_wall.prepare(runnable) if runnable.fds else None
         broker = loopback.hand_over(launch, self._channel)
         with step("drop capabilities"):
-            process.forbid_inspection()  # our memory holds the caller's environment
+            process.forbid_inspection()
             process.drop_capabilities(keep=process.WAKE_ALARM, may_trace=True)
         scratch = "/dev/shm" if MountScratch("/dev/shm", 0o1777) in launch.operations else None
         self._prepare(pools, has_cgroup, scratch, HOME if launch.kept_home else None)

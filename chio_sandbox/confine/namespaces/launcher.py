@@ -6,7 +6,6 @@ The anchor exists because a new pid namespace holds only the children of the pro
 the three dies with its parent, and init's death takes every other process in the sandbox with it.
 """
 
-import gc
 import os
 import select
 import signal
@@ -15,7 +14,7 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import TYPE_CHECKING
 
 from chio_sandbox.brokers.files.layers import Layers
-from chio_sandbox.confine import diagnosis, kept_home
+from chio_sandbox.confine import afresh, diagnosis, kept_home
 from chio_sandbox.confine.channel import Channel, StepFailed, step
 from chio_sandbox.confine.events import Event, SetupFailed, Starting
 from chio_sandbox.confine.init_line import InitLine
@@ -55,22 +54,7 @@ class NamespacesConfinement(InitLine):
         self._launch = launch
         self._listener = -1  # the seccomp notification fd
         self._is_init_due = False
-        self._channel, theirs = Channel.pair()
-        supervisor = os.getpid()
-        self._anchor_pid = os.fork()
-        if self._anchor_pid == 0:
-            with theirs.ending_process():
-                gc.disable()  # a collected file object would close a descriptor number that has since been reused
-                os.setsid()
-                if launch.has_credentials:
-                    from chio_sandbox.confine import afresh
-
-                    afresh.become(f"{__package__}.anchor", theirs, launch, supervisor)
-                # Only this process imports the set-up code, while the supervisor imports `chio_sandbox.kernel`.
-                from chio_sandbox.confine.namespaces import anchor
-
-                anchor.run(theirs, launch, supervisor)
-        theirs.close()
+        self._anchor_pid, self._channel = afresh.start(f"{__package__}.anchor", launch, os.getpid())
         self._held = ExitStack()
         self._sources = self._held.enter_context(select.epoll())
         self._sources.register(self._channel.fileno(), select.EPOLLIN)
@@ -78,8 +62,6 @@ class NamespacesConfinement(InitLine):
     def start(self) -> None:
         """Do for the anchor what it can't do from inside its namespaces. It then starts init."""
         launch, host_ids = self._launch, _host_ids(self._launch.who)
-        if launch.has_credentials:  # a new Python is still loading, so use the wait
-            _file_server()
         self._anchor = Channel.of(self._expect(Unshared))
         self._held.callback(self._anchor.close)
         self._give_ids(host_ids)

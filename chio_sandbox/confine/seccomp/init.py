@@ -35,7 +35,6 @@ class Inherited(Struct, frozen=True):
 def run(channel: Channel, launch: Launch, supervisor: int, has_cgroup: bool, inherited: Inherited) -> None:
     process.die_with_parent()
     if os.getppid() == supervisor:
-        process.keep_only(channel.fileno())
         Init(launch, channel, inherited.open_files).run(has_cgroup, inherited.cgroups)
 
 

@@ -6,7 +6,6 @@ Init dies with the supervisor, and Linux kills all that init traces when init di
 """
 
 import errno
-import gc
 import os
 import resource
 import select
@@ -19,7 +18,6 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from chio_sandbox.brokers.files.layers import Layers
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine import afresh, diagnosis, events, kept_home
-from chio_sandbox.confine.channel import Channel
 from chio_sandbox.confine.init_line import InitLine
 from chio_sandbox.confine.launch import BindDevice, Launch
 from chio_sandbox.confine.messages import Failed, Filtered, Paused, Resume, Runnable, Swapped
@@ -102,17 +100,9 @@ class SeccompConfinement(InitLine):
 
     def begin(self) -> None:
         """Only now, since Landlock lets us read the memory of no process that began outside our domain."""
-        self._channel, theirs = Channel.pair()
+        arguments = os.getpid(), self.has_cgroup, self._inherited
+        self._init, self._channel = afresh.start(init.__name__, self._launch, *arguments)
         self._held.callback(self._channel.close)
-        supervisor = os.getpid()
-        self._init = os.fork()
-        if not self._init:
-            with theirs.ending_process():
-                gc.disable()  # a collected file object would close a descriptor number that has since been reused
-                signal.set_wakeup_fd(-1)
-                os.setsid()
-                afresh.become(init.__name__, theirs, self._launch, supervisor, self.has_cgroup, self._inherited)
-        theirs.close()
         self.gone = descriptors.of_process(self._init)
         self._sources.register(self._channel.fileno(), select.EPOLLIN)
         if self._cgroup:
