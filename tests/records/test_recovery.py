@@ -96,6 +96,21 @@ def test_recovery_writes_the_log_that_the_run_would_have(store, monkeypatch, tor
     assert (result.receipts, result.unfinished, run.journal.exists()) == (8, True, False)
 
 
+@pytest.mark.parametrize("signed_here", range(7))
+def test_a_job_done_elsewhere_gives_the_same_log_however_much_was_signed_meanwhile(store, monkeypatch, signed_here):
+    monkeypatch.setattr(chain, "RECEIPTS_PER_CHECKPOINT", 3)
+    run = Run(store).read(*"abcdéfg")
+    done = chain.do_job(run.recorder.job(5))
+    for _ in range(signed_here):
+        run.recorder.sign_next()
+    run.recorder.accept(done)
+    assert run.names() == "abcdéfg"[: max(signed_here, 5)]
+    twin = Run(store, waits=False, file="twin").read(*"abcdéfg")
+    for each in (run, twin):
+        each.recorder.seal(NOW)
+    assert (run.crash().file.read_bytes(), run.journal.exists()) == (twin.crash().file.read_bytes(), False)
+
+
 def test_the_journal_stays_small(store):
     run = Run(store).read(*"abc")
     for _ in range(100):

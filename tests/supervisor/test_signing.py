@@ -2,14 +2,20 @@
 
 import contextlib
 import json
+import os
 import resource
+import select
+import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from chio_sandbox.supervisor.signing import MAX_UNSIGNED, RECEIPTS_PER_DISK_CHECK
-from support.launching import running, wait_until
+from chio_sandbox.kernel.receipts.chain import MAX_UNSIGNED
+from chio_sandbox.linux import descriptors
+from chio_sandbox.supervisor.signing import RECEIPTS_PER_DISK_CHECK
+from support.launching import descendants, running, wait_until
 from support.project import BIN, TIMEOUT, ok
 
 WORKER = """
@@ -34,6 +40,13 @@ class BusyRun:
 
     def signed(self):
         return self.log.read_bytes().count(b'"op":"mkdir"')
+
+    def signers(self):
+        found = []
+        for pid in descendants(self.process.pid):
+            with contextlib.suppress(OSError):
+                found += [pid] * (b"signer_process import" in Path(f"/proc/{pid}/cmdline").read_bytes())
+        return found
 
     def check_receipts(self):
         made = [("allow", "mkdir", f"/workspace/{number}") for number in range(1, self.made + 1)]
@@ -69,17 +82,72 @@ def test_journaled_changes_are_signed_across_a_checkpoint(each_user):
         run.finish()
 
 
-def test_the_unsigned_calls_stay_bounded_when_the_worker_never_pauses(project):
-    with busy_run(project, NEVER_PAUSES) as run:
-        run.make(3 * MAX_UNSIGNED)
+WITH_SIGNER = """
+import os
+from chio_sandbox.supervisor import signing
+os.sched_getaffinity = lambda pid: {0, 1}
+signing._BUSY_SECONDS = signing._IDLE_SECONDS = 1e9
+"""
+
+
+def test_a_busy_run_has_its_receipts_signed_by_another_process_which_ends_with_it(each_user):
+    only_there = "from chio_sandbox.kernel.receipts import chain; chain.MAX_UNSIGNED = 1e9"
+    with busy_run(each_user, NEVER_PAUSES + WITH_SIGNER + only_there) as run:
+        (signer,) = wait_until(run.signers)
+        before = run.made
+        assert wait_until(lambda: run.make(8) or run.signed() > before)
+        run.finish()
+    assert not os.path.exists(f"/proc/{signer}")
+
+
+@pytest.mark.parametrize("fate", [signal.SIGSTOP, pytest.param(signal.SIGKILL, marks=pytest.mark.thorough)])
+def test_the_unsigned_calls_stay_bounded_when_the_worker_never_pauses_and_the_signer_fails(project, fate):
+    with busy_run(project, NEVER_PAUSES + WITH_SIGNER) as run:
+        os.kill(*wait_until(run.signers), fate)
+        run.make(MAX_UNSIGNED + 200)
         assert 0 < run.made - run.signed() <= MAX_UNSIGNED
         run.finish()
 
 
 @pytest.mark.thorough
+def test_the_signer_ends_when_a_run_is_idle_and_comes_back_when_it_is_busy(project):
+    idling = "import signal; signal.signal(signal.SIGURG, lambda *_: setattr(signing, '_IDLE_SECONDS', next(turns)))"
+    with busy_run(project, f"{WITH_SIGNER}turns = iter([0, 1e9]); {idling}") as run:
+        assert wait_until(run.signers)
+        run.process.send_signal(signal.SIGURG)
+        assert wait_until(lambda: not run.signers())
+        run.process.send_signal(signal.SIGURG)
+        assert wait_until(lambda: run.make(RECEIPTS_PER_DISK_CHECK) or run.signers())
+        run.finish()
+
+
+def test_the_signer_can_use_nothing_but_its_pipes(project):
+    source = f"""
+import os, socket
+from chio_sandbox.supervisor import signer_process
+
+def succeeds(attempt):
+    try:
+        attempt()
+    except OSError:
+        return False
+    return True
+
+file = {str(project.write("file"))!r}
+attempts = (lambda: open(file), lambda: os.stat(file), lambda: os.kill(os.getpid(), 0), socket.socket)
+signer_process._serve = lambda: print(sum(map(succeeds, attempts)), flush=True)
+signer_process._serve()
+signer_process.main()
+os._exit(0)
+"""
+    assert ok(project.native(sys.executable, "-c", source)).stdout == "4\n0\n"
+
+
+@pytest.mark.thorough
 def test_changes_that_waited_keep_their_receipts_when_the_supervisor_is_killed(project):
-    with busy_run(project, NEVER_PAUSES) as run:
+    with busy_run(project, NEVER_PAUSES + WITH_SIGNER) as run:
         run.make(50)
+        signer = descriptors.of_process(*wait_until(run.signers))
         follow = project.start(BIN / "chioctl", "receipts", "--run", "last", "--follow")
         follow.stdout.readline()
         signed = run.signed()
@@ -87,6 +155,8 @@ def test_changes_that_waited_keep_their_receipts_when_the_supervisor_is_killed(p
     with running(follow):
         assert sum(" write  mkdir " in line for line in follow.stdout) == run.made
     assert signed < run.made
+    assert select.select([signer], [], [], TIMEOUT)[0]
+    os.close(signer)
     run.check_receipts()
     assert json.loads(project.ctl("verify", "--json").stdout)["receipts"] > run.made
     assert project.ctl("verify").returncode == 3
@@ -108,7 +178,7 @@ def test_where_the_log_may_soon_fail_changes_are_signed_first(project, shortage)
 def test_an_unexpected_log_failure_loses_no_receipt(project):
     """The user is told that the log's copy lacks the last calls."""
     with busy_run(project, NEVER_PAUSES, "--receipts", "../copy.jsonl") as run:
-        run.make(2 * MAX_UNSIGNED)
+        run.make(2 * RECEIPTS_PER_DISK_CHECK)
         resource.prlimit(run.process.pid, resource.RLIMIT_FSIZE, (run.log.stat().st_size,) * 2)
         _, said = run.process.communicate(timeout=TIMEOUT)
     assert (run.process.returncode, "it lacks the last calls" in said) == (125, True), said

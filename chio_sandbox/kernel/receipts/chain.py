@@ -4,6 +4,9 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from hashlib import sha256
+from itertools import islice
+
+from msgspec import Struct, field, json
 
 from chio_sandbox.kernel.calls import Call
 from chio_sandbox.kernel.receipts import receipt_format
@@ -16,14 +19,14 @@ MAX_LINE_BYTES = 40 << 20
 LOG_VERSION = 1
 CHECKPOINT_SCHEMA = "chio.checkpoint_statement.v2"
 RECEIPTS_PER_CHECKPOINT = 1000  # part of the log's version: the verifier allows no longer batch
+MAX_UNSIGNED = 512
 
 
-class MerkleTree:
+class MerkleTree(Struct):
     """RFC 6962 tree hashes, built leaf by leaf in logarithmic space."""
 
-    def __init__(self) -> None:
-        self.size = 0
-        self._peaks: list[bytes] = []  # roots of the perfect subtrees, largest first
+    size: int = 0
+    _peaks: list[bytes] = field(default_factory=list)  # roots of the perfect subtrees, largest first
 
     def add(self, data: bytes) -> None:
         node = sha256(b"\0" + data).digest()
@@ -35,9 +38,7 @@ class MerkleTree:
         self.size += 1
 
     def copy(self) -> "MerkleTree":
-        tree = MerkleTree()
-        tree.size, tree._peaks = self.size, self._peaks.copy()
-        return tree
+        return MerkleTree(self.size, self._peaks.copy())
 
     def root(self) -> str:
         *left_peaks, node = self._peaks
@@ -46,15 +47,18 @@ class MerkleTree:
         return "0x" + node.hex()
 
 
-class Chain:
+class Chain(Struct):
     """What the next line of a log must say. The writer and the verifier share it, so they can't drift."""
 
-    def __init__(self) -> None:
-        self.receipts = 0
-        self.head: str | None = None
-        self._batch = MerkleTree()
-        self._checkpoints = MerkleTree()
-        self._last_checkpoint: str | None = None
+    receipts: int = 0
+    head: str | None = None
+    _batch: MerkleTree = field(default_factory=MerkleTree)
+    _checkpoints: MerkleTree = field(default_factory=MerkleTree)
+    _last_checkpoint: str | None = None
+
+    @property
+    def lines(self) -> int:
+        return self.receipts + self._checkpoints.size
 
     @property
     def unsealed(self) -> int:
@@ -102,8 +106,8 @@ class Chain:
 class Recorder:
     """Signs receipts into a log. `append` stores whole lines or raises; only then does the chain move.
 
-    With a journal, an allowed read of a file is stored there instead, and so is an allowed change while
-    `changes_may_wait`. They are signed by `sign_next`, and at the latest before any other receipt.
+    With a journal, an allowed read of a file is stored there instead, and so is an allowed change or program's
+    start while `changes_may_wait`. They are signed by `sign_next` or as a `job`, and at the latest before any other.
     """
 
     def __init__(
@@ -127,6 +131,7 @@ class Recorder:
         self._backlog = UnsignedCalls(signer, run, journal, self.waiting) if journal else None
         self._lock = threading.Lock()  # waiting entries are signed from outside the kernel
         self._run = run
+        self._names = {"run": run, "agent": agent, "policy_hash": policy_hash}
         self._metadata = {"log_version": LOG_VERSION, "run": run, "agent": agent}
         self._members = {
             **receipt_format.CONSTANT_MEMBERS,
@@ -137,9 +142,11 @@ class Recorder:
     def record(self, call: Call, decision: Json, *, capability_id: str, now: int, notes: Json) -> None:
         # Parameters carry a worker's values, and none of those may yield a line that the verifier refuses.
         encode = encoder_for(call.parameters, depth=2)
-        is_allowed_on_file = call.server == "fs" and decision["verdict"] == "allow"
-        may_wait = is_allowed_on_file and (call.tool == "read" or self.changes_may_wait)
+        is_frequent = (call.server == "fs" or call.is_exec) and decision["verdict"] == "allow"
+        may_wait = is_frequent and (call.tool == "read" or self.changes_may_wait)
         with self._lock:
+            if len(self.waiting) >= MAX_UNSIGNED:
+                self._sign_waiting(1)
             seq = self.chain.receipts + len(self.waiting) + 1
             entry = JournalEntry(seq, now, capability_id, call.server, call.tool, call.parameters, decision, notes)
             if not (may_wait and encode is canonical_plain and self._backlog and self._backlog.take(entry)):
@@ -154,6 +161,22 @@ class Recorder:
     def sign_all(self) -> None:
         with self._lock:
             self._sign_waiting(len(self.waiting))
+
+    def job(self, most: int) -> bytes:
+        """The oldest waiting entries, for `do_job` in another process. It holds the signing key."""
+        with self._lock:
+            return json.encode(_Job(self._signer.seed, self._names, self.chain, list(islice(self.waiting, most))))
+
+    def accept(self, done: bytes) -> None:
+        """Append a job's lines. Ed25519 is deterministic, so any that were signed here meanwhile are the same."""
+        *lines, last = done.split(b"\n")
+        chain = json.decode(last, type=Chain)
+        with self._lock:
+            if self._backlog and (missing := chain.lines - self.chain.lines) > 0:
+                self._append(b"\n".join(lines[-missing:]))
+                for _ in range(chain.receipts - self.chain.receipts):
+                    self._backlog.drop_oldest()
+                self.chain = chain
 
     def position(self) -> tuple[int, str]:
         """How many receipts are in the log, and the hash of the last."""
@@ -201,3 +224,19 @@ class Recorder:
         signature = self._signer.sign("checkpoint", canonical_plain(body))
         self._append(canonical_plain({"body": body, "signature": signature}))
         self.chain.add_checkpoint(body)
+
+
+class _Job(Struct):
+    seed: bytes
+    names: Json
+    chain: Chain
+    entries: list[JournalEntry]
+
+
+def do_job(encoded: bytes) -> bytes:
+    """The log's next lines, and then one with the chain as they leave it."""
+    job, lines = json.decode(encoded, type=_Job), list[bytes]()
+    recorder = Recorder(Signer(job.seed), lines.append, chain=job.chain, **job.names)
+    for entry in job.entries:
+        recorder.sign(entry)
+    return b"\n".join((*lines, json.encode(job.chain)))

@@ -19,7 +19,7 @@ class Signer:
         from nacl.bindings import crypto_sign, crypto_sign_seed_keypair
 
         public, self._secret = crypto_sign_seed_keypair(seed)
-        self.public_key = public.hex()
+        self.seed, self.public_key = seed, public.hex()
         self._sign = crypto_sign
 
     def sign(self, artifact: Artifact, payload: bytes) -> str:

@@ -1,0 +1,24 @@
+"""The signer: a new Python that signs a busy run's receipts on another core. It can use nothing but its two pipes."""
+
+import sys
+
+from chio_sandbox.kernel.receipts.chain import do_job
+from chio_sandbox.kernel.receipts.signing import Signer
+from chio_sandbox.linux import process, seccomp
+
+_CALLS = ("read", "write", "brk", "mmap", "mremap", "munmap", "madvise", "futex", "exit_group")
+
+
+def main() -> None:
+    process.die_with_parent()
+    process.forbid_inspection()
+    Signer(bytes(32))  # this loads libsodium, while files are in reach
+    process.forbid_new_privileges()
+    seccomp.allow_only(list(_CALLS))
+    _serve()
+
+
+def _serve() -> None:
+    for job in sys.stdin.buffer:
+        sys.stdout.buffer.write(do_job(job) + b"\0")  # JSON has no NUL
+        sys.stdout.buffer.flush()
