@@ -36,7 +36,6 @@ from chio_sandbox.supervisor.loop import Watch, signals_as_bytes
 from chio_sandbox.supervisor.outcome import ENDING_OF, STATUS_OF, Outcome
 from chio_sandbox.supervisor.quarantines import Quarantining
 from chio_sandbox.supervisor.session import Authority
-from chio_sandbox.supervisor.signing import DeferredSigning
 
 if TYPE_CHECKING:
     from chio_sandbox.supervisor.widening import Widening
@@ -111,9 +110,8 @@ def serve(
             return outcome.ended_by in ("exit", "signal", "timeout") and not outcome.tally.has_more_access
 
         until_sealed.callback(lambda: build_caches.keep(plan, watch.cache_changes, is_worth_keeping()))
-    signing = DeferredSigning(authority.recorder, authority.log)
     late_entries = HostEntries(plan, outcome.clues)
-    service = FileService(host, provenance, authority.kernel, late_entries, signing)
+    service = FileService(host, provenance, authority.kernel, late_entries, authority.signing)
     if keeper:
         keeper.follow(provenance, service.require_live)
     files = sandbox.serve_files(service, after_receipt=watch.check_log)

@@ -32,6 +32,7 @@ from chio_sandbox.store.store import Store
 from chio_sandbox.store.worker_made import WorkerMade
 from chio_sandbox.supervisor.annotator import RunAnnotator
 from chio_sandbox.supervisor.log_sync import Syncing
+from chio_sandbox.supervisor.signing import DeferredSigning
 from chio_sandbox.supervisor.tally import Tally
 
 _MAX_LISTED_COMMAND = 200
@@ -98,6 +99,7 @@ class Authority:
             on_decision=tally.note,
             on_settled=tally.spending.note_settled,
         )
+        self.signing = DeferredSigning(self.recorder, self.log)
         self._syncing = Syncing(self.recorder, self.log, self._length, self._tell_ledger)
 
     def admit_launch(self, memory_limiter: str) -> None:
@@ -171,11 +173,13 @@ class Authority:
         if self._syncing.failure:
             raise self._syncing.failure
         self.kernel.refresh()
+        self.signing.stop_if_idle()
         with suppress(StateError):  # only `chioctl ps` depends on it
             self.store.runs.note_progress(self.run, self._counts())
 
     def close(self, status: int, ended_by: str) -> None:
         try:
+            self.signing.stop()
             self._syncing.stop()
             self.kernel.close({"status": status, "ended_by": ended_by})
             self.log.sync()
