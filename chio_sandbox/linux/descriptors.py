@@ -16,9 +16,9 @@ _MEMFD_CREATE = {"x86_64": 319, "aarch64": 279}
 _MFD_CLOEXEC = 1
 
 
-def of_process(pid: int) -> int:
+def of_process(pid: int, flags: int = 0) -> int:
     """Open a pidfd, which is readable once the process has exited. Unlike a pid, it is never reused."""
-    return syscall(_PIDFD_OPEN, pid, 0)
+    return syscall(_PIDFD_OPEN, pid, flags)
 
 
 def send_signal(process: int, number: int) -> None:

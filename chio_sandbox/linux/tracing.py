@@ -16,7 +16,7 @@ INTERRUPTED = (-512, -513, -514, -516)  # results that only a tracer sees, after
 EVERY_SIGNAL = (1 << 64) - 1
 
 _PEEK, _CONTINUE, _UNTIL_CALL, _EVENT_MESSAGE, _GET_SET, _SET_SET = 1, 7, 24, 0x4201, 0x4204, 0x4205
-_SEIZE, _LISTEN, _GET_MASK, _SET_MASK, _CALL_INFO = 0x4206, 0x4208, 0x420A, 0x420B, 0x420E
+_SEIZE, _INTERRUPT, _LISTEN, _GET_MASK, _SET_MASK, _CALL_INFO = 0x4206, 0x4207, 0x4208, 0x420A, 0x420B, 0x420E
 _MARK_CALLS, _KILL_ON_OUR_EXIT = 1, 1 << 20
 _GENERAL, _ARM_CALL = 1, 0x404  # sets of registers
 _ARM_SVC = 0xD4000001
@@ -25,7 +25,6 @@ _X86_CURRENT_CALL = 15  # orig_rax
 
 class _Machine(NamedTuple):
     ptrace: int
-    tkill: int
     tgkill: int
     registers: struct.Struct
     counter: int
@@ -37,9 +36,9 @@ class _Machine(NamedTuple):
 
 _IS_ARM = os.uname().machine == "aarch64"
 _MACHINE = (
-    _Machine(117, 130, 131, struct.Struct("34q"), 32, 4, 8, 0, (0, 1, 2, 3, 4, 5))
+    _Machine(117, 131, struct.Struct("34q"), 32, 4, 8, 0, (0, 1, 2, 3, 4, 5))
     if _IS_ARM
-    else _Machine(101, 200, 234, struct.Struct("27q"), 16, 2, 10, 10, (14, 13, 12, 7, 9, 8))
+    else _Machine(101, 234, struct.Struct("27q"), 16, 2, 10, 10, (14, 13, 12, 7, 9, 8))
 )
 _INFO = struct.Struct("B23xq6q")
 _buffer = ctypes.create_string_buffer(512)
@@ -76,13 +75,21 @@ def is_ours(thread: int) -> bool:
     return False
 
 
-def signal_thread(thread: int, signal: int) -> None:
-    syscall(_MACHINE.tkill, thread, signal)
+def has_changed(thread: int) -> bool:
+    """Whether a stop or an end of its waits to be collected."""
+    with suppress(ChildProcessError):
+        return bool(os.waitid(os.P_PID, thread, os.WEXITED | os.WNOHANG | os.WNOWAIT | ALL_THREADS))
+    return True
 
 
-def leads_a_process(thread: int) -> bool:
+def interrupt(thread: int) -> None:
+    """It stops with no signal, so neither it nor its parent is told."""
+    _ptrace(_INTERRUPT, thread, 0, 0)
+
+
+def is_thread_of(process: int, thread: int) -> bool:
     with suppress(ProcessLookupError):
-        return syscall(_MACHINE.tgkill, thread, thread, 0) == 0
+        return syscall(_MACHINE.tgkill, process, thread, 0) == 0
     return False
 
 

@@ -31,14 +31,16 @@ def sweep(state: StateDir) -> None:
                 remove_tree(f"{top}/{name}")
 
 
-def mark_suspended(directory: str, is_suspended: bool) -> None:
-    """While its workers are stopped, as after Ctrl-Z, nobody need wait for a run to hear of a revocation."""
-    with suppress(OSError):
-        (os.mkdir if is_suspended else os.rmdir)(f"{directory}/suspended")
+def new_mark(directory: str) -> int:
+    """A file to which the run's init gives a size while it holds every worker, as after Ctrl-Z."""
+    return os.open(f"{directory}/suspended", os.O_WRONLY | os.O_CREAT, 0o600)
 
 
 def is_suspended(state: StateDir, run: str) -> bool:
-    return os.path.exists(f"{_top(state)}/{run}/suspended")
+    """If so, nobody need wait for the run to hear of a revocation."""
+    with suppress(OSError):
+        return bool(os.path.getsize(f"{_top(state)}/{run}/suspended"))
+    return False
 
 
 def _top(state: StateDir) -> str:

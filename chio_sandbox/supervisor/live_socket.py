@@ -62,11 +62,13 @@ def await_runs(state: StateDir) -> None:
         deadline = time.monotonic() + _SECONDS_TO_CATCH_UP
         for run, line in asked.items():
             (answer := select.poll()).register(line, select.POLLIN)
-            if not answer.poll(1000 * max(deadline - time.monotonic(), 0)) and not sandboxes.is_suspended(state, run):
-                silent.append(run)
+            while not answer.poll(100) and not sandboxes.is_suspended(state, run):
+                if time.monotonic() > deadline:
+                    silent.append(run)
+                    break
     if silent:
         raise SandboxError(
-            f"the change is recorded, but the supervisor of run {', '.join(silent)} is stopped or doesn't answer, "
-            "so its command can still use the files that it has open",
-            "continue that chio-run with 'kill -CONT', or end it with 'kill -KILL'",
+            f"the change is recorded, but neither the supervisor nor the init of run {', '.join(silent)} answers, "
+            "so its command may still use the files that it has open",
+            "continue them with 'kill -CONT', or end that chio-run with 'kill -KILL'",
         )

@@ -126,6 +126,10 @@ def test_a_worker_names_its_own_processes_and_no_others(project, stranger):
         # Signal 0 does nothing. Only once it is seen to stay inside is a real one sent to many.
         assert worker("os.kill(-1, 0)") == "ESRCH"
         assert worker(f"os.kill({stranger.pid}, 0)") == worker(f"os.killpg({stranger.pid}, 0)") == "ESRCH"
+        worker.do("import ctypes, select; libc = ctypes.CDLL(None); sets = ctypes.create_string_buffer(b'x' * 24, 24)")
+        worker.do("def capget(pid): return libc.capget(struct.pack('Ii', 0x20080522, pid), sets)")
+        assert worker(f"capget({stranger.pid}), capget(os.getpid()), sets.raw") == (-1, 0, bytes(24))
+        assert worker(f"libc.syscall(434, {stranger.pid}, 0)") == -1
         assert worker("os.kill(os.getppid(), 0)") is None
         assert worker("os.setpgid(0, os.getppid())") == "EPERM"
         assert worker("os.sched_setaffinity(os.getppid(), os.sched_getaffinity(0))") == "EPERM"
@@ -137,8 +141,17 @@ def test_a_worker_names_its_own_processes_and_no_others(project, stranger):
         worker.do("fcntl.fcntl(os.pipe()[0], fcntl.F_SETOWN, member.pid)")
         assert worker("os.getpriority(os.PRIO_PROCESS, member.pid)") == 19
         worker.do("leader.stdin.close(); os.waitid(os.P_PID, leader.pid, os.WEXITED | os.WNOWAIT)")
+        assert worker("os.getpgid(leader.pid) == leader.pid, os.getsid(leader.pid) == os.getsid(0)") == (True, True)
+        assert worker("select.select([libc.syscall(434, leader.pid, 0)], [], [], 0)[0] != []")  # pidfd_open
         assert worker("os.kill(leader.pid, 0), leader.wait(), attempt(os.kill, leader.pid, 0)") == (None, 0, "ESRCH")
-        assert worker("os.killpg(leader.pid, signal.SIGTERM), member.wait()") == (None, -15)
+        assert worker(
+            "os.killpg(leader.pid, signal.SIGTERM), os.waitid(os.P_PID, member.pid, os.WEXITED | os.WNOWAIT)[3]"
+        ) == (None, 15)
+        assert worker("os.killpg(leader.pid, 0), member.wait(), attempt(os.killpg, leader.pid, 0)") == (
+            None,
+            -15,
+            "ESRCH",
+        )
         assert worker("os.kill(-1, 0)") == "ESRCH"
         worker.do("""
             signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGURG])  # by default it does nothing

@@ -11,7 +11,7 @@ from chio_sandbox.errors import SandboxError
 from chio_sandbox.store import sandboxes
 from chio_sandbox.supervisor import live_socket
 from support.forking import GIT, native, state_of
-from support.launching import on_altered_host
+from support.launching import on_altered_host, wait_until
 from support.project import TIMEOUT, ok
 from support.puppet import confined, patched
 
@@ -30,7 +30,7 @@ def test_a_supervisor_that_does_not_answer_is_named(project, monkeypatch):
     state = state_of(project)
     for run in ("deaf", "gone"):
         os.close(sandboxes.create(state, run)[1])
-    with live_socket.listening(state, "deaf"), pytest.raises(SandboxError, match="of run deaf is stopped"):
+    with live_socket.listening(state, "deaf"), pytest.raises(SandboxError, match="of run deaf answers"):
         live_socket.await_runs(state)
 
 
@@ -49,6 +49,27 @@ def test_a_suspended_run_delays_no_revocation_and_does_not_go_on(project):
         with open(shell, "w"):
             ok(project.ctl("revoke", grant))
         assert worker.process.wait(TIMEOUT) == 124
+
+
+@pytest.mark.thorough
+def test_a_stopped_supervisors_workers_are_held_and_read_nothing_after_a_revocation(project):
+    file = project.write("../late/file", "before")
+    with confined(project, *SECCOMP) as worker:
+        grant, state = lend(project, worker, file), state_of(project)
+        worker.process.send_signal(signal.SIGSTOP)
+        wait_until(lambda: any(sandboxes.is_suspended(state, run) for run in sandboxes.names(state)))
+        worker.process.send_signal(signal.SIGCONT)
+        worker.do("log = open('log', 'wb', buffering=0)")
+        worker.do(
+            "threading.Thread(target=lambda: [*iter(lambda: time.sleep(0.01) or log.write(kept.read()), -1)]).start()"
+        )
+        wait_until((project.workspace / "log").read_text)
+        worker.process.send_signal(signal.SIGSTOP)
+        ok(project.ctl("revoke", grant))
+        file.write_text("before, and after")
+        worker.process.send_signal(signal.SIGCONT)
+        assert worker.process.wait(TIMEOUT) == 124
+    assert (project.workspace / "log").read_text() == "before"
 
 
 @pytest.mark.thorough

@@ -11,8 +11,9 @@ import psutil
 import pytest
 
 from chio_sandbox.linux import descriptors
+from support import puppet
 from support.launching import hear_all, is_stopped, running, status_of, wait_until
-from support.project import REPOSITORY, TIMEOUT, ok
+from support.project import REPOSITORY, TIMEOUT, needs_own_processes, ok
 
 SECCOMP = ("--backend", "seccomp")
 
@@ -68,6 +69,51 @@ def test_the_process_limit_is_exact_and_counts_threads_and_zombies(project):
         print(ctypes.CDLL(None).syscall(*map(ctypes.c_long, (clone, untraced | 17, 0, 0, 0, 0))))
     """
     assert ok(project.python(source, *SECCOMP, "--pids", "10")).stdout.split() == ["9", "6", "-1"]
+
+
+# Init's verdict on each SIGURG is followed by the death of its target, and only five rounds later by the call.
+DAWDLING = """
+import os, signal
+from chio_sandbox.confine.seccomp.tracer import Tracer, tracing
+
+resume, changes, late = tracing.resume, Tracer.changes, []
+
+def resume_late(thread, *how):
+    stop = tracing.stop_of(thread)
+    if stop.kind != tracing.FILTERED or stop.value not in (62, 129) or stop.arguments[1] != signal.SIGURG:
+        return resume(thread, *how)
+    os.kill(stop.arguments[2], signal.SIGKILL)
+    os.waitid(os.P_PID, stop.arguments[2], os.WEXITED | os.WNOWAIT | tracing.ALL_THREADS)
+    late.extend([(thread, *how), *[None] * 5])
+
+def changes_and_resume(self):
+    if late and (due := late.pop()):
+        resume(*due)
+    return changes(self)
+
+tracing.resume, Tracer.changes = resume_late, changes_and_resume
+"""
+
+
+@pytest.mark.thorough
+def test_a_pid_stays_in_use_from_its_check_to_the_end_of_the_call(project):
+    needs_own_processes("seccomp")
+    with puppet.patched(project, puppet.for_init(DAWDLING), *SECCOMP) as worker:
+        worker.do("""
+            import ctypes
+            signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so a pid is free as soon as init lets go of it
+            def cat(group): return subprocess.Popen(["cat"], stdin=subprocess.PIPE, process_group=group)
+            def urge(pid, dying):
+                number = 62 if os.uname().machine == "x86_64" else 129
+                return ctypes.CDLL(None).syscall(number, pid, signal.SIGURG, dying)
+            def is_gone(pid): return attempt(os.kill, pid, 0) == "ESRCH"
+            alone, leader = cat(0), cat(0)
+            member = cat(leader.pid)
+            leader.stdin.close()
+        """)
+        assert worker.eventually("is_gone(leader.pid)")
+        assert worker("urge(alone.pid, alone.pid), urge(-leader.pid, member.pid)") == (0, 0)
+        assert worker.eventually("is_gone(alone.pid) and is_gone(-leader.pid)")
 
 
 @pytest.mark.parametrize("killed", ["supervisor", "init"])

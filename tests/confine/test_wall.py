@@ -21,10 +21,10 @@ def outcome(call, *arguments):
 
 trials = json.load(sys.stdin)
 os.setsid()
-init, wall, (ours, theirs) = os.getpid(), Wall([]), socket.socketpair()
+wall, (ours, theirs) = Wall([]), socket.socketpair()
 if not os.fork():
     socket.send_fds(theirs, [b"."], [wall.enter()])
-    said = [outcome(*(init if each == "init" else each for each in trial)) for trial in trials]
+    said = [outcome(*trial) for trial in trials]
     os.write(1, json.dumps(said).encode())
     os._exit(0)
 listener = socket.recv_fds(ours, 1, 1)[1][0]
@@ -36,6 +36,7 @@ os.wait()
 os._exit(0)
 """
 
+TRACED = "ENOSYS"  # with no tracer
 NO_PID, NO_FD, HIGH = (1 << 31) - 1, -1, 1 << 32
 # Each call that Linux makes for a worker whatever its arguments. None takes a path. Those that take a pid or a socket
 # address are in the next two lists, so a new name in the policy fails here until someone has thought about it.
@@ -51,12 +52,12 @@ NAMING_NOTHING = """
     pwritev pwritev2 read readahead readv recvfrom recvmmsg recvmsg restart_syscall rseq rt_sigaction rt_sigpending
     rt_sigprocmask rt_sigreturn rt_sigsuspend rt_sigtimedwait sched_get_priority_max sched_get_priority_min sched_yield
     select set_mempolicy set_robust_list set_tid_address setfsgid setfsuid setgid setgroups setitimer setregid
-    setresgid setresuid setreuid setrlimit setsid setuid shutdown sigaltstack signalfd signalfd4 sync
+    setresgid setresuid setreuid setrlimit setuid shutdown sigaltstack signalfd signalfd4 sync
     sync_file_range syncfs sysinfo tee time timer_delete timer_getoverrun timer_gettime timer_settime timerfd_create
     timerfd_gettime timerfd_settime times umask vmsplice write writev
 """
-# Linux keeps these to the caller's children, or to a pidfd or a connected socket that the door gave. capget only reads.
-KEPT_IN_BY_LINUX = "capget pidfd_send_signal sendmmsg sendmsg sendto wait4 waitid"
+# Linux keeps these to the caller's children, or to a pidfd or a connected socket that the door gave.
+KEPT_IN_BY_LINUX = "pidfd_send_signal sendmmsg sendmsg sendto wait4 waitid"
 BY_ARGUMENT = {
     ("ioctl", NO_FD, 0x5401): "EBADF",  # TCGETS
     ("ioctl", NO_FD, 0x5412): "EPERM",  # TIOCSTI
@@ -64,12 +65,12 @@ BY_ARGUMENT = {
     ("ioctl", NO_FD, 0x8901): "parked",  # FIOSETOWN
     **{("ioctl", NO_FD, request ^ 1 << bit): "ENOTTY" for request in (0x5401, 0x8901) for bit in range(8, 16)},
     ("fcntl", NO_FD, 3): "EBADF",  # F_GETFL
-    ("fcntl", NO_FD, 8, NO_PID): "parked",  # F_SETOWN
+    ("fcntl", NO_FD, 8, NO_PID): TRACED,  # F_SETOWN
     **{("fcntl", NO_FD, command): "ENOSYS" for command in (15, 1024, 1026, 1036, 1999)},
     ("prctl", 4, 0): 0,  # PR_SET_DUMPABLE
     ("prctl", 3): "done",  # PR_GET_DUMPABLE, which is still 1
     ("prctl", 62, 0, NO_PID): "EINVAL",
-    ("setpgid", 0, "init"): "EPERM",
+    ("setpgid", 0, 0): TRACED,
     ("setsockopt", NO_FD, 6, 1): "parked",  # TCP_NODELAY
     ("setsockopt", NO_FD, 1, 2): "EBADF",
     ("setsockopt", NO_FD, 1, 76): "ENOPROTOOPT",
@@ -78,15 +79,15 @@ BY_ARGUMENT = {
     **{("getsockopt", NO_FD, *option): "parked" for option in ((1, 4), (1, 28), (1, 38), (1, 39), (6, 1))},
     **{("socketpair", 1, kind | 0o2000000): "EFAULT" for kind in (1, 5)},
     **{("socketpair", *kind): "parked" for kind in ((1, 2), (1, 3), (1, 0o4002), (2, 1))},
-    ("kill", 0, 0): "parked",
+    ("kill", 0, 0): TRACED,
     ("getpgid", 0): "done",
     ("getpriority", 0, 0): "done",
-    **{("getpriority", kind, 0): "parked" for kind in (1, 2)},
-    **{("ioprio_get", kind, 0): "parked" for kind in (2, 3)},
+    **{("getpriority", kind, 0): TRACED for kind in (1, 2)},
+    **{("ioprio_get", kind, 0): TRACED for kind in (2, 3)},
     ("prlimit64", NO_PID, syscall_policy.TAG_LIMIT, 1): "EPERM",
     ("clock_gettime", 1): "EFAULT",
-    **{(call, (~(1 << 23) << 3 | 2) % HIGH): "parked" for call in calls.PARKED_RARELY if "clock" in call},
-    ("timer_create", (~(1 << 23) << 3 | 2) % HIGH): "parked",
+    **{(call, (~(1 << 23) << 3 | 2) % HIGH): TRACED for call in calls.AIMED if "clock" in call},
+    ("timer_create", (~(1 << 23) << 3 | 2) % HIGH): TRACED,
     ("clone", 0x00800800): "parked",  # CLONE_UNTRACED, with a flag that alone would make the call invalid
     ("unshare", 0x10000000): "parked" if HAS_NAMESPACES else "EPERM",  # a container refuses it first
     ("seccomp", 1, 8): "parked",

@@ -84,13 +84,8 @@ PARKED = {
     "getpeername": "peer_address i0 p1 p2",
     "getsockopt": "get_option i0 i1 i2 p3 p4",
     "setsockopt": "set_option i0 i1 i2 p3 i4",
-    "kill": "kill i0 i1",
-    **dict.fromkeys(("tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo", "pidfd_open"), "aim i0"),
-    **dict.fromkeys(("getpgid", "getsid", "get_robust_list", "prlimit64"), "aim i0"),
-    **{f"sched_{verb}{what}": "aim i0" for verb in ("get", "set") for what in ("affinity", "attr", "param")},
-    **dict.fromkeys(("sched_getscheduler", "sched_setscheduler", "sched_rr_get_interval"), "aim i0"),
-    **dict.fromkeys(("getpriority", "setpriority"), "aim_priority i0 i1 0"),
-    **dict.fromkeys(("ioprio_get", "ioprio_set"), "aim_priority i0 i1 1"),
+    "pidfd_open": "open_process i0 i1",
+    "capget": "capabilities p0 p1",
     "uname": "uname p0",
     **dict.fromkeys(("ptrace", "shmget", "semget", "msgget", "mq_open"), "lack"),
     "openat2": "withhold",
@@ -109,12 +104,25 @@ REPEATABLE = {
 # These are parked only with the rare arguments that `wall.py` names.
 PARKED_RARELY = {
     **dict.fromkeys(("clone", "unshare", "seccomp"), "nest p0"),
-    **dict.fromkeys(("clock_gettime", "clock_getres", "clock_nanosleep", "timer_create"), "aim_clock i0"),
-    "fcntl": "aim_owner i2",
     "ioctl": "ask_device i1 p2",
     "sendfile": "withhold",
     "sendto": "send_to i0",
     "socketpair": "pair i0 i1 i2 p3",
+}
+
+# Init judges these, which name a process. The clocks and fcntl do so only with the arguments that `wall.py` names.
+AIMED = {
+    "kill": "kill i0 i1",
+    **dict.fromkeys(("tkill", "tgkill", "rt_sigqueueinfo", "rt_tgsigqueueinfo"), "process i0"),
+    **dict.fromkeys(("getpgid", "getsid", "get_robust_list", "prlimit64"), "process i0"),
+    **{f"sched_{verb}{what}": "process i0" for verb in ("get", "set") for what in ("affinity", "attr", "param")},
+    **dict.fromkeys(("sched_getscheduler", "sched_setscheduler", "sched_rr_get_interval"), "process i0"),
+    **dict.fromkeys(("getpriority", "setpriority"), "priority i0 i1 0"),
+    **dict.fromkeys(("ioprio_get", "ioprio_set"), "priority i0 i1 1"),
+    **dict.fromkeys(("clock_gettime", "clock_getres", "clock_nanosleep", "timer_create"), "clock i0"),
+    "fcntl": "owner i2",
+    "setpgid": "regroup i0 i1",
+    "setsid": "regroup 0 0",
 }
 
 # Only the thread itself can make these, so init stops it. Those with a handler are brought to the supervisor.

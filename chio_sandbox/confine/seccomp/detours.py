@@ -36,7 +36,6 @@ class Tracee(Struct, eq=False):
     is_leader: bool
     detour: Steps[None] | None = None
     is_asking: bool = False
-    is_held: bool = False  # until the supervisor, which alone can end a loan of a descriptor, runs again
     answer: Resume = Resume(0)
     words: bytes | None = None  # those of the program that it may start now, as /proc spells them
     mask: int | None = None  # its own, while we block every signal

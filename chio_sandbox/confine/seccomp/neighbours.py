@@ -1,24 +1,20 @@
-"""Calls that name a process. There may be no pid namespace, so the door says which processes exist for a worker.
-
-The pid is in a register, which no other thread can change. So Linux can make the call once we have looked.
-"""
+"""The door's calls about processes and the machine, and which processes it shows. Init judges the rest."""
 
 import errno
 import os
-import signal
 import struct
 from collections.abc import Callable
-from contextlib import suppress
 
 from chio_sandbox.brokers.files.host import error
 from chio_sandbox.confine.events import NestingRefused
 from chio_sandbox.confine.seccomp.caller import field_of, read_text
-from chio_sandbox.confine.seccomp.interfaces import Answer, Caller, Proceed
+from chio_sandbox.confine.seccomp.interfaces import Answer, Caller, Give
 from chio_sandbox.confine.seccomp.wall import CLONE_UNTRACED
 from chio_sandbox.kernel.network import HOSTNAME
 from chio_sandbox.linux import descriptors
 
 _MAX_NESTING = 16  # programs to tell of; the events that end a run wait behind these
+_CAPABILITY_BYTES = {0x19980330: 12, 0x20071026: 24, 0x20080522: 24}  # by version
 _OTHER_BACK_END = "use --backend namespaces"
 _TRACING = (
     "a program tried to trace another, as a debugger or LeakSanitizer does, and the seccomp back end traces them all "
@@ -36,21 +32,18 @@ class Neighbours:
         self._nesting: set[bytes] = set()
         self._withheld: set[str] = set()
         self.handlers: dict[str, Callable[..., Answer]] = {
-            "kill": self._kill,
-            "aim": self._aim,
-            "aim_priority": self._aim_priority,
-            "aim_clock": self._aim_clock,
-            "aim_owner": self._aim_owner,
+            "open_process": self._open_process,
+            "capabilities": self._capabilities,
             "nest": self._nest,
             "lack": self._lack,
             "withhold": self._withhold,
             "uname": _uname,
         }
 
-    def is_ours(self, pid: int, proc: int | None = None) -> bool:
-        """Whether that process or thread is a worker's. With `proc`, it is the one whose directory that is."""
+    def is_ours(self, pid: int) -> bool:
+        """Whether that process or thread is a worker's."""
         try:
-            status = read_text(f"/proc/{pid}/status" if proc is None else "status", proc)
+            status = read_text(f"/proc/{pid}/status")
             if int(field_of(status, "TracerPid")) == self._init:
                 return True
             parent = int(field_of(status, "PPid"))  # init lets go of a zombie, for its parent to reap
@@ -58,74 +51,30 @@ class Neighbours:
         except OSError:
             return False
 
-    def pids(self, group: int | None = None) -> list[int]:
-        every = (int(name) for name in os.listdir("/proc") if name.isdigit())
-        return [pid for pid in every if (group is None or _group_of(pid) == group) and self.is_ours(pid)]
+    def pids(self) -> list[int]:
+        return list(filter(self.is_ours, (int(name) for name in os.listdir("/proc") if name.isdigit())))
 
-    def _kill(self, caller: Caller, pid: int, number: int) -> Answer:
-        if not 0 <= number <= signal.SIGRTMAX:
-            raise error(errno.EINVAL)
-        if pid == self._init:  # as with process 1 of a namespace; programs ask whether their parent lives
-            return 0
-        if pid > 0:
-            return self._aim(caller, pid)
-        if pid == -1:
-            return self._signal_each(set(self.pids()) - {int(caller.status("Tgid"))}, number)
-        group = -pid or _group_of(caller.thread)
-        if group == self._init:
-            return self._signal_each(set(self.pids(group)), number)
-        self._require_group(group)
-        return Proceed()
-
-    def _signal_each(self, pids: set[int], number: int) -> int:
-        if not pids:
+    def _open_process(self, caller: Caller, pid: int, flags: int) -> Give:
+        if pid > 0 and not self.is_ours(pid):
+            raise error(errno.EPERM if pid == self._init else errno.ESRCH)
+        caller.held.callback(os.close, process := descriptors.of_process(pid, flags))
+        if not self.is_ours(pid):
             raise error(errno.ESRCH)
-        for pid in pids:
-            with suppress(OSError):
-                proc = os.open(f"/proc/{pid}", os.O_RDONLY)
-                try:
-                    if self.is_ours(pid, proc):
-                        descriptors.send_signal(proc, number)
-                finally:
-                    os.close(proc)
+        descriptors.send_signal(process, 0)  # it still exists, so the number was its own at that look
+        return Give(os.dup(process), closes_on_exec=True)
+
+    def _capabilities(self, caller: Caller, header: int, result: int) -> int:
+        """The pid is in memory, so we answer for Linux. No process in the sandbox has any."""
+        version, pid = struct.unpack("Ii", caller.read(header, 8))
+        if version not in _CAPABILITY_BYTES:
+            caller.write(header, struct.pack("I", max(_CAPABILITY_BYTES)))
+        if result:
+            if version not in _CAPABILITY_BYTES or pid < 0:
+                raise error(errno.EINVAL)
+            if pid not in (0, self._init) and not self.is_ours(pid):
+                raise error(errno.ESRCH)
+            caller.write(result, bytes(_CAPABILITY_BYTES[version]))
         return 0
-
-    def _require_group(self, group: int) -> None:
-        """A group lies within one session, and a worker's session has no stranger in it but init."""
-        if group == self._init or not ((_group_of(group) == group and self.is_ours(group)) or self.pids(group)):
-            raise error(errno.ESRCH)
-
-    def _aim(self, caller: Caller, pid: int) -> Proceed:
-        if pid < 0 and caller.call.startswith(("pidfd_open", "tkill", "tgkill", "rt_tgsigqueueinfo", "sched_")):
-            raise error(errno.ESRCH if caller.call.endswith("affinity") else errno.EINVAL)  # as Linux does
-        if pid == self._init:
-            if "get" not in caller.call:
-                raise error(errno.EPERM)
-        elif pid not in (0, caller.thread) and not self.is_ours(pid):
-            raise error(errno.ESRCH)
-        return Proceed()
-
-    def _aim_priority(self, caller: Caller, kind: int, pid: int, a_process: int) -> Proceed:
-        """The other kinds are a process group, and all of a user's processes."""
-        if kind == a_process:
-            return self._aim(caller, pid)
-        if kind != a_process + 1:
-            raise error(errno.EPERM if kind == a_process + 2 else errno.EINVAL)
-        self._require_group(pid or _group_of(caller.thread))
-        return Proceed()
-
-    def _aim_clock(self, caller: Caller, clock: int) -> Proceed:
-        """Such a clock counts the processor time of the process that its number holds."""
-        if (pid := ~(clock >> 3)) and not self.is_ours(pid):
-            raise error(errno.EINVAL)
-        return Proceed()
-
-    def _aim_owner(self, caller: Caller, owner: int) -> Proceed:
-        """A descriptor's owner gets its signals."""
-        if owner >= 0:
-            return self._aim(caller, owner)
-        self._require_group(-owner)
-        return Proceed()
 
     def _nest(self, caller: Caller, flags: int) -> int:
         if caller.call == "clone" and flags & CLONE_UNTRACED:
@@ -156,13 +105,6 @@ class Neighbours:
     def _note(self, note: str) -> None:
         if note not in self._notes:
             self._notes.append(note)
-
-
-def _group_of(pid: int) -> int:
-    try:
-        return os.getpgid(pid)
-    except (OSError, OverflowError):
-        return -1
 
 
 def _uname(caller: Caller, address: int) -> int:

@@ -28,6 +28,7 @@ class RunDir:
             self.path, self._lock = sandboxes.create(state, run)
             for part in ("scratch", "frame", "control", "net", "standins"):
                 os.mkdir(f"{self.path}/{part}", 0o700)
+            self.suspended = sandboxes.new_mark(self.path)
         except OSError as error:
             raise StateError(
                 f"{state.path}: can't make the run's directory there ({error.strerror})",
@@ -59,6 +60,7 @@ class RunDir:
             fcntl.flock(self._lock, fcntl.LOCK_UN)  # a forked process may have a copy
             os.close(self._lock)
             os.close(self.net)
+            os.close(self.suspended)
             self._lock = -1
             sandboxes.sweep(self._state)
 

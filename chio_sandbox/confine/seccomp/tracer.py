@@ -14,9 +14,10 @@ from contextlib import suppress
 
 from chio_sandbox.confine.channel import Channel
 from chio_sandbox.confine.messages import Paused, Resume, Swapped
-from chio_sandbox.confine.seccomp import detours
-from chio_sandbox.confine.seccomp.calls import PARKED, TRACED
+from chio_sandbox.confine.seccomp import aims, detours
+from chio_sandbox.confine.seccomp.calls import AIMED, PARKED, TRACED
 from chio_sandbox.confine.seccomp.detours import Tracee
+from chio_sandbox.confine.seccomp.lease import Lease
 from chio_sandbox.linux import descriptors, seccomp, tracing
 
 _SHARES_MEMORY_UNTIL_EXEC = 0x4100  # CLONE_VM and CLONE_VFORK
@@ -24,17 +25,27 @@ _SHARES_MEMORY_UNTIL_EXEC = 0x4100  # CLONE_VM and CLONE_VFORK
 
 class Tracer:
     def __init__(
-        self, channel: Channel, most: int, on_full: Callable[[], None], before_start: Callable[[int], object]
+        self,
+        channel: Channel,
+        lease: Lease,
+        most: int,
+        on_full: Callable[[], None],
+        before_start: Callable[[int], object],
     ) -> None:
         """`most` bounds the threads, with those that have ended and that no parent has waited for."""
         self._channel, self._most, self._on_full, self._before_start = channel, most, on_full, before_start
         self._parked = set(map(seccomp.number, PARKED))
-        self._traced = {seccomp.number(name): name for name in TRACED}
+        self._traced = {seccomp.number(name): name for name in (*TRACED, *AIMED)}
         self._tracees: dict[int, Tracee] = {}
         self._forking: set[int] = set()
         self._zombies: set[int] = set()
         self._usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-        self._for_newborns = 0  # the signal that all others have been sent
+        self._aims = aims.Aims(self._tracees, self._zombies)
+        self.pids = self._aims.pids
+        self._aiming = 0  # the thread whose call names another process; nothing else happens meanwhile
+        self._lease, self._is_holding = lease, False
+        self._stops: dict[int, int] = {}  # collected, and still to be served
+        self._answers: deque[Resume] = deque()
         self._unsent: deque[Paused | Swapped] = deque()
         self._room = select.poll()
         self._room.register(channel.fileno(), select.POLLOUT)
@@ -43,22 +54,11 @@ class Tracer:
         tracing.seize(child)
         self._adopt(child)
 
-    def pids(self) -> list[int]:
-        return [each.thread for each in self._tracees.values() if each.is_leader]
-
     def signal_all(self, number: int) -> None:
-        self._for_newborns = 0 if number == signal.SIGCONT else number
-        if number == signal.SIGSTOP:  # sent to a process, it may wait behind one thread's call while the others run
-            for thread in filter(tracing.is_ours, self._tracees):
-                with suppress(ProcessLookupError):
-                    tracing.signal_thread(thread, number)
-            return
-        for pid in filter(tracing.is_ours, self.pids()):
+        if number in (signal.SIGSTOP, signal.SIGCONT):  # a worker's timer could undo a real SIGSTOP
+            self._lease.is_suspended = number == signal.SIGSTOP
+        for pid in filter(tracing.is_ours, self.pids()) if number != signal.SIGSTOP else ():
             os.kill(pid, number)
-        for held in (each for each in self._tracees.values() if each.is_held and number == signal.SIGCONT):
-            held.is_held = False
-            with suppress(ProcessLookupError):
-                tracing.resume(held.thread, 0, bool(held.detour))
 
     def end_all(self) -> None:
         """Our exit would kill them too, but would leave their remains to a container's pid 1, which may never reap."""
@@ -70,33 +70,56 @@ class Tracer:
                     os.kill(thread, signal.SIGKILL)
 
     def take(self, answer: Resume) -> None:
+        self._answers.append(answer)
+
+    def _act_on(self, answer: Resume) -> None:
         words = descriptors.take(answer.fds[0]) or b"\0" if answer.fds else None  # Linux gives an empty list one word
-        if (tracee := self._tracees.get(answer.thread)) and tracee.is_asking:
+        # A thread that asks stops no further. So such a stop is a new program's, which has taken over its id.
+        if (tracee := self._tracees.get(answer.thread)) and tracee.is_asking and answer.thread not in self._stops:
             tracee.is_asking, tracee.answer, tracee.words = False, answer, words
             with suppress(ProcessLookupError):
                 self._advance(tracee)
 
     def changes(self) -> Iterator[tuple[int, int]]:
         """Serve the threads that have stopped. Yields as `FirstProcess._changes` does."""
-        # All stops are collected before any thread goes on, or the newest threads could keep the others waiting.
-        stops = {}
+        self._hold_if_unwatched()
+        # Linux reports no end of a first thread while its process has others.
+        if not self._aiming or tracing.has_changed(self._aiming) or aims.ids_of_zombie(self._aiming):
+            self._aiming = 0
+            yield from self._collect()
+            yield from () if self._is_holding else self._serve_all()
+        # If we blocked here, the supervisor might block in sending its answers, and neither would ever read.
+        while self._unsent and self._room.poll(0):
+            self._channel.send(self._unsent.popleft())
+
+    def _hold_if_unwatched(self) -> None:
+        if (has_lapsed := self._lease.has_lapsed()) and not self._is_holding:
+            self._is_holding = True
+            for thread in self._tracees:  # a newborn starts in a stop
+                with suppress(ProcessLookupError):
+                    tracing.interrupt(thread)
+        self._is_holding = self._is_holding and not self._lease.lets_go(has_lapsed)
+
+    def _collect(self) -> Iterator[tuple[int, int]]:
+        """All stops are collected before any thread goes on, or the newest threads could keep the others waiting."""
         with suppress(ChildProcessError):
             while (found := os.waitpid(-1, os.WNOHANG | tracing.ALL_THREADS))[0]:
                 thread, status = found
                 self._forking.discard(thread)
+                self._stops.pop(thread, None)
                 if os.WIFSTOPPED(status):
-                    stops[thread] = status
-                    continue
-                stops.pop(thread, None)
-                if self._has_reaped(self._tracees.pop(thread, None)):
+                    self._stops[thread] = status
+                elif self._has_reaped(self._tracees.pop(thread, None)):
                     yield thread, status
-        for thread, status in stops.items():
+
+    def _serve_all(self) -> Iterator[tuple[int, int]]:
+        while self._answers:  # they wait for an aim too, since a thread that starts a program frees its id
+            self._act_on(self._answers.popleft())
+        while self._stops and not self._aiming:
+            status = self._stops.pop(thread := next(iter(self._stops)))
             with suppress(ProcessLookupError):  # it has been killed since
                 if self._serve(self._adopt(thread), os.WSTOPSIG(status), status >> 16):
                     yield thread, status
-        # If we blocked here, the supervisor might block in sending its answers, and neither would ever read.
-        while self._unsent and self._room.poll(0):
-            self._channel.send(self._unsent.popleft())
 
     def _has_reaped(self, ended: Tracee | None) -> bool:
         """Whether we heard of that end as the parent, for whom alone Linux adds up what a child has used."""
@@ -107,9 +130,7 @@ class Tracer:
 
     def _adopt(self, thread: int) -> Tracee:
         if thread not in self._tracees:
-            self._tracees[thread] = Tracee(thread, tracing.leads_a_process(thread))
-            if self._for_newborns:
-                os.kill(thread, self._for_newborns)
+            self._tracees[thread] = Tracee(thread, tracing.is_thread_of(thread, thread))
         return self._tracees[thread]
 
     def _serve(self, tracee: Tracee, number: int, event: int) -> bool:
@@ -118,9 +139,7 @@ class Tracer:
         if event == tracing.STOP and number != signal.SIGTRAP:
             tracing.leave_stopped(thread)
             return True
-        if event == tracing.STOP and self._for_newborns == signal.SIGSTOP:  # a worker's timer can send SIGCONT
-            tracee.is_held = True
-        elif event == tracing.EXEC:
+        if event == tracing.EXEC:
             self._check_start(thread)
         elif event == tracing.SECCOMP and not tracee.detour:
             tracee.detour = self._detour_for(tracee, tracing.stop_of(thread))
@@ -147,7 +166,7 @@ class Tracer:
             tracee.is_asking = True
             self._unsent.append(question)
         else:
-            tracing.resume(tracee.thread, passed_on, bool(tracee.detour))
+            tracing.resume(tracee.thread, passed_on, bool(tracee.detour) or tracee.thread == self._aiming)
 
     def _detour_for(self, tracee: Tracee, stop: tracing.Stop) -> detours.Steps[None] | None:
         match name := self._traced.get(stop.value):
@@ -160,6 +179,8 @@ class Tracer:
                 return detours.execute(tracee, stop)
             case None:  # a filter of the worker's own asks for a tracer of its own
                 detours.refuse(tracee, errno.ENOSYS)
+            case _ if name in AIMED:
+                self._aim(tracee, self._aims.judge(tracee.thread, name, stop.arguments))
             case _ if self._is_full():
                 self._on_full()
                 detours.refuse(tracee, errno.EAGAIN)
@@ -169,10 +190,16 @@ class Tracer:
                     return detours.lend_memory(tracee)
         return None
 
+    def _aim(self, tracee: Tracee, verdict: aims.Verdict) -> None:
+        if isinstance(verdict, int):
+            tracing.conclude(tracee.thread, tracing.registers_of(tracee.thread), verdict)
+        elif verdict == aims.ALONE:
+            self._aiming = tracee.thread
+
     def _is_full(self) -> bool:
         room = self._most - len(self._tracees) - len(self._forking)
         if len(self._zombies) >= room:
-            self._zombies = set(filter(_is_zombie, self._zombies))
+            self._zombies -= {pid for pid in self._zombies if not aims.ids_of_zombie(pid)}
         return len(self._zombies) >= room
 
     def _check_start(self, pid: int) -> None:
@@ -188,9 +215,3 @@ class Tracer:
         tracee.words = None
         detours.restore_signals(tracee)
         tracing.resume(pid, 0, False)
-
-
-def _is_zombie(pid: int) -> bool:
-    with suppress(OSError), open(f"/proc/{pid}/stat", "rb", buffering=0) as status:
-        return status.read().rpartition(b") ")[2].startswith(b"Z")
-    return False

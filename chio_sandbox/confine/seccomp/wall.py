@@ -37,8 +37,8 @@ class Wall:
             if os.getsid(0) != os.getpid():  # a worker can join any process group of its session, and signal it
                 raise OSError(errno.EPERM, "init has no session of its own")
             parked = calls.PARKED.keys() - set(_IPC if has_own_ipc else ())
-            self._parking = seccomp.build(ALLOW, _parking(parked))
-            self._refusals = seccomp.build(ALLOW, _refusals(init=os.getpid()))
+            self._parking = seccomp.build(ALLOW, (*_parking(parked), *_aiming()))
+            self._refusals = seccomp.build(ALLOW, _refusals())
             self._allow_list = seccomp.build(ERRNO | errno.ENOSYS, _allow_list(parked, has_own_ipc))
 
     def enter(self) -> int:
@@ -68,10 +68,6 @@ def _parking(parked: Iterable[str]) -> Iterator[Rule]:
     """A handler may get harmless arguments too, but none of the others may pass it by."""
     for call in parked:
         match calls.PARKED[call].split():
-            case ["aim", _]:  # 0 is the caller
-                yield Rule(NOTIFY, call, (differs(0, 0),))
-            case ["aim_priority", _, _, a_process]:
-                yield from _either(call, differs(0, int(a_process)), differs(1, 0))
             case ["get_option", *_]:
                 others = {socket.SO_TYPE, socket.SO_ERROR, socket.SO_REUSEPORT}
                 others.update(range(_LAST_PLAIN_OPTION + 1, socket.SO_ACCEPTCONN))
@@ -82,12 +78,8 @@ def _parking(parked: Iterable[str]) -> Iterator[Rule]:
                 yield from _either(call, differs(1, socket.SOL_SOCKET), *kept)
             case _:
                 yield Rule(NOTIFY, call)
-    for call, row in calls.PARKED_RARELY.items():
-        if row.startswith("aim_clock"):
-            yield Rule(NOTIFY, call, (equal(0, _PROCESS_CLOCK, _CLOCK_KIND),))
     yield from seccomp.nesting(NOTIFY)
     yield Rule(NOTIFY, "clone", (equal(0, CLONE_UNTRACED, CLONE_UNTRACED),))
-    yield Rule(NOTIFY, "fcntl", (equal(1, fcntl.F_SETOWN),))
     yield Rule(NOTIFY, "ioctl", (equal(1, _DEVICE_IOCTLS, 0xFF00),))
     yield Rule(NOTIFY, "sendfile", (equal(2, 0, mask=(1 << 64) - 1),))  # with an offset it reads a file
     yield Rule(NOTIFY, "sendto", (differs(4, 0),))
@@ -95,11 +87,26 @@ def _parking(parked: Iterable[str]) -> Iterator[Rule]:
     yield from _either("socketpair", differs(0, socket.AF_UNIX), equal(1, 0, mask=1), equal(1, 2, mask=2))
 
 
-def _either(call: str, *conditions: seccomp.Comparison) -> list[Rule]:
-    return [Rule(NOTIFY, call, (condition,)) for condition in conditions]
+def _aiming() -> Iterator[Rule]:
+    for call, row in calls.AIMED.items():
+        match row.split():
+            case ["process", _]:  # 0 is the caller
+                yield Rule(TRACE, call, (differs(0, 0),))
+            case ["priority", _, _, a_process]:
+                yield from _either(call, differs(0, int(a_process)), differs(1, 0), action=TRACE)
+            case ["clock", _]:
+                yield Rule(TRACE, call, (equal(0, _PROCESS_CLOCK, _CLOCK_KIND),))
+            case ["owner", _]:
+                yield Rule(TRACE, call, (equal(1, fcntl.F_SETOWN),))
+            case _:
+                yield Rule(TRACE, call)
 
 
-def _refusals(init: int) -> Iterator[Rule]:
+def _either(call: str, *conditions: seccomp.Comparison, action: int = NOTIFY) -> list[Rule]:
+    return [Rule(action, call, (condition,)) for condition in conditions]
+
+
+def _refusals() -> Iterator[Rule]:
     """ERRNO alone makes the call return 0, and do nothing."""
     yield from seccomp.refused_to_every_worker()
     # File systems have requests, such as chattr's, that change a file through a read-only descriptor.
@@ -110,7 +117,6 @@ def _refusals(init: int) -> Iterator[Rule]:
     yield Rule(ERRNO, "prctl", (equal(0, _SET_DUMPABLE),))  # the door could no longer read its calls
     yield Rule(ERRNO | errno.EINVAL, "prctl", (equal(0, _SCHED_CORE),))  # it takes a pid
     yield from (Rule(ERRNO | errno.EPERM, call) for call in ("process_vm_readv", "process_vm_writev"))
-    yield Rule(ERRNO | errno.EPERM, "setpgid", (equal(1, init),))
     # A terminal sends this signal to its foreground group, which can be init's. Init blocks the rest, or ends the run.
     yield Rule(ERRNO | errno.EINVAL, "fcntl", (equal(1, fcntl.F_SETSIG), equal(2, signal.SIGSTOP)))
     plain = equal(1, socket.SOL_SOCKET)
