@@ -17,6 +17,7 @@ from chio_sandbox.confine.channel import Channel, step
 from chio_sandbox.confine.first_process import FirstProcess
 from chio_sandbox.confine.launch import Launch
 from chio_sandbox.confine.messages import AnyMessage, Filtered, Resume, Runnable
+from chio_sandbox.confine.seccomp.lease import Lease
 from chio_sandbox.confine.seccomp.tracer import Tracer
 from chio_sandbox.confine.seccomp.wall import Wall
 from chio_sandbox.linux import cgroup, descriptors, landlock, memory, orphans, process
@@ -60,15 +61,16 @@ class Init(FirstProcess):
             has_own_ipc = _enter_namespaces()
         self._prepare(pools, has_cgroup, scratch=None, kept_home=self._launch.kept_home)
         self._joined.hears_of_starts = True
+        if not isinstance(runnable := self._channel.receive(), Runnable):
+            return
         self._tracer = Tracer(
             self._channel,
+            Lease(*runnable.fds[1:]),
             self._pids + (not self._launch.command),  # and a keeper
             on_full=cache(lambda: self._channel.send(events.LimitMet("pids", self._pids))),
             before_start=self._joined.announcement,
         )
         self._on_end = signal.signal(END, self._end)
-        if not isinstance(runnable := self._channel.receive(), Runnable):
-            return
         self._wall = Wall(descriptors.unpacked(runnable.fds[0]), has_own_ipc)
         with step("confine the sandbox's first process"):
             process.drop_last_capability()

@@ -26,6 +26,7 @@ from chio_sandbox.confine.seccomp.attributes import Attributes
 from chio_sandbox.confine.seccomp.caller import Thread
 from chio_sandbox.confine.seccomp.door import Door
 from chio_sandbox.confine.seccomp.interfaces import Family
+from chio_sandbox.confine.seccomp.lease import Lender
 from chio_sandbox.confine.seccomp.listings import Listings
 from chio_sandbox.confine.seccomp.looking import Looking
 from chio_sandbox.confine.seccomp.mounts import Mounts
@@ -40,7 +41,6 @@ from chio_sandbox.confine.seccomp.watches import Watches
 from chio_sandbox.confine.seccomp.writers import Writers
 from chio_sandbox.linux import cgroup, descriptors
 from chio_sandbox.linux.syscall_policy import NOT_FOR_THE_SUPERVISOR, Calls, When
-from chio_sandbox.store import sandboxes
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.text import shown
 
@@ -112,8 +112,9 @@ class SeccompConfinement(InitLine):
         launch, run_dir = self._launch, self._run_dir
         mounts = Mounts(launch, service, run_dir)
         mounts.keep_as_they_are(path for paths in self._listed or () for path in paths)
+        lender = Lender(lease := self._held.enter_context(descriptors.holding("lease", b"")))
         with descriptors.packed(map(os.fsencode, executable := mounts.executable())) as listed:
-            self._send(Runnable(fds=(listed,)))
+            self._send(Runnable(fds=(listed, lease, run_dir.suspended)))
         self._neighbours = neighbours = Neighbours(self._init, mounts.notes, self._queue)
         self._paths = paths = Walker(mounts, service, neighbours)
         writers, naming = Writers(service, paths, neighbours), Naming(service, paths)
@@ -141,6 +142,7 @@ class SeccompConfinement(InitLine):
         self._starts.listed = self._listed
         door.each_tick(lambda: self._queue(*self._starts.retry()))
         door.each_tick(self._watch_scratch)
+        door.each_tick(lambda: lender.renew(service.kernel.judge.ended))
         door.also_read(sockets.events.fileno(), sockets.take_event)
         door.also_read(sockets.exits.ports.fileno(), sockets.exits.let_in)
         self._queue(events.WritingFixed(), *sockets.exits.open(), *mounts.first_events)
@@ -190,11 +192,6 @@ class SeccompConfinement(InitLine):
 
     def answer(self, start: events.Starting, error: int) -> None:
         self._starts.answer(start, error)
-
-    def send_signal(self, number: int) -> None:
-        if number in (signal.SIGSTOP, signal.SIGCONT):
-            sandboxes.mark_suspended(self._run_dir.path, number == signal.SIGSTOP)
-        super().send_signal(number)
 
     def kill(self) -> None:
         with suppress(ProcessLookupError):
