@@ -55,7 +55,7 @@ def _commands(box: Session, rounds: int) -> bool:
 
 
 def _growth(box: Session, count: int) -> None:
-    (supervisor,) = psutil.Process().children()
+    supervisor = box._supervisor
     before = share_mb(supervisor.pid)
     for _ in range(count):
         box.run(["cat", "file"], capture_output=True, check=True)

@@ -1,12 +1,15 @@
 """Confined commands, shaped like those of `subprocess`."""
 
 import os
+import signal
 import subprocess
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from chio_sandbox import errors
 from chio_sandbox.admin import allowing
+from chio_sandbox.api import forking
 from chio_sandbox.api.arguments import Amount, Paths, absolute, names
 from chio_sandbox.api.grant import Grant
 from chio_sandbox.api.people import Agent, name_of
@@ -15,6 +18,7 @@ from chio_sandbox.api.typecheck import checking
 from chio_sandbox.api.usd import USD
 from chio_sandbox.config.options import RunOptions
 from chio_sandbox.kernel import money
+from chio_sandbox.policy.workspace import host_variables
 from chio_sandbox.runs.spawning import RunEnded, RunFailed, RunJob, RunLaunched, RunNotice, SupervisorChannel
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.supervisor.outcome import SANDBOX_FAILED
@@ -44,7 +48,10 @@ class _Record:
 
 
 class Process(subprocess.Popen[Any], _Record):
-    """A confined command. The pid is its supervisor's: signals pass on, and SIGKILL ends the whole sandbox."""
+    """A confined command. The pid is its supervisor's: signals pass on, and SIGKILL ends the whole sandbox.
+
+    Popen looks after the streams. Its three methods that start and await a child go to the fork server instead.
+    """
 
     def __init__(
         self,
@@ -56,9 +63,10 @@ class Process(subprocess.Popen[Any], _Record):
     ) -> None:
         self._state = state
         self._channel = channel = SupervisorChannel()
-        with channel.spawning(RunJob(options, os.getpid() if is_owned else None), state, environ) as arguments:
-            super().__init__(**arguments, cwd=options.workspace, **streams)
-        self.args = list(options.command)
+        ours = {"CHIO_HOME": state.path, "CHIO_LEDGER": os.environ.get("CHIO_LEDGER", "")}
+        variables = dict(filter(_is_variable, (host_variables(state, environ) | ours).items()))
+        self._job = RunJob(options, variables, is_owned)
+        super().__init__(list(options.command), **streams)
         with channel.wakeups:
             while channel.wakeups.read(1) and all(isinstance(report, RunNotice) for report in channel.read()[0]):
                 pass
@@ -109,9 +117,41 @@ class Process(subprocess.Popen[Any], _Record):
         )
         return Grant(self._state, allowing.allow(self._state, self.run, options, name_of(by)))
 
-    def __del__(self) -> None:
-        self._channel.close()
-        super().__del__()
+    def send_signal(self, sig: int) -> None:
+        self._supervisor.send_signal(sig)
+
+    def _execute_child(self, *arguments: Any) -> None:
+        ends = arguments[10:16]  # of a pipe for each stream, or -1
+        with ExitStack() as stack:
+
+            def opened(path: str, flags: int) -> int:
+                stack.callback(os.close, fd := os.open(path, flags))
+                return fd
+
+            asked = [_own_stream(number) if fd < 0 else fd for number, fd in enumerate((ends[0], ends[3], ends[5]))]
+            fds = [opened(os.devnull, os.O_RDWR) if fd is None else fd for fd in asked]
+            fds.append(opened(self._job.options.workspace or ".", os.O_PATH | os.O_DIRECTORY))
+            fds += stack.enter_context(self._channel.passing(self._job))
+            self._supervisor = forking.start(self._job.variables, fds)
+        self.pid, self._child_created = self._supervisor.pid, True
+        self._close_pipe_fds(*ends)  # type: ignore[attr-defined]
+
+    def _internal_poll(self, _deadstate: object = None, seconds: float | None = 0) -> int | None:
+        if self.returncode is None and self._supervisor.has_ended(seconds):
+            status = self._supervisor.status()
+            self.returncode = self._reported_status() if status is None else status
+        return self.returncode
+
+    def _wait(self, timeout: float | None) -> int:
+        if (status := self._internal_poll(seconds=timeout)) is None:
+            raise subprocess.TimeoutExpired(self.args, timeout or 0)
+        return status
+
+    def _reported_status(self) -> int:
+        """For a supervisor that outlived its server. One that reported no end was killed."""
+        if ended := self._channel.first(RunEnded):
+            return ended.status
+        return SANDBOX_FAILED if self._channel.first(RunFailed) else -signal.SIGKILL
 
     def _ended_at_once(self) -> RunEnded:
         """Under a grant that has expired or was revoked, a command gets the status 124, however soon that was."""
@@ -125,6 +165,19 @@ class Process(subprocess.Popen[Any], _Record):
             said = "; ".join(self.messages) or repr(complaint[-2000:])
             raise errors.SandboxError(f"the supervisor died ({said}); run 'chioctl doctor'")
         raise (errors.AuthorityError if ended.ended_by == "refused" else errors.SandboxError)(ended.explanation)
+
+
+def _own_stream(number: int) -> int | None:
+    """None if a child would not inherit it: it was closed, and its number may have been used again."""
+    with suppress(OSError):
+        return number if os.get_inheritable(number) else None
+    return None
+
+
+def _is_variable(item: tuple[str, str]) -> bool:
+    if "=" in item[0] or "\0" in "".join(item):
+        raise errors.InputError(f"environ: {item[0]!r} has '=' in its name, or a null byte", "remove it")
+    return bool(item[0])
 
 
 class CompletedRun(subprocess.CompletedProcess[Any], _Record):

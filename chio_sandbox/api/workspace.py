@@ -205,9 +205,8 @@ class BaseWorkspace:
 
 
 def _opened(state: StateDir, options: RunOptions, environ: Mapping[str, str] | None) -> Session:
-    """In a session of its own, so that Ctrl-C reaches only the owner, who may want to go on."""
-    apart = {"stdin": subprocess.DEVNULL, "stdout": subprocess.DEVNULL, "start_new_session": True}
-    return Session(Process(state, options, {**apart, "stderr": subprocess.DEVNULL}, is_owned=True, environ=environ))
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    return Session(Process(state, options, streams, is_owned=True, environ=environ))
 
 
 def _variable(name: str, value: Path) -> str:

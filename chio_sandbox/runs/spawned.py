@@ -1,8 +1,7 @@
-"""The main of a supervisor that `spawning.py` started. What it has to say goes to its parent, in reports."""
+"""A supervisor that was given a job by `spawning.py`. What it has to say goes back in reports."""
 
 import gc
 import os
-import select
 import signal
 import sys
 import threading
@@ -27,34 +26,37 @@ _Send = Callable[[RunReport], None]
 
 
 def main() -> None:
+    """A sub-worker's supervisor is a new Python. The API's are forked by `fork_server.py`."""
     gc.disable()
     job_file, reports, wakeups = map(int, sys.argv[-3:])
+    os._exit(carry_out(spawning.decode(descriptors.take(job_file), SubworkerJob), reports, wakeups))
+
+
+def carry_out(job: spawning.Job, reports: int, wakeups: int, caller_gone: int = -1) -> int:
     os.set_blocking(wakeups, False)
-    job = spawning.decode(descriptors.take(job_file), spawning.Job)
 
     def send(report: RunReport) -> None:
         os.write(reports, spawning.encode(report))
         with suppress(OSError):
             os.write(wakeups, b"\n")
 
-    status = SANDBOX_FAILED
     try:
-        status = _run(job, send) if isinstance(job, RunJob) else _run_subworker(job, send)
+        return _run(job, send, caller_gone) if isinstance(job, RunJob) else _run_subworker(job, send)
     except ChioError as error:
         send(RunFailed(type(error).__name__, error.cause, error.remedy))
         if isinstance(job, SubworkerJob):
             _tell_coordinator(str(error))
-    os._exit(status)
+        return SANDBOX_FAILED
 
 
-def _run(job: RunJob, send: _Send) -> int:
+def _run(job: RunJob, send: _Send, caller_gone: int) -> int:
     prepared = PreparedRun(job.options)
     for notice in prepared.notices:
         send(RunNotice(notice))
 
     def launched(begun: Outcome) -> None:
-        if job.owner:  # a session has no command that could ignore SIGTERM, so its log can be sealed
-            _follow(job.owner, signal.SIGTERM if job.options.command == SESSION else signal.SIGKILL)
+        if job.is_owned:  # a session has no command that could ignore SIGTERM, so its log can be sealed
+            _follow(caller_gone, signal.SIGTERM if job.options.command == SESSION else signal.SIGKILL)
         send(RunLaunched(begun.run, begun.grant_id))
 
     status = prepared.run(lambda text: send(RunNotice(text)), launched)
@@ -63,17 +65,12 @@ def _run(job: RunJob, send: _Send) -> int:
     return status
 
 
-def _follow(parent: int, ending: signal.Signals) -> None:
-    """Signal ourselves once the parent has gone. PR_SET_PDEATHSIG would go by the thread that started us."""
-
+def _follow(caller_gone: int, ending: signal.Signals) -> None:
     def wait() -> None:
-        with suppress(ProcessLookupError):
-            (poller := select.poll()).register(descriptors.of_process(parent), select.POLLIN)
-            if os.getppid() == parent:
-                poller.poll()
+        spawning.readable([caller_gone])
         os.kill(os.getpid(), ending)
 
-    signal.signal(signal.SIGTERM, lambda *_: None)  # even if the parent ignores or blocks it
+    signal.signal(signal.SIGTERM, lambda *_: None)  # even if the caller ignores or blocks it
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     threading.Thread(target=wait, daemon=True).start()
 

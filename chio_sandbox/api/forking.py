@@ -1,0 +1,131 @@
+"""Getting a supervisor from this process's fork server, whose main is `runs/fork_server.py`."""
+
+import os
+import socket
+import subprocess
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from chio_sandbox.errors import SandboxError
+from chio_sandbox.linux import descriptors, inheritance, own_python
+from chio_sandbox.runs.spawning import readable
+
+# The loader, the C library, OpenSSL and Python read these as a process starts. None has a reason to hold a secret.
+_READ_AT_START = """
+    LD_LIBRARY_PATH LD_PRELOAD LD_AUDIT GLIBC_TUNABLES GCONV_PATH LOCPATH LANG LC_ALL LC_CTYPE
+    OPENSSL_CONF OPENSSL_CONF_INCLUDE OPENSSL_MODULES OPENSSL_ENGINES
+""".split()  # noqa: SIM905
+_TRIES = 3
+
+
+class Supervisor:
+    """A child of the server. Any thread may use it."""
+
+    def __init__(self, pid: int, line: int, pidfd: int) -> None:
+        self.pid, self._line, self._pidfd = pid, socket.socket(fileno=line), pidfd
+        self._line.setblocking(True)  # whatever the program's default time-out
+        weakref.finalize(self, _close, self._line, pidfd).atexit = False
+
+    def take(self, fds: Sequence[int]) -> bool:
+        """Hand it a job. False if it has ended, as Ctrl-C makes a spare one do."""
+        with suppress(ConnectionError):
+            if not readable([self._pidfd], 0):
+                return bool(socket.send_fds(self._line, [b"\n"], fds, socket.MSG_NOSIGNAL))
+        return False
+
+    def has_ended(self, seconds: float | None) -> bool:
+        return bool(readable([self._pidfd], seconds))
+
+    def status(self) -> int | None:
+        """Once it has ended. None if the server went first."""
+        with suppress(ConnectionError, ValueError):
+            return int(self._line.recv(32, socket.MSG_PEEK))
+        return None
+
+    def send_signal(self, number: int) -> None:
+        with suppress(ProcessLookupError):
+            descriptors.send_signal(self._pidfd, number)
+
+
+class _Server:
+    def __init__(self, command: list[str], variables: dict[str, str], inherited: list[object]) -> None:
+        self.start = command, variables, inherited
+        self.requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self.requests.setblocking(True)
+        self.requests.send(b"\n")  # so that one spare is always on its way
+        with theirs:
+            self.process = subprocess.Popen(
+                command,
+                bufsize=0,
+                stdin=theirs.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.PIPE,
+                cwd="/",
+                env=variables,
+            )
+        self.stop = weakref.finalize(self, _stop, self.requests, self.process, os.getpid())
+
+    def spare(self) -> Supervisor | None:
+        with suppress(ConnectionError):
+            self.requests.send(b"\n", socket.MSG_NOSIGNAL)
+            pid, fds = descriptors.receive(self.requests, 32)
+            if len(fds) == 2:
+                return Supervisor(int(pid), *fds)
+            for fd in fds:  # we had room for only one
+                os.close(fd)
+        return None
+
+
+_lock = threading.RLock()
+_server: _Server | None = None
+
+
+def start(variables: Mapping[str, str], fds: Sequence[int]) -> Supervisor:
+    """A fork inherits from the server. So if a child of this thread would now inherit anything else, start another."""
+    global _server
+    command = [*own_python.command("chio_sandbox.runs.fork_server"), str(os.getpid())]
+    wanted = command, {n: variables[n] for n in _READ_AT_START if n in variables}, inheritance.of_this_thread()
+    complaint = b""
+    with _lock:
+        for _ in range(_TRIES):
+            if not (_server and _server.start == wanted and inheritance.is_within_reach(_server.process.pid)):
+                if _server:
+                    _server.stop()
+                _server = _Server(*wanted)
+            if (supervisor := _server.spare()) is None:
+                complaint, _server = _server.stop() or b"", None
+            elif supervisor.take(fds):
+                return supervisor
+    raise SandboxError(f"no supervisor could be started ({complaint[-2000:]!r})", "run 'chioctl doctor'")
+
+
+def _close(line: socket.socket, pidfd: int) -> None:
+    line.close()
+    os.close(pidfd)
+
+
+def _stop(requests: socket.socket, server: subprocess.Popen[bytes], owner: int) -> bytes:
+    """Returns what it said as it failed. Its runs go on."""
+    assert server.stderr
+    with server.stderr, requests:
+        if os.getpid() != owner:
+            server.returncode = 0  # it is no child of ours
+            return b""
+        requests.shutdown(socket.SHUT_RDWR)
+        requests.close()
+        said = server.stderr.read()
+    server.wait()
+    return bytes(said)
+
+
+def _forget() -> None:
+    """A forked child gets a server of its own, and must keep no way to ours."""
+    global _lock, _server
+    if _server:
+        _server.stop()
+    _lock, _server = threading.RLock(), None
+
+
+os.register_at_fork(after_in_child=_forget)

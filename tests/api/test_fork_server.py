@@ -1,0 +1,234 @@
+"""The fork server behind the Python API: a run that it forks is as one that was started afresh."""
+
+import os
+import select
+import signal
+import sys
+from subprocess import PIPE, TimeoutExpired
+
+import psutil
+import pytest
+
+from chio_sandbox import InputError, SandboxError
+from chio_sandbox.linux import descriptors
+from support.project import ORDINARY_UID, TIMEOUT, ok
+
+CALLER = """if True:
+    import os, psutil, resource, signal, sys
+    from chio_sandbox import ChioError, Computer
+    project = Computer.open()
+    def said(script):
+        return project.run(script, shell=True, capture_output=True, text=True, check=True).stdout.split()
+    def server():
+        (only,) = psutil.Process().children()
+        return only.pid
+"""
+
+
+def caller(project, source, **options):
+    return ok(project.native(sys.executable, "-W", "error", "-c", CALLER + source, **options))
+
+
+def waiting(computer):
+    return computer.start("read status; exit $status", shell=True, stdin=PIPE)
+
+
+def server_of(process):
+    return psutil.Process(process.pid).parent()
+
+
+def has_gone(pidfd):
+    try:
+        return bool(select.select([pidfd], [], [], TIMEOUT)[0])
+    finally:
+        os.close(pidfd)
+
+
+def test_runs_share_a_server_and_no_variable(computer, monkeypatch):
+    seen, servers = [], set()
+    for name in ("TERM", "COLORTERM"):
+        with monkeypatch.context() as patch:
+            patch.setenv(name, "set")
+            with computer.start("echo $TERM,$COLORTERM; cat", shell=True, stdin=PIPE, stdout=PIPE) as process:
+                servers.add(server_of(process))
+                seen.append(process.communicate()[0])
+    assert seen == [b"set,\n", b",set\n"]
+    (server,) = servers
+    assert (server.ppid(), server.num_threads(), server.cwd()) == (os.getpid(), 1, "/")
+
+
+def test_the_server_never_holds_a_secret_variable_or_a_key(project):
+    secret = os.urandom(16).hex()
+    source = """
+    import json
+    with project.start("cat", stdin=-1) as process:
+        said("true")
+        with open(os.environ["CHIO_HOME"] + "/keys/kernel.json") as file:
+            seed = json.load(file)["seed"]
+        def holds(pid, *pieces):
+            with open(f"/proc/{pid}/maps") as maps, open(f"/proc/{pid}/mem", "rb", 0) as memory:
+                spans = [[int(end, 16) for end in row.split()[0].split("-")] for row in maps if " rw" in row]
+                data = b"".join(os.pread(memory.fileno(), end - start, start) for start, end in spans)
+            return [piece in data for piece in pieces]
+        pieces = os.environ["SOME_TOKEN"].encode(), bytes.fromhex(seed)
+        assert (holds(process.pid, *pieces), holds(server(), *pieces)) == ([True, True], [False, False])
+    """
+    caller(project, source, env={"SOME_TOKEN": secret})
+
+
+@pytest.mark.thorough
+def test_a_run_inherits_what_its_caller_has_now(each_user):
+    source = """
+    import threading
+    from chio_sandbox.linux import inheritance
+    def inherited():
+        with project.start("cat", stdin=-1) as process:
+            run = psutil.Process(process.pid)
+            return run.nice(), run.cpu_affinity(), run.ionice(), os.getpgid(run.pid), os.getsid(run.pid)
+    def own():
+        run = psutil.Process(threading.get_native_id())
+        return run.nice(), run.cpu_affinity(), run.ionice(), os.getpgid(0), os.getsid(0)
+    said("true")
+    os.umask(0o057)
+    assert said("umask") == ["0057"]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (777, 888))
+    assert said("ulimit -Sn") == ["777"]
+    os.setsid()
+    assert inherited() == own()
+    seen = []
+    thread = threading.Thread(target=lambda: (os.nice(3), seen.extend([inherited(), own()])))
+    thread.start(), thread.join()
+    assert seen[0] == seen[1] != own()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    assert project.run("exit 7", shell=True).returncode == 7
+    for change in (
+        lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN),
+        lambda: signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1]),
+        lambda: psutil.Process().ionice(psutil.IOPRIO_CLASS_IDLE),
+        lambda: os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0)),
+        lambda: open("/proc/self/oom_score_adj", "wb", 0).__enter__().write(b"999"),
+    ):
+        before = inheritance.of_this_thread()
+        assert before == inheritance.of_this_thread()
+        change()
+        assert before != inheritance.of_this_thread()
+    """
+    ok(each_user.native(sys.executable, "-c", CALLER + source))
+
+
+def test_a_caller_that_confines_itself_gets_no_run_from_outside_its_rules(project):
+    source = """
+    from chio_sandbox.linux import landlock, process
+    process.forbid_new_privileges()
+    said("echo > before")
+    landlock.restrict_writing([os.environ["CHIO_HOME"], "/dev", "/proc"])
+    try:
+        project.run("echo > after", shell=True)
+    except ChioError:
+        pass
+    """
+    caller(project, source)
+    assert [path.name for path in project.workspace.iterdir()] == ["before"]
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can change its user")
+def test_a_spare_takes_no_job_from_a_caller_that_gave_up_root(project):
+    source = f"""
+    from chio_sandbox.linux import inheritance
+    said("echo > before")
+    earlier, inheritance.is_within_reach = inheritance.of_this_thread(), lambda pid: True
+    inheritance.of_this_thread = lambda: earlier  # as if the caller had not noticed
+    os.setresgid({ORDINARY_UID}, 0, 0)
+    try:
+        project.run("echo > after", shell=True)
+    except ChioError as error:
+        print(error.code)
+    """
+    assert caller(project, source).stdout == "sandbox\n"
+    assert [path.name for path in project.workspace.iterdir()] == ["before"]
+
+
+def test_a_forked_caller_gets_its_own_server_and_closed_streams_stay_closed(project):
+    source = """
+    said("true")
+    first = server()
+    if not (child := os.fork()):
+        os.close(0)
+        with open(__import__("chio_sandbox").__file__) as took_its_number:
+            assert (took_its_number.fileno(), said("cat")) == (0, [])
+        sys.exit(server() == first)
+    assert (os.waitpid(child, 0)[1], said("echo again"), server()) == (0, ["again"], first)
+    """
+    caller(project, source)
+
+
+def test_the_server_ends_with_a_killed_caller_and_a_run_that_is_not_owned_goes_on(project):
+    source = """
+    process = project.start("read word; echo $word", shell=True)
+    said("true")
+    print(process.pid, server(), *(each.pid for each in psutil.Process(server()).children()), flush=True)
+    signal.pause()
+    """
+    with project.start(sys.executable, "-c", CALLER + source, stdin=PIPE) as process:
+        run, *others = map(int, process.stdout.readline().split())
+        ending = [descriptors.of_process(pid) for pid in others if pid != run]
+        process.kill()
+        assert all(map(has_gone, ending))
+        assert process.communicate("still\n", TIMEOUT)[0] == "still\n"
+
+
+def test_statuses_are_right_with_the_server_and_once_it_has_died(computer):
+    with waiting(computer) as crashed, waiting(computer) as ends, waiting(computer) as killed:
+        with pytest.raises(TimeoutExpired):
+            crashed.wait(0.01)
+        crashed.send_signal(signal.SIGVTALRM)
+        assert (crashed.wait(), ends.poll()) == (-signal.SIGVTALRM, None)
+        server_of(ends).kill()
+        killed.kill()
+        ends.communicate(b"3\n")
+    assert (ends.returncode, killed.returncode) == (3, -signal.SIGKILL)
+    assert [computer.run("exit 4", shell=True).returncode for _ in range(2)] == [4, 4]
+
+
+def test_ctrl_c_between_runs_costs_no_server(project):
+    source = """
+    os.setsid()
+    signal.signal(signal.SIGINT, lambda *_: None)
+    said("true")
+    first = psutil.Process(server())
+    while not (spares := first.children()):
+        pass
+    while True:  # a spare that is only starting may miss it
+        os.killpg(0, signal.SIGINT)
+        if not psutil.wait_procs(spares, 0.1)[1]:
+            break
+    assert (said("echo on"), server()) == (["on"], first.pid)
+    """
+    assert not caller(project, source).stderr
+
+
+def test_a_server_that_cannot_start_says_why(computer, monkeypatch):
+    monkeypatch.setattr("chio_sandbox.linux.own_python._package_dirs", list)
+    with pytest.raises(SandboxError, match="No module named"):
+        computer.run("true")
+    with pytest.raises(InputError, match="'A=B'"):
+        computer.run("true", environ={"A=B": ""})
+
+
+def test_loading_the_server_looks_at_no_variable_or_file(project):
+    source = """if True:
+        import os, sys
+        def is_ours():
+            frame = sys._getframe(2)
+            while frame.f_globals["__name__"] in ("os", "posixpath", "genericpath", "collections.abc"):
+                frame = frame.f_back
+            return frame.f_globals["__name__"].startswith("chio_sandbox")
+        looks, lookup = [], type(os.environ).__getitem__
+        type(os.environ).__getitem__ = lambda self, name: (is_ours() and looks.append(name), lookup(self, name))[1]
+        sys.addaudithook(lambda event, what: event in ("open", "os.listdir", "os.scandir") and is_ours()
+                         and isinstance(what[0], str) and looks.append(what[0]))
+        from chio_sandbox.runs import fork_server
+        fork_server._load()
+        print(looks)
+    """
+    assert ok(project.native(sys.executable, "-c", source)).stdout == "[]\n"
