@@ -1,13 +1,14 @@
 """The back ends that exist, and the choice between them. There is no unconfined one."""
 
 import os
+from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING
 
 from chio_sandbox.confine import afresh, diagnosis
 from chio_sandbox.confine.launch import AUTO, NAMESPACES, SECCOMP
 from chio_sandbox.confine.streams import plan_streams
-from chio_sandbox.linux import mounts
+from chio_sandbox.linux import mounts, seccomp, syscall_policy
 
 if TYPE_CHECKING:
     from chio_sandbox.confine.backend import Backend, LateSetup
@@ -52,6 +53,17 @@ def load(name: str, state: "StateDir") -> "Backend":
     from chio_sandbox.confine.namespaces.launcher import NamespacesBackend
 
     return NamespacesBackend()
+
+
+def preload() -> None:
+    """For a process that forks supervisors: load what each would, and choose nothing."""
+    from chio_sandbox.confine.namespaces import anchor, file_server, launcher  # noqa: F401
+    from chio_sandbox.confine.seccomp import launcher as other  # noqa: F401
+
+    with suppress(OSError):  # each run says what the host lacks
+        seccomp.compiled()
+        seccomp.allowing_only(*syscall_policy.INIT)
+        seccomp.allowing_only(*syscall_policy.ANCHOR)
 
 
 def late_setup() -> "LateSetup":
