@@ -8,8 +8,7 @@ import os
 import pickle
 import signal
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -25,7 +24,7 @@ _early: dict[str, tuple[int, Channel]] = {}  # by its work
 
 def start(work: str, launch: "Launch", *arguments: object) -> tuple[int, Channel]:
     """Returns the pid of a child that calls `run(channel, launch, *arguments)` in the module named `work`."""
-    pid, channel = _early.pop(work) if work in _early else _child(partial(_execute, work, launch.library_path))
+    pid, channel = _early.pop(work) if work in _early else _spawn(work, launch.library_path)
     discard_early()
     # If the child has died, the channel will tell why.
     with descriptors.holding("launch", pickle.dumps((launch, *arguments))) as given, suppress(ConnectionError):
@@ -36,12 +35,16 @@ def start(work: str, launch: "Launch", *arguments: object) -> tuple[int, Channel
 def start_early(work: str) -> None:
     """The child inherits our limits, umask and cgroup as they are now. The standard streams must be open."""
     if not os.environ.get("LD_LIBRARY_PATH"):  # only the plan tells which of its entries are safe
-        _early[work] = _child(partial(_execute, work, ""))
+        _early[work] = _spawn(work, "")
 
 
 def fork_early(work: str) -> None:
     """The same, for a process with one thread that has never had a key or a caller's variables."""
-    _early[work] = _child(partial(_await_launch, work))
+    ours, theirs = _pair()
+    if (pid := os.fork()) == 0:
+        _await_launch(work, theirs)
+    theirs.close()
+    _early[work] = pid, ours
 
 
 def discard_early() -> None:
@@ -52,38 +55,38 @@ def discard_early() -> None:
         channel.close()
 
 
-def _child(body: Callable[[Channel], None]) -> tuple[int, Channel]:
-    """posix_spawn would leave two signals ignored in every worker, and some builds of it can't make a session."""
+def _pair() -> tuple[Channel, Channel]:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if the caller ignores it, no child could be waited for
-    ours, theirs = Channel.pair()
-    if (pid := os.fork()) == 0:
-        with theirs.ending_process():
-            gc.disable()  # a collected file object would close a descriptor number that has since been reused
-            signal.set_wakeup_fd(-1)
-            os.setsid()
-            body(theirs)
-    theirs.close()
-    return pid, ours
+    return Channel.pair()
 
 
-def _execute(work: str, library_path: str, channel: Channel) -> None:
-    locale = {name: os.environ[name] for name in ("LANG", "LC_ALL", "LC_CTYPE") if name in os.environ}
+def _spawn(work: str, library_path: str) -> tuple[int, Channel]:
+    """After a fork, each page that we wrote to would fault once more. subprocess is slow to load."""
+    variables = {name: os.environ[name] for name in ("LANG", "LC_ALL", "LC_CTYPE") if name in os.environ}
+    variables["LD_LIBRARY_PATH"] = library_path
     command = own_python.command(__name__, without=("typing_extensions",))  # as in `scripts/chio-start`
-    os.set_inheritable(fd := channel.fileno(), True)
-    os.execve(sys.executable, [*command, work, str(fd)], {**locale, "LD_LIBRARY_PATH": library_path})
+    ours, theirs = _pair()
+    with closing(theirs):
+        os.set_inheritable(fd := theirs.fileno(), True)
+        spawn = partial(os.posix_spawn, sys.executable, [*command, work, str(fd)], variables)  # noqa: TID251
+        try:
+            return spawn(setsid=True), ours
+        except NotImplementedError:  # conda's builds lack it, so the terminal's signals reach the child while it loads
+            return spawn(), ours
 
 
 def _await_launch(work: str, channel: Channel) -> None:
-    seccomp.library()  # while the host's files are still in view
-    module = __import__(work, fromlist=["run"])
-    process.keep_only(channel.fileno())
-    if given := channel.receive():
-        module.run(channel, *pickle.loads(descriptors.take(given.fds[0])))
+    with channel.ending_process():
+        gc.disable()  # a collected file object would close a descriptor number that has since been reused
+        if os.getsid(0) != os.getpid():
+            os.setsid()
+        os.set_inheritable(channel.fileno(), False)  # or the command would have it
+        seccomp.library()  # while the host's files are still in view
+        module = __import__(work, fromlist=["run"])
+        process.keep_only(channel.fileno())
+        if given := channel.receive():
+            module.run(channel, *pickle.loads(descriptors.take(given.fds[0])))
 
 
 def main() -> None:
-    gc.disable()
-    channel = Channel.of(int(sys.argv[2]))
-    with channel.ending_process():
-        os.set_inheritable(channel.fileno(), False)  # or the command would have it
-        _await_launch(sys.argv[1], channel)
+    _await_launch(sys.argv[1], Channel.of(int(sys.argv[2])))

@@ -114,10 +114,6 @@ def forbid_new_privileges() -> None:
     prctl(_SET_NO_NEW_PRIVS, 1)
 
 
-def drop_tracing(keep: int) -> None:
-    _set_permitted(1 << keep)
-
-
 def drop_last_capability() -> None:
     _set_permitted(0)
 

@@ -14,6 +14,11 @@ AS_CONDA_BUILDS_IT = """
 import os, signal
 for name in ("pidfd_open", "pidfd_send_signal", "memfd_create", "RWF_APPEND", "P_PIDFD", "copy_file_range"):
     vars(os).pop(name, None), vars(signal).pop(name, None)
+def posix_spawn(*arguments, spawn=os.posix_spawn, **options):
+    if "setsid" in options:
+        raise NotImplementedError
+    return spawn(*arguments, **options)
+os.posix_spawn = posix_spawn
 """
 AS_CONDA_BUILDS_IT += for_init(AS_CONDA_BUILDS_IT) + "from chio_sandbox.cli.start import main; main()"
 

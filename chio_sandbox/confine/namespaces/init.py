@@ -50,23 +50,25 @@ class Init(FirstProcess):
         with step("compile the system call filter"):
             seccomp.compiled()  # now, while the supervisor is still loading
             seccomp.allowing_only(*syscall_policy.INIT)
-        rootfs.build(launch, self._channel, root, idmapped, anchor)
+        taken = rootfs.gather(launch, self._channel, idmapped)
+        broker = loopback.hand_over(launch, self._channel)
+        sys.setswitchinterval(1e-4)  # or a thread that reads a long command line would starve the watchdog
+        with step("set the limits"):
+            self._starter = Starter(self._set_limits)
+        with step("watch for programs that start"):
+            watchers = StartWatchers(self._channel, lambda pid: self._joined.announcement(pid))
+        listener = self._starter.apply_filter(launch)
+        rootfs.assemble(launch, root, taken, anchor)
         anchor.close()
         if not isinstance(runnable := self._channel.receive(), Runnable):
             return
         executable = program_wall.prepare(runnable) if runnable.fds else None
-        broker = loopback.hand_over(launch, self._channel)
         with step("drop capabilities"):
             process.forbid_inspection()
             process.drop_capabilities(keep=process.WAKE_ALARM, may_trace=True)
         scratch = "/dev/shm" if MountScratch("/dev/shm", 0o1777) in launch.operations else None
         self._prepare(pools, has_cgroup, scratch, HOME if launch.kept_home else None)
-        sys.setswitchinterval(1e-4)  # or a thread that reads a long command line would starve the watchdog
-        with step("set the limits"):
-            self._starter = Starter(self._set_limits)
-        with step("watch for programs that start"):
-            watchers = StartWatchers(self._channel, self._joined.announcement)
-        listener = self._starter.confine(launch, executable)
+        self._starter.apply_landlock(launch, executable)
         _confine_init()
         if listener is None:
             self._channel.send(events.StartsUnseen())

@@ -63,8 +63,8 @@ def mount_broker(launch: Launch, channel: Channel) -> int:
     return root
 
 
-def build(launch: Launch, channel: Channel, root: int, idmapped: dict[str, int], anchor: Channel) -> None:
-    """Leaves this process in the finished view, with the worker's ids but still with its capabilities."""
+def gather(launch: Launch, channel: Channel, idmapped: dict[str, int]) -> dict[str, int]:
+    """The mounts for `assemble`. Leaves this process with the worker's ids, but still with its capabilities."""
     who = launch.who
     # Sources are taken first, with the caller's ids: as root's worker we could not enter a 0700 home.
     taken = _take_from_host(launch, idmapped)
@@ -77,14 +77,18 @@ def build(launch: Launch, channel: Channel, root: int, idmapped: dict[str, int],
         process.die_with_parent()
     with step("make the scratch space"):
         taken |= _make_private(launch, channel)
-        taken |= _make_scratch(launch, channel, taken)
+        return taken | _make_scratch(launch, channel, taken)
+
+
+def assemble(launch: Launch, root: int, taken: dict[str, int], anchor: Channel) -> None:
+    """Leaves this process in the finished view. It is the first step that waits for the file broker."""
     with step("assemble the worker's view"):
         mounts.attach(root, _STAGE)
         os.fchdir(root)
         anchor.send(BareView(fds=(bare := mounts.clone(root), taken["/proc"])))
         os.close(bare)
         os.close(root)
-        _assemble(launch, taken)
+        _carry_out(launch, taken)
         _lock_down_proc()
         mounts.make_root_here()
 
@@ -186,7 +190,7 @@ def _make_control(directory: str, control: MountControl, channel: Channel) -> in
     return bind(directory, READ_ONLY)
 
 
-def _assemble(launch: Launch, taken: dict[str, int]) -> None:
+def _carry_out(launch: Launch, taken: dict[str, int]) -> None:
     """Carry the operations out in the new root, which is the working directory."""
     # Clone the broker's subtrees first, since scratch mounts are about to cover them.
     taken |= {each.path: bind(f".{each.path}", 0) for each in launch.operations if isinstance(each, BindServed)}

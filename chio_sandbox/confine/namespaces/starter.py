@@ -33,9 +33,13 @@ class Starter:
         if thread.native_id != syscall_policy.STARTER_THREAD:  # the worker's filter protects it by this id
             raise OSError(errno.ESRCH, f"thread {syscall_policy.STARTER_THREAD} has the id {thread.native_id}")
 
-    def confine(self, launch: Launch, executable: list[str] | None) -> int | None:
+    def apply_filter(self, launch: Launch) -> int | None:
         """Returns the filter's listener, if the host has one to spare."""
-        return self._call(partial(_confine, launch, executable))
+        return self._call(partial(_apply_filter, launch))
+
+    def apply_landlock(self, launch: Launch, executable: list[str] | None) -> None:
+        """Call it in the finished view."""
+        self._call(partial(_apply_landlock, launch, executable))
 
     def fork(self, work: Callable[[socket.socket], None]) -> tuple[int, socket.socket]:
         return self._call(partial(self._fork, work))
@@ -73,13 +77,15 @@ class Starter:
                 os._exit(125)
 
 
-def _confine(launch: Launch, executable: list[str] | None) -> int | None:
+def _apply_filter(launch: Launch) -> int | None:
     with step("drop capabilities"):
-        process.drop_tracing(keep=process.WAKE_ALARM)
+        process.drop_capabilities(keep=process.WAKE_ALARM)
+    with step("apply the system call filter"):
+        return seccomp.install(may_preallocate=not launch.kept_home)
+
+
+def _apply_landlock(launch: Launch, executable: list[str] | None) -> None:
     with step("apply Landlock"):
         landlock.restrict(rootfs.landlock_rights(launch))
-    with step("apply the system call filter"):
-        listener = seccomp.install(may_preallocate=not launch.kept_home)
     if executable is not None:
         program_wall.enforce(executable)
-    return listener

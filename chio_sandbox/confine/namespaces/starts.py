@@ -16,7 +16,7 @@ from functools import partial
 from chio_sandbox.confine import events
 from chio_sandbox.confine.channel import Channel
 from chio_sandbox.confine.keeper import Announcement
-from chio_sandbox.linux import callers, descriptors, notifications, seccomp, syscall_policy
+from chio_sandbox.linux import callers, descriptors, notifications, process, seccomp, syscall_policy
 from chio_sandbox.linux.files import AT_EMPTY_PATH, AT_FDCWD
 from chio_sandbox.linux.notifications import Notification
 
@@ -48,6 +48,7 @@ class StartWatchers:
 
     def _confined(self, work: Callable[[], None]) -> None:
         with self._supervisor.ending_process():
+            process.drop_capabilities(keep=process.WAKE_ALARM, may_trace=True)  # each thread has its own
             seccomp.allow_only(syscall_policy.INIT, all_threads=False)
             work()
 
