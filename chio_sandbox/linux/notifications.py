@@ -10,7 +10,7 @@ from contextlib import suppress
 from msgspec import Struct
 
 RECEIVE, SEND, _IS_VALID, _ADD, SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103, 0x40082104
-_NOTIFICATION, _ANSWER, _ADDITION = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI"), struct.Struct("QIIII")
+_NOTIFICATION, _ANSWER, _ADDITION = struct.Struct("QI4xi12x48s"), struct.Struct("QqiI"), struct.Struct("QIIII")
 _FIRST_INNER_ERRNO = 512  # Linux's own, which NFS lets out; some would make it repeat the call
 _CONTINUE = _SYNC_WAKE_UP = _AT_NUMBER = 1
 
@@ -34,18 +34,20 @@ def receive(listener: int) -> Notification | None:
         poller = select.poll()
         poller.register(listener, select.POLLHUP)
         if any(events & select.POLLHUP for _, events in poller.poll(0)):
-            break
-    return call
+            return None
+    return Notification(*call[:3], list(struct.unpack("6Q", call[3])))
 
 
-def take(listener: int) -> Notification | None:
-    """The next call, or None if its caller was killed or interrupted. It waits unless the listener was readable."""
+def take(listener: int) -> tuple[int, int, int, bytes] | None:
+    """The next call's id, thread, number and registers. None if it was given up, or a signal has come to us.
+
+    It waits unless the listener was readable.
+    """
     try:
-        _ask(listener, RECEIVE, raw := bytearray(_NOTIFICATION.size))
-    except FileNotFoundError:
+        fcntl.ioctl(listener, RECEIVE, raw := bytearray(_NOTIFICATION.size))
+    except (FileNotFoundError, InterruptedError):
         return None
-    notification, pid, _, call, _, _, *arguments = _NOTIFICATION.unpack(raw)
-    return Notification(notification, pid, call, arguments)
+    return _NOTIFICATION.unpack(raw)
 
 
 def is_waiting(listener: int, notification: int) -> bool:

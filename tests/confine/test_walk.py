@@ -202,7 +202,7 @@ def test_a_walk_and_a_copy_of_maps_are_bounded(project):
         for depth in range(8):
             os.symlink(f"{name}/" * 100, "down/" * depth + "down")
         print(tried(os.stat, "down/" * 2))
-        os.mkdir("other"); os.rmdir("other")  # so the walk remembers no directory
+        os.mkdir("other"); os.chmod("other", 0o700)  # so the walk remembers no directory
         print(tried(os.stat, "down/" * 8))
         file = open("down/file", "w+b"); file.truncate(1)
         for count in (1, 400):

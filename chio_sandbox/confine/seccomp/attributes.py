@@ -84,10 +84,10 @@ class Attributes:
             raise error(errno.EOPNOTSUPP)  # as for a memfd, whose pages would count as ours; libc then writes them
         status = place.pinned.status
         with host.made_writable(place.pinned):
-            opened = caller.held.enter_context(Pinned(files.reopen(place.pinned.fd, os.O_WRONLY | os.O_NONBLOCK)))
+            caller.held.append(opened := files.reopen(place.pinned.fd, os.O_WRONLY | os.O_NONBLOCK))
         _require_size(caller, offset + length)
-        DISK_RESERVE.require_to_allocate(opened.fd, status, offset, length)
-        files.allocate(opened.fd, how, offset, length)
+        DISK_RESERVE.require_to_allocate(opened, status, offset, length)
+        files.allocate(opened, how, offset, length)
         return 0
 
     def _chmod(self, caller: Caller, at: int, address: int, flags: int, mode: int) -> int:

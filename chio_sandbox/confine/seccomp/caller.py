@@ -4,7 +4,7 @@ import errno
 import os
 import signal
 import sys
-from contextlib import ExitStack
+from contextlib import suppress
 
 from chio_sandbox.brokers.files.host import error
 from chio_sandbox.linux import callers, notifications
@@ -18,10 +18,12 @@ _NOT_FATAL = sum(
 
 
 class Thread:
+    """Reading or writing it raises the OSError that Linux would give its call."""
+
     def __init__(self, thread: int, call: str, listener: int = -1, notification: int = 0) -> None:
         """With no listener, init holds it. Raises ESRCH if it has gone."""
         self.thread, self.call, self.listener, self.notification = thread, call, listener, notification
-        self.held = ExitStack()
+        self.held: list[int] = []  # descriptors of ours, which the door closes once the handler is done
         self.proc = self._memory = -1
         try:
             self.proc = os.open(f"/proc/{thread}", os.O_PATH)
@@ -39,7 +41,6 @@ class Thread:
         self.close()
 
     def close(self) -> None:
-        self.held.close()
         for fd in {self.proc, self._memory} - {-1}:
             os.close(fd)
         self.proc = self._memory = -1
@@ -65,16 +66,22 @@ class Thread:
         return bool((own | shared) & ~blocked & ~ignored & (caught | ~_NOT_FATAL))
 
     def read(self, address: int, size: int) -> bytes:
-        if len(data := self._read_some(address, size)) != size:
+        with suppress(OSError, OverflowError):
+            if len(data := os.pread(self._memory, size, address)) == size:
+                return data
+        if size:
             raise error(errno.EFAULT)
-        return data
+        return b""
 
     def string(self, address: int) -> str:
-        data = self._read_some(address, _USUAL_PATH_BYTES)
-        if (end := data.find(0)) < 0:
-            data = self._read_some(address, callers.MAX_PATH + 1)
-            if (end := data.find(0)) < 0:
-                raise error(errno.ENAMETOOLONG if len(data) > callers.MAX_PATH else errno.EFAULT)
+        """A path or a name. A read ends at the first page that isn't mapped."""
+        try:
+            if (end := (data := os.pread(self._memory, _USUAL_PATH_BYTES, address)).find(0)) < 0:
+                end = (data := os.pread(self._memory, callers.MAX_PATH + 1, address)).find(0)
+        except (OSError, OverflowError):
+            raise error(errno.EFAULT) from None
+        if end < 0:
+            raise error(errno.ENAMETOOLONG if len(data) > callers.MAX_PATH else errno.EFAULT)
         return data[:end].decode(_ENCODING, "surrogateescape")
 
     def strings(self, address: int) -> list[bytes]:
@@ -92,6 +99,7 @@ class Thread:
         return field_of(read_text("status", self.proc), field)
 
     def descriptor_state(self, fd: int) -> tuple[int, int]:
+        """Its position and its flags."""
         try:
             text = read_text(f"fdinfo/{fd}", self.proc)
         except FileNotFoundError:
@@ -99,19 +107,13 @@ class Thread:
         return int(field_of(text, "pos")), int(field_of(text, "flags"), 8)
 
     def add(self, ours: int, closes_on_exec: bool) -> int:
+        """Give it a copy of a descriptor, and return the copy's number."""
         if self.listener < 0:  # its whole command ended while the call waited
             raise error(errno.ESRCH)
         return notifications.add_descriptor(self.listener, self.notification, ours, closes_on_exec)
 
     def replace(self, fd: int, ours: int, closes_on_exec: bool) -> None:
         notifications.add_descriptor(self.listener, self.notification, ours, closes_on_exec, at=fd)
-
-    def _read_some(self, address: int, size: int) -> bytes:
-        """Up to the first page that isn't mapped."""
-        try:
-            return os.pread(self._memory, size, address)
-        except (OSError, OverflowError):
-            return b""
 
 
 def read_text(name: str, directory: int | None = None) -> str:

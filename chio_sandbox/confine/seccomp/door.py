@@ -16,6 +16,7 @@ from chio_sandbox.brokers.files.pacing import Pacer
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp import calls
 from chio_sandbox.confine.seccomp.caller import Thread
+from chio_sandbox.confine.seccomp.file_calls import Latest
 from chio_sandbox.confine.seccomp.interfaces import Answer, Family, Give, Handler, Proceed, Wait
 from chio_sandbox.kernel.calls import Refused, Undecided
 from chio_sandbox.linux import notifications, seccomp
@@ -70,7 +71,7 @@ class Door:
         self._listeners: set[int] = set()
         self._others: dict[int, Callable[[], None]] = {}
         self._ticking: list[Callable[[], None]] = []
-        self._known: dict[int, Thread] = {}  # those between two calls, the least recent first
+        self._known = Latest[int, Thread](_MAX_KNOWN_THREADS, Thread.close)  # those between two calls
         self._changing_hands: set[int] = set()
         self._waiting: dict[Thread, _Waiting] = {}
         self._worked: list[Thread] = []
@@ -136,7 +137,8 @@ class Door:
                     raise
                 repeats -= 1
             finally:
-                caller.held.close()
+                while caller.held:
+                    os.close(caller.held.pop())
 
     def forget_memory(self, thread: int, process: int) -> None:
         """That thread may be about to start a program. If it does, it takes over the number of its process."""
@@ -200,19 +202,20 @@ class Door:
     def _take(self, listener: int) -> None:
         if not (call := notifications.take(listener)):
             return
-        name, handler, row = self._rows[call.call]
-        caller = self._known.pop(call.pid, None)
+        notification, thread, number, registers = call
+        name, handler, row = self._rows[number]
+        caller = self._known.pop(thread, None)
         if caller and caller.is_alive():
-            caller.call, caller.listener, caller.notification = name, listener, call.id
+            caller.call, caller.listener, caller.notification = name, listener, notification
         else:
             if caller:
                 caller.close()
             try:
-                caller = Thread(call.pid, name, listener, call.id)
+                caller = Thread(thread, name, listener, notification)
             except OSError as failure:
-                notifications.answer(listener, call.id, failure.errno or errno.EIO)
+                notifications.answer(listener, notification, failure.errno or errno.EIO)
                 return
-        self._carry_out(self._handlers.get(handler, _unknown), caller, calls.arguments_for(row, call.arguments))
+        self._carry_out(self._handlers.get(handler, _unknown), caller, calls.reader_of(row)(registers))
 
     def _carry_out(self, handler: Handler, caller: Thread, arguments: Sequence[int]) -> None:
         try:
@@ -239,10 +242,8 @@ class Door:
             notifications.answer(caller.listener, caller.notification, code, result)
         if caller.thread in self._changing_hands or caller.thread in self._known:
             caller.close()
-            return
-        self._known[caller.thread] = caller
-        if len(self._known) > _MAX_KNOWN_THREADS:
-            self._known.pop(next(iter(self._known))).close()
+        else:
+            self._known.keep(caller.thread, caller)
 
     def _start_work(self, caller: Thread, wait: Wait) -> None:
         def finish(_: Thread) -> Answer:

@@ -4,12 +4,31 @@ import errno
 import os
 import resource
 import stat
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import TypeVar
 
 from chio_sandbox.brokers.files.host import SET_ID_BITS, error
 from chio_sandbox.confine.seccomp.interfaces import Caller, Paths, Place
 from chio_sandbox.linux.files import AT_EMPTY_PATH, AT_FDCWD
 
 AT_SYMLINK_NOFOLLOW = 0x100
+
+_Key = TypeVar("_Key")
+_Value = TypeVar("_Value")
+
+
+class Latest(OrderedDict[_Key, _Value]):
+    """A table that a worker can't grow without end."""
+
+    def __init__(self, most: int, drop: Callable[[_Value], object] = lambda value: None) -> None:
+        self._most, self._drop = most, drop
+
+    def keep(self, key: _Key, value: _Value) -> None:
+        self[key] = value
+        self.move_to_end(key)
+        if len(self) > self._most:
+            self._drop(self.popitem(last=False)[1])
 
 
 def path_at(caller: Caller, at: int, address: int, flags: int, other_flags: int = 0) -> str:

@@ -2,42 +2,15 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import ExitStack
 from typing import Literal, Protocol
 
 from msgspec import Struct
 
 from chio_sandbox.brokers.files.host import Pinned
 from chio_sandbox.brokers.files.operations.target import Resolver, Target
+from chio_sandbox.confine.seccomp.caller import Thread
 
-
-class Caller(Protocol):
-    """The thread that waits in a call. Reading or writing it raises the OSError that Linux would give the call."""
-
-    thread: int
-    call: str
-    proc: int  # its directory in /proc, opened before the call was seen to be still waiting
-    held: ExitStack  # unwinds once the handler has returned or raised
-
-    def read(self, address: int, size: int) -> bytes: ...
-
-    def string(self, address: int) -> str:
-        """A path or a name."""
-
-    def strings(self, address: int) -> list[bytes]: ...
-
-    def write(self, address: int, data: bytes) -> None: ...
-
-    def status(self, field: str) -> str:
-        """Such as Tgid or Umask."""
-
-    def descriptor_state(self, fd: int) -> tuple[int, int]:
-        """Its position and its flags."""
-
-    def add(self, ours: int, closes_on_exec: bool) -> int:
-        """Give it a copy of a descriptor, and return the copy's number."""
-
-    def replace(self, fd: int, ours: int, closes_on_exec: bool) -> None: ...
+Caller = Thread  # the one that waits in a call
 
 
 class Give(Struct, frozen=True):
@@ -78,8 +51,8 @@ class Place(Target, kw_only=True):
     kind: Literal["served", "writable", "read-only", "device", "proc", "nameless"]
     mount: str  # links and renames stay within one
     pinned: Pinned  # with O_PATH; the caller's `held` closes it
-    most_access: int = os.R_OK | os.W_OK  # for what is nameless, that of the descriptor which led to it
     is_fixed: bool = False  # a mount point, or on the way to one: removing, moving or replacing it gives EBUSY
+    most_access: int = os.R_OK | os.W_OK  # for what is nameless, that of the descriptor which led to it
 
 
 class Processes(Protocol):
@@ -98,9 +71,10 @@ class Paths(Resolver[Place], Protocol):
         """The directory, the last name, and what has that name. The name is "." where the path ends in no name.
 
         With a slash at the end, what is found is a directory. If nothing is, only a directory may get the name.
+        A directory in a resource comes with no pin, since the operations make their own.
         """
 
-    def name_again(self, held: ExitStack, fd: int) -> Place:
+    def name_again(self, held: list[int], fd: int) -> Place:
         """Where the file behind one of the supervisor's own descriptors is now. It may be nameless."""
 
     def require_access(self, place: Place, access: int) -> None:

@@ -8,43 +8,37 @@ import errno
 import os
 import stat
 import struct
+import sys
+from bisect import bisect
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain
+from itertools import accumulate, chain
 
-from msgspec import Struct
-
-from chio_sandbox.brokers.files.host import Inode, Pinned, error, inode_of
+from chio_sandbox.brokers.files.host import Inode, error, inode_of
 from chio_sandbox.brokers.files.operations.looking import LookupOperations
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp.caller import field_of, read_text
-from chio_sandbox.confine.seccomp.file_calls import share_of_descriptors
+from chio_sandbox.confine.seccomp.file_calls import Latest, share_of_descriptors
 from chio_sandbox.confine.seccomp.interfaces import Caller, Handler, Paths, Place
+from chio_sandbox.confine.seccomp.served import Entry
 from chio_sandbox.kernel.paths import split
 from chio_sandbox.linux import files
 
 _RECORD = struct.Struct("=QqHB")  # then the name, and zeros up to a multiple of 8 bytes
-_PAGE_BYTES = 1 << 15  # a position is a page's number, and an offset into that page in eighths
-_OFFSET_BITS = 12
+_INDEX_BITS = 11  # a position is a page's number, and an index into that page
+_PAGE_BYTES = 1 << 15
+_ENCODING = sys.getfilesystemencoding()
 _END = (1 << 31) - 2  # every file system takes a position up to this
 _MOST_UNREAD, _MOST_READ = 256, 128
-
-_Entry = tuple[str, int, int]
-
-
-class _Unread(Struct):
-    directory: Inode
-    entries: Iterator[_Entry]
-    first: _Entry
 
 
 class Listings:
     def __init__(self, service: FileService, paths: Paths) -> None:
         self._paths, self._kernel = paths, service.kernel
         self._looking = LookupOperations(service, paths)
-        self._unread: dict[int, _Unread] = {}
-        self._read: dict[int, tuple[Inode, bytes]] = {}  # the latest pages, for seekdir
-        self._of_locked: dict[tuple[str, int, str], int] = {}
+        self._unread: dict[int, tuple[Inode, Entry, Iterator[Entry]]] = {}
+        self._read = Latest[int, tuple[Inode, list[bytes]]](_MOST_READ)  # pages of records, for seekdir
+        self._of_locked = Latest[tuple[str, int, str], int](_MOST_UNREAD)
         self._most_unread = share_of_descriptors(24, _MOST_UNREAD)  # each has up to three
         self._last_number = 0
         self.handlers: dict[str, Handler] = {"list": self._list}
@@ -65,67 +59,56 @@ class Listings:
             is_admitted = directory.resource is not None and self._kernel.ways_through(directory.path) is None
             self._looking.require_listable(directory, is_admitted)
         # Opened first, so that no page is used up by a call that fails.
-        with Pinned(files.reopen(directory.pinned.fd, os.O_RDONLY)) as ours:
-            records = self._page(caller, directory, position or self._start(caller, directory))
-            length = after = 0
-            while (
-                length < len(records) and length + (record := _RECORD.unpack_from(records, length))[2] <= room % 2**32
-            ):
-                length, after = length + record[2], record[1]
-            if not length:
-                raise error(errno.EINVAL)
-            caller.write(result, records[:length])
-            if holder:
-                self._of_locked[holder] = after
-                if len(self._of_locked) > _MOST_UNREAD:
-                    del self._of_locked[next(iter(self._of_locked))]
-            else:
-                os.lseek(ours.fd, after, os.SEEK_SET)
-                caller.replace(fd, ours.fd, bool(int(field_of(state, "flags"), 8) & os.O_CLOEXEC))
-        return length
+        caller.held.append(ours := files.reopen(directory.pinned.fd, os.O_RDONLY))
+        records = self._records(directory, position or self._start(caller, directory), room := room % 2**32)
+        if not (fitting := bisect(list(accumulate(map(len, records))), room)):
+            raise error(errno.EINVAL)
+        caller.write(result, data := b"".join(records[:fitting]))
+        after = _RECORD.unpack_from(records[fitting - 1])[1]
+        if holder:
+            self._of_locked.keep(holder, after)
+        else:
+            os.lseek(ours, after, os.SEEK_SET)
+            caller.replace(fd, ours, bool(int(field_of(state, "flags"), 8) & os.O_CLOEXEC))
+        return len(data)
 
     def _start(self, caller: Caller, directory: Place) -> int:
         above, status = self._paths.find(caller, files.AT_FDCWD, split(directory.shown)[0]), directory.pinned.status
         entries = chain([("..", above.pinned.status.st_ino, stat.S_IFDIR)], self._paths.entries(caller, directory))
-        return self._leave(_Unread(inode_of(status), entries, (".", status.st_ino, stat.S_IFDIR)))
+        return self._leave(inode_of(status), (".", status.st_ino, stat.S_IFDIR), entries)
 
-    def _page(self, caller: Caller, directory: Place, position: int) -> bytes:
-        """Its records from that position on."""
-        number, inode = position >> _OFFSET_BITS, inode_of(directory.pinned.status)
-        if (unread := self._unread.get(number)) and unread.directory == inode:
-            self._read[number] = inode, self._fill(self._unread.pop(number), number)
-            if len(self._read) > _MOST_READ:
-                del self._read[next(iter(self._read))]
-        owner, records = self._read.get(number, (None, b""))
-        start, wanted = 0, position % (1 << _OFFSET_BITS) * 8
-        while start < min(wanted, len(records)):
-            start += _RECORD.unpack_from(records, start)[2]
-        if owner != inode or start != wanted or start >= len(records):
+    def _records(self, directory: Place, position: int, room: int) -> list[bytes]:
+        """From that position to the end of its page."""
+        (number, index), inode = divmod(position, 1 << _INDEX_BITS), inode_of(directory.pinned.status)
+        if number in self._unread and self._unread[number][0] == inode:
+            self._read.keep(number, (inode, self._fill(number, min(room, _PAGE_BYTES), *self._unread.pop(number))))
+        owner, records = self._read.get(number, (None, []))
+        if owner != inode or index >= len(records):
             raise error(errno.ESTALE)
-        return records[start:]
+        return records[index:]
 
-    def _fill(self, unread: _Unread, number: int) -> bytes:
-        page, last, after = bytearray(), 0, _END
-        for entry in chain([unread.first], unread.entries):
-            name = os.fsencode(entry[0])
-            size = _RECORD.size + len(name) + 8 & ~7
-            if len(page) + size > _PAGE_BYTES:
-                after = self._leave(_Unread(unread.directory, unread.entries, entry))
+    def _fill(self, number: int, room: int, directory: Inode, first: Entry, rest: Iterator[Entry]) -> list[bytes]:
+        """A page is no more than its reader takes at once, since only what is unread is sure to be kept."""
+        page: list[bytes] = []
+        after, pack = _END, _RECORD.pack
+        for position, entry in enumerate(chain([first], rest), (number << _INDEX_BITS) + 1):
+            name = entry[0].encode(_ENCODING, "surrogateescape")
+            size = len(name) + _RECORD.size + 8 & ~7
+            if (room := room - size) < 0 and page:
+                after = self._leave(directory, entry, rest)
                 break
-            last = len(page)
-            position = number << _OFFSET_BITS | (last + size) // 8
-            page += (_RECORD.pack(entry[1], position, size, entry[2] >> 12) + name).ljust(size, b"\0")
-        struct.pack_into("=q", page, last + 8, after)
-        return bytes(page)
+            page.append((pack(entry[1], position, size, entry[2] >> 12) + name).ljust(size, b"\0"))
+        page[-1] = page[-1][:8] + struct.pack("=q", after) + page[-1][16:]
+        return page
 
-    def _leave(self, unread: _Unread) -> int:
-        """Returns the position at which it goes on."""
+    def _leave(self, directory: Inode, first: Entry, rest: Iterator[Entry]) -> int:
+        """Returns the position at which they go on."""
         if len(self._unread) >= self._most_unread:
             # We don't hear of a close. Draining a queue abandons listing after listing of one directory, so those go.
-            crowded = Counter(each.directory for each in self._unread.values()).most_common(1)[0][0]
-            del self._unread[next(number for number, each in self._unread.items() if each.directory == crowded)]
+            crowded = Counter(each[0] for each in self._unread.values()).most_common(1)[0][0]
+            del self._unread[next(number for number, each in self._unread.items() if each[0] == crowded)]
         while True:
-            number = self._last_number = self._last_number % ((_END >> _OFFSET_BITS) - 1) + 1
+            number = self._last_number = self._last_number % ((_END >> _INDEX_BITS) - 1) + 1
             if number not in self._unread and number not in self._read:
-                self._unread[number] = unread
-                return number << _OFFSET_BITS
+                self._unread[number] = directory, first, rest
+                return number << _INDEX_BITS

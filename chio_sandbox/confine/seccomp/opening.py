@@ -3,7 +3,7 @@
 import errno
 import os
 import stat
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 from chio_sandbox.brokers.files.host import Pinned, error
 from chio_sandbox.brokers.files.operations.opening import HANDED_ON, Opened, OpenOperations, opens_to_change
@@ -124,11 +124,10 @@ class Opening:
         return os.open(".", opening, harmless(mode), dir_fd=directory.pinned.fd)
 
     def _hand_over(self, caller: Caller, path: str, opened: Opened, flags: int) -> int:
-        with ExitStack() as unless_given:
-            unless_given.callback(os.close, opened.fd)
-            self._writers.note_opened(caller, opened, flags)
-            self._loans.note(path, opened)
-            unless_given.pop_all()
+        caller.held.append(opened.fd)  # until it is sure to be given
+        self._writers.note_opened(caller, opened, flags)
+        self._loans.note(path, opened)
+        caller.held.remove(opened.fd)
         return opened.fd
 
     def _is_readable(self, place: Place) -> bool:

@@ -6,7 +6,7 @@ Linux reads the call's path and words again, so nothing here binds the worker. I
 import errno
 import os
 import stat
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from msgspec import Struct
@@ -22,7 +22,7 @@ from chio_sandbox.confine.seccomp.door import Door
 from chio_sandbox.confine.seccomp.file_calls import AT_SYMLINK_NOFOLLOW
 from chio_sandbox.confine.seccomp.interfaces import Caller, Paths, Place
 from chio_sandbox.kernel.calls import Undecided
-from chio_sandbox.kernel.paths import is_under_any
+from chio_sandbox.kernel.paths import ancestors, is_under_any
 from chio_sandbox.linux import descriptors, executables, files, seccomp
 from chio_sandbox.linux.files import AT_EMPTY_PATH, AT_FDCWD
 from chio_sandbox.text import shown
@@ -164,12 +164,12 @@ class Starts:
             raise self._refusal(file, "this user may not read it; use --backend namespaces")
         if file.resource:
             opened = self._opening.open(file, os.O_RDONLY, executes=True, pinned=file.pinned)
-            caller.held.callback(os.close, fd := opened.fd)
+            caller.held.append(fd := opened.fd)
             if opened.withheld:  # Linux would map all of it
                 raise error(errno.EACCES)
         else:
             self._paths.require_access(file, os.R_OK | os.X_OK)
-            caller.held.callback(os.close, fd := files.reopen(file.pinned.fd, os.O_RDONLY | os.O_NONBLOCK))
+            caller.held.append(fd := files.reopen(file.pinned.fd, os.O_RDONLY | os.O_NONBLOCK))
         return fd, os.pread(fd, executables.HEAD_BYTES, 0)
 
     def _loader(self, caller: Caller, program: Place, path: str) -> Place:
@@ -189,7 +189,7 @@ class Starts:
         if file.kind != "nameless" and not is_under_any(on_host, self._executable):
             raise self._refusal(file, "it was allowed after the launch; give it with -r at the launch")
         if not os.geteuid() and file.kind != "nameless":  # we may have capabilities, which the worker lacks
-            for step, access in ((on_host, os.R_OK | os.X_OK), *((each, os.X_OK) for each in _parents(on_host))):
+            for step, access in ((on_host, os.R_OK | os.X_OK), *((each, os.X_OK) for each in ancestors(on_host))):
                 if not _mode_permits(os.stat(step), access):
                     raise self._refusal(file, f"only another user may use {shown(step)}; run as that user, or chmod it")
         return on_host
@@ -215,11 +215,6 @@ def _is_among(file: Place, listed: Collection[str]) -> bool:
 
 def _on_host(file: Place) -> str:
     return os.readlink(file.pinned.path)
-
-
-def _parents(path: str) -> Iterator[str]:
-    while path := path.rpartition("/")[0]:
-        yield path
 
 
 def _mode_permits(status: os.stat_result, access: int) -> bool:

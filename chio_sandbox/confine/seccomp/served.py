@@ -13,6 +13,7 @@ from chio_sandbox.brokers.files.operations.target import Target
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.brokers.files.view import ViewEntry
 from chio_sandbox.confine.seccomp.copies import write_file
+from chio_sandbox.confine.seccomp.file_calls import Latest
 from chio_sandbox.confine.seccomp.interfaces import Place
 from chio_sandbox.kernel import paths
 from chio_sandbox.linux import files
@@ -36,14 +37,12 @@ class ServedFiles:
         self._frame_pin = files.pin_exact(frame)
         self._made: dict[str, tuple[str, bytes]] = {"/": ("folder", b"")}
         os.chmod(frame, 0o755)
-        self._unread: dict[tuple[str, Inode], int] = {}  # listings that were admitted at an open, and not yet begun
+        self._unread = Latest[tuple[str, Inode], int](_MOST_UNREAD)  # listings admitted at an open, and not yet begun
 
     def admit_listing(self, directory: Place) -> None:
         if self._looking.open_dir(directory)[0]:
             key = directory.path, inode_of(directory.pinned.status)
-            self._unread[key] = self._unread.pop(key, 0) + 1
-            if len(self._unread) > _MOST_UNREAD:
-                del self._unread[next(iter(self._unread))]
+            self._unread.keep(key, self._unread.get(key, 0) + 1)
 
     def pin(self, target: Target) -> Pinned:
         if target.resource is None:
@@ -127,7 +126,9 @@ class ServedFiles:
         else:
             is_admitted, _ = self._looking.open_dir(directory)
         self._looking.require_listable(directory, is_admitted)
-        if is_admitted:
+        if is_admitted and not directory.entry:
+            return self._looking.scan(directory, directory.pinned)
+        if is_admitted:  # what is pinned may be made up
             with self.pin(directory) as pinned:
                 found = self._looking.scan(directory, pinned)
         else:

@@ -178,7 +178,7 @@ class Sockets:
             return _outcome(found, 0 if blocks else errno.EALREADY)
         if found.is_spent:  # a program may try again with the same socket
             fresh = self._give(found := Socket(found.family, found.kind, found.own, None, found.options), flags)
-            caller.held.callback(os.close, fresh.fd)
+            caller.held.append(fresh.fd)
             caller.replace(fd, fresh.fd, fresh.closes_on_exec)
         if not found.copy:
             raise error(errno.EISCONN)

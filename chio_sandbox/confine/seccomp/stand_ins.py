@@ -10,6 +10,7 @@ from chio_sandbox.brokers.files.disk_reserve import DISK_RESERVE
 from chio_sandbox.brokers.files.host import Pinned, error
 from chio_sandbox.brokers.files.operations.opening import Opened
 from chio_sandbox.brokers.files.service import FileService
+from chio_sandbox.confine.seccomp.file_calls import Latest
 from chio_sandbox.confine.seccomp.interfaces import Paths, Place
 from chio_sandbox.linux import files
 
@@ -23,7 +24,8 @@ class StandIns:
     def __init__(self, service: FileService, paths: Paths, directory: str) -> None:
         self._service, self._paths = service, paths
         self._draft = f"{directory}/draft"
-        self._redacted: dict[str, tuple[object, Pinned]] = {}  # by path: what each was made from, and the copy
+        # By path: what each was made from, and the copy.
+        self._redacted = Latest[str, tuple[object, Pinned]](_MOST_KEPT, lambda kept: os.close(kept[1].fd))
 
     def empty(self, place: Place) -> int:
         """For O_PATH. What the worker does through it is done to the place."""
@@ -56,9 +58,7 @@ class StandIns:
         if (kept := self._redacted.pop(place.path, None)) and kept[0] != source:
             os.close(kept[1].fd)
             kept = None
-        self._redacted[place.path] = kept = kept or (source, self._copy(opened))
-        if len(self._redacted) > _MOST_KEPT:
-            os.close(self._redacted.pop(next(iter(self._redacted)))[1].fd)
+        self._redacted.keep(place.path, kept := kept or (source, self._copy(opened)))
         return files.reopen(self._dress(kept[1], place, 0o444, status).fd, os.O_RDONLY)
 
     def _copy(self, opened: Opened) -> Pinned:

@@ -9,16 +9,19 @@ import os
 import stat
 import time
 from collections.abc import Iterable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from itertools import chain
 
 from msgspec.structs import replace
 
 from chio_sandbox.brokers.files.host import Inode, Pinned, error, inode_of, scan_dir, temporary_chmod
 from chio_sandbox.brokers.files.service import FileService
+from chio_sandbox.confine.seccomp.caller import field_of, read_text
 from chio_sandbox.confine.seccomp.fifos import Fifos
+from chio_sandbox.confine.seccomp.file_calls import Latest
 from chio_sandbox.confine.seccomp.heirs import Heirs
 from chio_sandbox.confine.seccomp.interfaces import Caller, Give, Place, Processes, Wait
+from chio_sandbox.confine.seccomp.mount import Mount
 from chio_sandbox.confine.seccomp.mounts import Mounts
 from chio_sandbox.confine.seccomp.procfs import Procfs
 from chio_sandbox.confine.seccomp.served import Entry, ServedFiles
@@ -33,8 +36,7 @@ _MOST_REMEMBERED = 1024
 _FRESH_SECONDS = 1
 _DELETED = " (deleted)"
 _UNREACHABLE = "(unreachable)"
-_ONLY_LOOKING = ("stat", "lstat", "newfstatat", "statx")
-_CHANGING_THE_WAY = ("chmod", "fchmod", "rename", "rmdir", "unlink")  # how such calls' names start
+_ONLY_LOOKING = {"stat", "lstat", "newfstatat", "statx", "readlink", "readlinkat"}
 _ACCESS = {os.O_RDONLY: os.R_OK, os.O_WRONLY: os.W_OK, os.O_RDWR: os.R_OK | os.W_OK}
 
 _Found = tuple[str, str, Place | None]  # a directory's path, a name, and what has that name
@@ -49,40 +51,48 @@ class Walker(ServedFiles):
         self._procfs = Procfs(mounts, processes)
         self._terminals = Terminals()
         self._fifos = Fifos(mounts.run_dir.standins)
+        self._stand_ins = f"{mounts.run_dir.standins}/"
         self.adopt_terminal = self._terminals.adopt
-        # Directories that the walk has checked lately, and may pass unchecked. Some have their host paths.
-        self._entered: dict[str, str] = {}
-        self._by_host_path: dict[str, str] = {}
+        # Directories that the walk has checked lately, and may pass unchecked. What is in one is still pinned from the
+        # top of its mount, and judged by its whole path, so no stale entry can lead anywhere else.
+        self._entered: dict[str, Place] = {}
+        self._by_host_path: dict[str, Place] = {}  # those of them that a path has started from
         self._fresh_until = 0.0
-        self._last_names: dict[Inode, str] = {}  # for files whose host paths don't tell
-        self._stood_for: dict[Inode, str] = {}
+        self._last_names = Latest[Inode, str](_MOST_REMEMBERED)  # for files whose host paths don't tell
+        self._stood_for = Latest[Inode, str](_MOST_REMEMBERED)
         self._heirs = Heirs()
         self._host.on_dir_replaced = self._note_replaced
 
+    def follow_view(self) -> None:
+        self._mounts.follow_view()
+        self._entered.clear()
+
     def find(self, caller: Caller, at: int, path: str, follows: bool = True) -> Place:
-        found = self._resolve(caller, at, path, follows or path.endswith("/"))[2] if path else self._at(caller, at)
+        found = self._resolve(caller, at, path, follows or path[-1] == "/")[2] if path else self._at(caller, at)
         if found is None:
             raise error(errno.ENOENT)
-        return self._hand_out(caller, found)
+        caller.held.append(found.pinned.fd)
+        return found if caller.call in _ONLY_LOOKING else self._ready_for_use(caller, found)
 
     def find_name(self, caller: Caller, at: int, path: str, follows: bool = False) -> tuple[Place, str, Place | None]:
         if not path:
             raise error(errno.ENOENT)
-        follows |= path.endswith("/") and caller.call.startswith("open")
         above, name, found = self._resolve(caller, at, path, follows)
-        if found and name == ".":
-            return self._hand_out(caller, found), name, found
-        found = found and self._hand_out(caller, found)
-        directory = self._place(above)
-        caller.held.enter_context(directory.pinned)
+        directory = self._entered.get(above)
+        if found:
+            caller.held.append(found.pinned.fd)
+            self._ready_for_use(caller, found)
+            if name == ".":
+                return found, name, found
+        if not (directory and directory.resource):
+            caller.held.append((directory := self._place(above)).pinned.fd)
         if not stat.S_ISDIR(directory.mode):
             self._entered.clear()
             raise error(errno.ESTALE)
         return directory, name, found
 
-    def name_again(self, held: ExitStack, fd: int) -> Place:
-        place = self._named(Pinned(os.dup(fd)))
-        held.enter_context(place.pinned)
+    def name_again(self, held: list[int], fd: int) -> Place:
+        held.append((place := self._named(Pinned(os.dup(fd)))).pinned.fd)
         return place
 
     def require_access(self, place: Place, access: int) -> None:
@@ -150,7 +160,7 @@ class Walker(ServedFiles):
         raise error(errno.EACCES)
 
     def stand_in(self, status: os.stat_result, place: Place) -> None:
-        _remember(self._stood_for, status, place)
+        self._stood_for.keep(inode_of(status), place.shown)
 
     def note_link(self, existing: Place, made: Place) -> None:
         is_same = inode_of(existing.pinned.status) == inode_of(made.pinned.status)  # or it was copied first
@@ -177,13 +187,15 @@ class Walker(ServedFiles):
         if inode_of(old.status) in self._last_names:  # so a worker may be in it
             self._heirs.note(old, new)
 
-    def _hand_out(self, caller: Caller, place: Place) -> Place:
-        caller.held.enter_context(place.pinned)
-        if stat.S_ISDIR(place.mode) and caller.call.startswith(_CHANGING_THE_WAY):
-            self._entered.clear()
-        if place.kind != "nameless" and caller.call not in _ONLY_LOOKING:
-            _remember(self._last_names, place.pinned.status, place)
-        if place.kind == "writable" and caller.call not in _ONLY_LOOKING and not self._mounts.copies.fill(place.pinned):
+    def _ready_for_use(self, caller: Caller, place: Place) -> Place:
+        if stat.S_ISDIR(place.mode):
+            if caller.call.startswith(("rmdir", "unlink")):
+                self._entered.pop(place.shown, None)
+            elif caller.call.startswith(("chmod", "fchmod", "rename")):
+                self._entered.clear()
+        if place.kind != "nameless":
+            self._last_names.keep(inode_of(place.pinned.status), place.shown)
+        if place.kind == "writable" and not self._mounts.copies.fill(place.pinned):
             above, name = paths.split(place.shown)
             with self._mounts.table[place.mount].pin(above) as directory, temporary_chmod(directory, stat.S_IWUSR):
                 os.unlink(name, dir_fd=directory.fd)
@@ -195,19 +207,24 @@ class Walker(ServedFiles):
             self._entered.clear()
             self._by_host_path.clear()
             self._fresh_until = now + _FRESH_SECONDS
-        here = "/" if path.startswith("/") else self._entered_at(caller, at)
-        if not here:
+        if path[0] == "/":
+            here = "/"
+        elif (known := self._by_host_path.get(_host_path(_link_to(at), caller.proc))) and (
+            self._entered.get(known.shown) is known
+        ):
+            here = known.shown
+        else:
             start = self._at(caller, at)
             is_removed = start.kind == "nameless" and stat.S_ISDIR(start.mode) and start.shown.startswith("/")
             if is_removed and path in (".", "./"):
-                return here, ".", start
+                return "", ".", start
             if is_removed and path.partition("/")[0] == "..":
                 os.close(start.pinned.fd)
-                path = paths.split(start.shown)[0] + (path[2:] or "/")
+                here, path = "/", paths.split(start.shown)[0] + (path[2:] or "/")
             else:
-                on_host = _host_path(start.pinned.path)
-                here = self._enter(start)
-                self._entered[here], self._by_host_path[on_host] = on_host, here
+                on_host, here = _host_path(start.pinned.path), self._enter(start)
+                if on_host:
+                    self._by_host_path[on_host] = self._entered[here] = start
         try:
             return self._walk(caller, here, path, follows)
         except OSError as failure:
@@ -215,26 +232,22 @@ class Walker(ServedFiles):
                 self._entered.clear()
             raise
 
-    def _entered_at(self, caller: Caller, at: int) -> str:
-        """The path of that directory, if it is still where one was lately entered. That saves naming it again."""
-        on_host = _host_path("cwd" if at == files.AT_FDCWD else f"fd/{at}", caller.proc)
-        shown = self._by_host_path.get(on_host, "")
-        return shown if on_host and self._entered.get(shown) == on_host else ""
-
     def _walk(self, caller: Caller | None, here: str, path: str, follows: bool) -> _Found:
         """`here` is a directory that has been entered. With no caller, no symlink is followed."""
-        pending, wants_dir, links, spent = _names_in(path), path.endswith("/"), 0, 0
+        above, _, name = (path if path[0] == "/" else f"{here}/{path}").rpartition("/")
+        here, pending = (above, [name]) if name and above in self._entered else (here, _names_in(path))
+        wants_dir, links, spent = not name, 0, 0
         while pending:
             if (name := pending.pop()) in (".", ".."):
                 here = here if name == "." else paths.split(here)[0]
                 continue
-            if (shown := paths.join(here, name)) in self._entered and pending:
+            if (shown := f"{here}/{name}" if here != "/" else f"/{name}") in self._entered and pending:
                 here = shown
                 continue
             if (spent := spent + len(shown)) > _MOST_BYTES_PINNED:
                 raise error(errno.ENAMETOOLONG)
             try:
-                place = self._place(shown)
+                place = self._place(shown, self._entered.get(here), name)
             except FileNotFoundError:
                 if pending:
                     raise
@@ -268,42 +281,44 @@ class Walker(ServedFiles):
                 raise error(errno.ENOENT)
             if place.shown not in self._entered:
                 self.require_access(place, os.X_OK)
-        self._entered.setdefault(place.shown, "")
-        return place.shown
+        place.pinned.fd = -1
+        return self._entered.setdefault(place.shown, place).shown
 
-    def _place(self, shown: str) -> Place:
-        """Every directory above `shown` has been entered."""
+    def _place(self, shown: str, above: Place | None = None, name: str = "") -> Place:
+        """Every directory above `shown` has been entered. Most names lie in the mount and resource of the nearest."""
         if len(shown) > _LONGEST_PATH:
             raise error(errno.ENAMETOOLONG)
-        mount, target, is_late = self._mounts.locate(shown)
-        if mount.kind == "served":
-            pinned = self._pin_served(shown, target, is_late)
+        fixed, entry, resource, path = self._mounts.is_fixed(shown), None, None, shown
+        if above and not fixed and above.resource and not (above.entry and name in above.entry.children):
+            mount, resource, path = self._mounts.table[above.mount], above.resource, paths.join(above.path, name)
+            pinned = self._looking.pin_name(above, name)
+        elif above and not fixed and above.kind != "served":
+            pinned = self._pin_unserved(mount := self._mounts.table[above.mount], shown)
         else:
-            target.path, target.resource, target.entry = shown, None, None
-            try:
-                if mount.kind in ("proc", "device"):
-                    pinned = (self._procfs if mount.kind == "proc" else self._terminals).pin(shown)
-                else:
-                    pinned = self._mounts.pin(mount, shown)
-            except (FileNotFoundError, ProcessLookupError):
-                if paths.split(shown)[0] in mount.watched:
-                    self._service.late_entries.look_up(shown)
-                raise error(errno.ENOENT) from None
+            mount, target, is_late = self._mounts.locate(shown)
+            if mount.kind == "served":
+                pinned = self._pin_served(shown, target, is_late)
+                entry, resource, path = target.entry, target.resource, target.path
+            else:
+                pinned = self._pin_unserved(mount, shown)
+        kind, mode = mount.kind, pinned.status.st_mode
         return Place(
-            target.path,
-            target.resource,
-            target.entry,
-            pinned.status.st_mode,
-            shown=shown,
-            kind=mount.kind,
-            mount=mount.path,
-            pinned=pinned,
-            is_fixed=self._mounts.is_fixed(shown),
+            path, resource, entry, mode, shown=shown, kind=kind, mount=mount.path, pinned=pinned, is_fixed=fixed
         )
+
+    def _pin_unserved(self, mount: Mount, shown: str) -> Pinned:
+        try:
+            if mount.kind in ("proc", "device"):
+                return (self._procfs if mount.kind == "proc" else self._terminals).pin(shown)
+            return self._mounts.pin(mount, shown)
+        except (FileNotFoundError, ProcessLookupError):
+            if mount.watched and paths.split(shown)[0] in mount.watched:
+                self._service.late_entries.look_up(shown)
+            raise error(errno.ENOENT) from None
 
     def _at(self, caller: Caller, at: int) -> Place:
         try:
-            return self._behind(caller.proc, "cwd" if at == files.AT_FDCWD else f"fd/{at}")
+            return self._behind(caller.proc, _link_to(at))
         except FileNotFoundError:
             raise error(errno.EBADF) from None
 
@@ -320,62 +335,62 @@ class Walker(ServedFiles):
         place = self._named(Pinned(os.open(link, os.O_PATH, dir_fd=process)))
         if place.kind == "nameless" and link.startswith("fd/"):
             try:
-                theirs, ours = _facts(f"fdinfo/{link[3:]}", process), _facts(f"/proc/self/fdinfo/{place.pinned.fd}")
-                if any(theirs[key] != ours[key] for key in ("mnt_id", "ino")):  # another thread has swapped it
+                theirs, ours = (
+                    read_text(f"fdinfo/{link[3:]}", process),
+                    read_text(f"/proc/self/fdinfo/{place.pinned.fd}"),
+                )
+                if any(field_of(theirs, key) != field_of(ours, key) for key in ("mnt_id", "ino")):  # it was swapped
                     raise error(errno.ESTALE)
             except OSError:
                 os.close(place.pinned.fd)
                 raise
-            flags = int(theirs["flags"], 8)
+            flags = int(field_of(theirs, "flags"), 8)
             place.most_access = 0 if flags & os.O_PATH else _ACCESS.get(flags & os.O_ACCMODE, 0)
         return place
 
     def _named(self, pinned: Pinned, has_heirs: bool = True) -> Place:
         """Takes `pinned` over. Its host path is only a hint: what counts is that a walk arrives at the same file."""
-        with ExitStack() as unless_nameless:
-            unless_nameless.enter_context(pinned)
-            text, inode, kind = "/", inode_of(pinned.status), stat.S_IFMT(pinned.status.st_mode)
-            with suppress(OSError):  # it may be too long
-                text = os.readlink(pinned.path)
-            is_stand_in = text.startswith(f"{self._mounts.run_dir.standins}/")
-            hints, is_removed = list(self._mounts.shown_paths(text)), not pinned.status.st_nlink
-            originals = self._fifos.original_of(text) if is_stand_in else []
-            known = self._stood_for if is_stand_in else self._last_names
-            last = [known[inode]] if inode in known and not originals else []
-            for shown in last if is_stand_in else () if is_removed else dict.fromkeys((*hints, *last)):
-                with suppress(OSError):
-                    if place := self._walk(None, "/", shown, follows=False)[2]:
-                        status = place.pinned.status
-                        if inode_of(status) == inode or (is_stand_in and stat.S_IFMT(status.st_mode) == kind):
-                            _remember(known, pinned.status, place)
-                            return place
-                        os.close(place.pinned.fd)
-            for fd in (originals or self._heirs.of(inode)) if has_heirs else ():
-                heir = self._named(Pinned(os.dup(fd)), has_heirs=False)
-                if (heir := self.as_orphan(heir) if originals else heir).kind != "nameless":
-                    return heir
-                os.close(heir.pinned.fd)
-            unless_nameless.pop_all()
+        try:
+            text = os.readlink(pinned.path)
+        except OSError:  # it may be too long
+            text = "/"
+        place, is_nameless = None, False
+        try:
+            is_nameless = not (place := self._by_hints(pinned.status, text, has_heirs))
+        finally:
+            if not is_nameless:
+                os.close(pinned.fd)
+        if place:
+            return place
         is_anonymous = not text.startswith("/") or text.startswith("/memfd:")
-        shown = text if is_anonymous else hints[0] if hints and text.endswith(_DELETED) else _UNREACHABLE
+        former = next(self._mounts.shown_paths(text), None) if text.endswith(_DELETED) else None
+        shown, mode = text if is_anonymous else former or _UNREACHABLE, pinned.status.st_mode
         return Place(
-            shown,
-            None,
-            None,
-            pinned.status.st_mode,
-            shown=shown,
-            kind="nameless",
-            mount="",
-            pinned=pinned,
-            most_access=os.R_OK,
+            shown, None, None, mode, shown=shown, kind="nameless", mount="", pinned=pinned, most_access=os.R_OK
         )
 
+    def _by_hints(self, status: os.stat_result, on_host: str, has_heirs: bool) -> Place | None:
+        inode, kind, is_stand_in = inode_of(status), stat.S_IFMT(status.st_mode), on_host.startswith(self._stand_ins)
+        originals = self._fifos.original_of(on_host) if is_stand_in else []
+        known = self._stood_for if is_stand_in else self._last_names
+        last = [known[inode]] if inode in known and not originals else []
+        for shown in last if is_stand_in else chain(self._mounts.shown_paths(on_host), last) if status.st_nlink else ():
+            with suppress(OSError):
+                if place := self._walk(None, "/", shown, follows=False)[2]:
+                    if inode_of(place.pinned.status) == inode or (is_stand_in and stat.S_IFMT(place.mode) == kind):
+                        known.keep(inode, shown)
+                        return place
+                    os.close(place.pinned.fd)
+        for fd in (originals or self._heirs.of(inode)) if has_heirs else ():
+            heir = self._named(Pinned(os.dup(fd)), has_heirs=False)
+            if (heir := self.as_orphan(heir) if originals else heir).kind != "nameless":
+                return heir
+            os.close(heir.pinned.fd)
+        return None
 
-def _remember(names: dict[Inode, str], status: os.stat_result, place: Place) -> None:
-    names.pop(inode := inode_of(status), None)
-    names[inode] = place.shown
-    if len(names) > _MOST_REMEMBERED:
-        del names[next(iter(names))]
+
+def _link_to(at: int) -> str:
+    return "cwd" if at == files.AT_FDCWD else f"fd/{at}"
 
 
 def _host_path(link: str, directory: int | None = None) -> str:
@@ -394,9 +409,3 @@ def _names_in(path: str) -> list[str]:
 
 def _is_device(mode: int) -> bool:
     return stat.S_ISCHR(mode) or stat.S_ISBLK(mode)
-
-
-def _facts(fdinfo: str, directory: int | None = None) -> dict[str, str]:
-    """The first four lines, which every kind of descriptor has."""
-    with open(os.open(fdinfo, os.O_RDONLY, dir_fd=directory), "rb", buffering=0) as file:
-        return dict(line.split(":\t") for line in file.read(256).decode("latin-1").split("\n")[:4])

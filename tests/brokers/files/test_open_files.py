@@ -110,6 +110,17 @@ def test_a_long_listing_has_each_name_once_while_they_are_removed(project):
         assert sorted(worker("seen")) == sorted([*names, ".envrc"])
 
 
+def test_a_listing_in_small_pieces_goes_on_after_many_others(project):
+    """As musl's programs read, when they descend between two pieces."""
+    for number in range(9):
+        project.write(f"few/{number}")
+    with confined(project) as worker:
+        worker.do(f"{CALLS}\nfd, piece = os.open('few', os.O_RDONLY), ctypes.create_string_buffer(72)")
+        sizes = [worker("libc.getdents64(fd, piece, 72)")]
+        worker.do("for _ in range(140): os.listdir('/tmp')")
+        assert sizes + worker("[libc.getdents64(fd, piece, 72) for _ in range(4)]") == [72, 72, 72, 48, 0]
+
+
 def test_a_lock_on_a_directory_outlasts_its_listing(project):
     with confined(project) as worker:
         worker.do(
