@@ -4,10 +4,11 @@ A row names the handler, then its arguments. `pN` is register N as it is, and `i
 """
 
 import os
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
 from functools import cache
+from operator import itemgetter
 
-_SIGN = 1 << 31
 _CONSTANTS = {
     "0": 0,
     "1": 1,
@@ -135,13 +136,15 @@ TRACED = {
 }
 
 
-def arguments_for(row: str, registers: Sequence[int]) -> list[int]:
-    return [
-        registers[n] if kind == "p" else (registers[n] + _SIGN) % (2 * _SIGN) - _SIGN if kind == "i" else n
-        for kind, n in _parsed(row)
-    ]
+def arguments_for(row: str, registers: Sequence[int]) -> Sequence[int]:
+    return reader_of(row)(struct.pack("6Q", *registers))
 
 
 @cache
-def _parsed(row: str) -> list[tuple[str, int]]:
-    return [("", _CONSTANTS[word]) if word in _CONSTANTS else (word[0], int(word[1])) for word in row.split()[1:]]
+def reader_of(row: str) -> Callable[[bytes], Sequence[int]]:
+    """It takes the six registers, and returns the handler's arguments."""
+    words, constants = row.split()[1:], tuple(_CONSTANTS.values())
+    unpack = struct.Struct("".join("i4x" if f"i{number}" in words else "Q" for number in range(6))).unpack
+    order = [6 + list(_CONSTANTS).index(word) if word in _CONSTANTS else int(word[1]) for word in words]
+    pick = itemgetter(*order, 0, 0)  # with fewer than two, it would give no tuple
+    return lambda registers: pick(unpack(registers) + constants)[:-2]

@@ -133,7 +133,7 @@ class SeccompConfinement(InitLine):
             Looking(service, paths),
             Listings(service, paths),
         ]
-        self._door = door = Door(service, families, after_receipt, writers.drain, mounts.follow_view, mounts.notes)
+        self._door = door = Door(service, families, after_receipt, writers.drain, paths.follow_view, mounts.notes)
         door.add(Watches(door, service, paths))
         door.each_tick(opening.tick)
         door.each_tick(lambda: self._queue(events.LimitExceeded("disk")) if writers.has_filled_a_disk() else None)

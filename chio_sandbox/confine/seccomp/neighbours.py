@@ -57,7 +57,7 @@ class Neighbours:
     def _open_process(self, caller: Caller, pid: int, flags: int) -> Give:
         if pid > 0 and not self.is_ours(pid):
             raise error(errno.EPERM if pid == self._init else errno.ESRCH)
-        caller.held.callback(os.close, process := descriptors.of_process(pid, flags))
+        caller.held.append(process := descriptors.of_process(pid, flags))
         if not self.is_ours(pid):
             raise error(errno.ESRCH)
         descriptors.send_signal(process, 0)  # it still exists, so the number was its own at that look
