@@ -37,6 +37,7 @@ class FuseServer:
     def tick(self) -> None:
         with suppress(EOFError):
             self._broker.retry_undecided()
+        self._broker.freshness.tick()
         self._broker.echoes.tick()
 
     def follow_view(self) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import random
 import re
@@ -26,7 +27,7 @@ CAN_SKIP_THE_CACHE = LINUX >= (6, 6)
 NOTING = """
 from chio_sandbox.brokers.files.fuse import listings
 from chio_sandbox.brokers.files.fuse import server
-listings.is_settled, listings.FRESH_SECONDS = lambda status: True, 1e9
+listings.is_settled, listings.FRESH_SECONDS, listings.KEPT_SECONDS = lambda status: True, 1e9, 1e9
 answer, notes = server.FileBroker._answer, open({notes!r}, "ab", 0)
 server.FileBroker._answer = lambda self, request: (notes.write(bytes([request.op])), answer(self, request))
 """
@@ -162,7 +163,7 @@ def test_a_listing_is_not_joined_to_the_start_of_an_earlier_one(project, noted, 
     ("patch", "flags"),
     [
         ("listings.is_settled = lambda status: False", ()),
-        ("listings.FRESH_SECONDS = 0", ()),
+        ("listings.KEPT_SECONDS = 0", ()),
         ("server.fuse.abilities = lambda init: server.fuse.Abilities()", ()),
         ("", ("--fork",)),
     ],
@@ -172,6 +173,48 @@ def test_a_directory_is_read_each_time(project, tmp_path, patch, flags):
     project.write("directory/a")
     with noting(project, tmp_path, patch, *flags) as (_, requests):
         assert all(requests("os.listdir('directory')", Op.READDIR, Op.READDIRPLUS) for _ in range(3))
+
+
+def test_a_kept_listing_gives_way_to_a_further_grant(project, tmp_path):
+    project.write("directory/a")
+    with noting(project, tmp_path) as (_, requests):
+        requests("os.listdir('directory')")
+        ok(project.ctl("allow", "last", "-r", project.write("../beside/file").parent))
+        assert requests("os.listdir('directory')", Op.READDIR, Op.READDIRPLUS)
+
+
+# Every file gets a lease, and none ends.
+LEASING = """
+from chio_sandbox.brokers.files.fuse import tree
+from chio_sandbox.brokers.files.fuse.coherence import leases
+tree.is_settled, leases._FIRST, leases._RENEWED = lambda status: True, (3600, 99), (3600, 99)
+"""
+UNHEARD = "from chio_sandbox.linux import inotify; inotify.decode = lambda records: []"
+
+
+def test_a_leased_file_is_not_asked_about_until_it_changes_unheard(project, tmp_path):
+    file, other = project.write("directory/file"), project.write("directory/other")
+    project.write("directory/gone")
+    with noting(project, tmp_path, LEASING + UNHEARD) as (worker, requests):
+        worker.do("os.chdir('directory'); [os.stat(name) for name in os.listdir()]")
+        assert requests(f"time.sleep({tree.CACHE_SECONDS + 0.2}); os.stat('file')", Op.LOOKUP, Op.GETATTR) == 0
+        file.write_text("longer")
+        other.unlink(), project.write("directory/other/inside"), (file.parent / "gone").unlink()
+        assert worker.eventually("os.stat('file').st_size == 6")
+        assert worker.eventually("os.path.exists('other/inside') and not os.path.exists('gone')")
+        file.parent.chmod(0o600)
+        assert worker.eventually("attempt(os.stat, 'other/inside') == 'EACCES'")
+        file.parent.chmod(0o700)
+
+
+def test_a_lease_ends_with_its_grant(project):
+    file = project.write("../beside/deep/file", "text")
+    with patched(project, LEASING) as worker:
+        worker.do("pass")
+        grant = json.loads(ok(project.ctl("allow", "last", "--json", "-r", file.parent.parent)).stdout)["id"]
+        assert worker(f"fd = os.open('{file}', os.O_RDONLY); os.read(fd, 9)") == b"text"
+        ok(project.ctl("revoke", grant))
+        assert worker.eventually(f"not os.path.exists('{file}') and attempt(os.pread, fd, 9, 0) == 'EACCES'")
 
 
 def test_only_an_old_ctime_is_trusted(tmp_path):

@@ -3,8 +3,10 @@
 import errno
 import os
 import stat
+import sys
+from collections.abc import Iterator
 from contextlib import suppress
-from itertools import count
+from itertools import count, islice
 from time import monotonic
 
 from msgspec import Struct
@@ -14,15 +16,26 @@ from chio_sandbox.brokers.files.fuse.nodes import Node
 from chio_sandbox.brokers.files.fuse.tree import FRESH_SECONDS, Tree, is_settled
 from chio_sandbox.brokers.files.operations.looking import LookupOperations
 from chio_sandbox.brokers.files.quarantine.layer import Merged
+from chio_sandbox.kernel.touches import TouchJudge
 from chio_sandbox.linux import files, fuse
 from chio_sandbox.linux.fuse import Request
 
 _FRAME_TYPES = {"folder": stat.S_IFDIR, "file": stat.S_IFREG, "link": stat.S_IFLNK}
 _UNKNOWN_INODE = 0xFFFFFFFF  # not 0, which the C library takes for a deleted entry
 MAX_OPEN_DIRS = 4096
+KEPT_SECONDS = 3  # by then the first leases on its names are ending, and a new listing renews them together
 _MAX_CACHED_ENTRIES = 1 << 19
+# A directory is read in stages, so that its first entry doesn't cost all of it. Each starts over, since a descriptor
+# that we kept could be moved out of the workspace.
+_FIRST_STAGE, _STAGE_GROWTH = 1024, 8
 
+_Found = tuple[str, int, int]  # a name, its inode number and its type bits
 _Entry = tuple[str, bytes]  # a name, and its record in a listing
+
+
+class _Entries(Struct):
+    so_far: list[_Entry]
+    is_whole: bool = False
 
 
 class _Version(Struct):
@@ -30,6 +43,7 @@ class _Version(Struct):
 
     inode: host.Inode
     changed: int
+    judge: TouchJudge  # which says what names are shown, and is replaced when a grant comes or goes
     fresh_until: float
 
 
@@ -45,9 +59,9 @@ class Listings:
         self._tree = tree
         self._operations = LookupOperations(tree.service, tree)
         self._open: dict[int, _Listing] = {}
-        self._entries: dict[int, list[_Entry]] = {}
+        self._entries: dict[int, _Entries] = {}
         self._cached = 0
-        self._kept_by_linux: dict[Node, tuple[_Version, list[_Entry]]] = {}
+        self._kept_by_linux: dict[Node, tuple[_Version, _Entries]] = {}
         self._ids = count(1)
 
     def opendir(self, request: Request, node: Node) -> bytes:
@@ -104,7 +118,7 @@ class Listings:
     def _let_linux_keep(self, handle: int, listing: _Listing, status: os.stat_result) -> int:
         """The flags of the open. A dir that is listed again at once, and hasn't changed, needn't be read again."""
         tree, node = self._tree, listing.node
-        version, entries = self._kept_by_linux.pop(node, (None, []))
+        version, entries = self._kept_by_linux.pop(node, None) or (None, _Entries([]))
         # Two readers of one cache could be left with positions in different listings.
         # In a fork, a directory's ctime says nothing of the project's directory beneath it.
         if node.listings or tree.host.fork or not tree.linux.drops_listings_on_open or not is_settled(status):
@@ -112,25 +126,23 @@ class Listings:
         if tree.kernel.is_private(node.path):  # each read must stop when consent is withdrawn
             return 0
         node.listed_times = status.st_mtime_ns, status.st_ctime_ns
-        inode, now = host.inode_of(status), monotonic()
-        if version and (version.inode, version.changed) == (inode, status.st_ctime_ns) and now < version.fresh_until:
+        state, now = (host.inode_of(status), status.st_ctime_ns, tree.kernel.judge.touches), monotonic()
+        if version and (version.inode, version.changed, version.judge) == state and now < version.fresh_until:
             listing.kept_as = version
             self._cache(handle, entries)  # should Linux lose its copy half way, it goes on in the same listing
             return fuse.OPEN_CACHE_LISTING | fuse.OPEN_KEEP_CACHE
-        listing.kept_as = _Version(inode, status.st_ctime_ns, now + FRESH_SECONDS)
+        listing.kept_as = _Version(*state, now + KEPT_SECONDS)
         return fuse.OPEN_CACHE_LISTING
 
     def _next_entries(self, handle: int, offset: int, room: int, extra: int) -> list[_Entry]:
         """As many as fit in `room`, if each takes `extra` bytes more."""
         listing = self._listing(handle)
         self._operations.require_listable(listing.node, listing.admitted)
-        entries = self._entries.get(handle)
-        if offset == 0 or entries is None:
-            entries = [
-                (name, fuse.directory_entry(number, position, mode, name))
-                for position, (name, (number, mode)) in enumerate(self._read(listing).items(), 1)
-            ]
-            self._cache(handle, entries)
+        read = (offset and self._entries.get(handle)) or _Entries([])
+        if offset >= len(read.so_far) and not read.is_whole:
+            read = self._read_on(listing, read.so_far, min(max(_FIRST_STAGE, offset * _STAGE_GROWTH), sys.maxsize))
+            self._cache(handle, read)
+        entries = read.so_far
         end, total = offset, len(entries)
         while end < total and (room := room - extra - len(entries[end][1])) >= 0:
             end += 1
@@ -150,46 +162,56 @@ class Listings:
         }
         return names.difference((".", ".."), directory.entry.children if directory.entry else ())
 
-    def _cache(self, handle: int, entries: list[_Entry]) -> None:
+    def _cache(self, handle: int, entries: _Entries) -> None:
         """Cache a listing within a bound, since the memory is the supervisor's. An evicted one is read again."""
         self._uncache(handle)
-        while self._entries and self._cached + len(entries) > _MAX_CACHED_ENTRIES:
+        while self._entries and self._cached + len(entries.so_far) > _MAX_CACHED_ENTRIES:
             self._uncache(next(iter(self._entries)))
         self._entries[handle] = entries
-        self._cached += len(entries)
+        self._cached += len(entries.so_far)
 
     def _uncache(self, handle: int) -> None:
-        self._cached -= len(self._entries.pop(handle, ()))
+        if entries := self._entries.pop(handle, None):
+            self._cached -= len(entries.so_far)
 
     def _listing(self, handle: int) -> _Listing:
         if handle not in self._open:
             raise host.error(errno.EBADF)
         return self._open[handle]
 
-    def _read(self, listing: _Listing) -> dict[str, tuple[int, int]]:
-        tree, node = self._tree, listing.node
-        entries = {
-            name: (tree.inode_number(*directory.inode) if directory.inode else _UNKNOWN_INODE, stat.S_IFDIR)
-            for name, directory in ((".", node), ("..", node.parent or node))
-        }
+    def _read_on(self, listing: _Listing, so_far: list[_Entry], total: int) -> _Entries:
+        """Add the names that `so_far` lacks, up to `total` in all."""
+        tree, node, known = self._tree, listing.node, dict(so_far)
         if listing.admitted:
             with tree.pin(node) as pinned:
-                found = self._operations.entries(node, pinned)
+                bits = tree.device_bits[pinned.status.st_dev]
+                found = self._with_frame(node, self._operations.scan(node, pinned), bits)
+                new = list(islice((each for each in found if each[0] not in known), total - len(so_far)))
                 if kept := listing.kept_as:
                     after = tree.host.status(node.path, node.resource) if isinstance(pinned, Merged) else None
                     after = after or os.fstat(pinned.fd)
                     listing.is_outdated |= (kept.inode, kept.changed) != (host.inode_of(after), after.st_ctime_ns)
-            device_bits = tree.device_bits[pinned.status.st_dev]
-            entries |= {name: (number ^ device_bits, mode) for name, number, mode in found}
         else:
-            for name, status in self._operations.entries_on_the_way(node).items():
-                entries[name] = tree.inode_number(*host.inode_of(status)), status.st_mode
-        frame = node.entry.children if node.entry else {}
+            ways = self._operations.entries_on_the_way(node).items()
+            on_the_way = ((name, tree.inode_number(*host.inode_of(status)), status.st_mode) for name, status in ways)
+            new = [each for each in self._with_frame(node, on_the_way, 0) if each[0] not in known]
+        entries = so_far + [
+            (name, fuse.directory_entry(number, position, mode, name))
+            for position, (name, number, mode) in enumerate(new, len(so_far) + 1)
+        ]
+        return _Entries(entries, is_whole=len(entries) != total)
+
+    def _with_frame(self, node: Node, found: Iterator[_Found], device_bits: int) -> Iterator[_Found]:
+        tree, frame = self._tree, node.entry.children if node.entry else {}
+        for name, directory in ((".", node), ("..", node.parent or node)):
+            yield name, tree.inode_number(*directory.inode) if directory.inode else _UNKNOWN_INODE, stat.S_IFDIR
         if node.entry and node.entry.on_demand and not node.resource:
             frame = tree.service.late_entries.entries_in(node.path) | frame
-        for name, entry in frame.items():
-            if entry.resource and not tree.kernel.sees(entry.resource.name):
-                entries.pop(name, None)
-            else:
-                entries.setdefault(name, (_UNKNOWN_INODE, _FRAME_TYPES[entry.kind]))
-        return entries
+        shown = {
+            name: each for name, each in frame.items() if not each.resource or tree.kernel.sees(each.resource.name)
+        }
+        for name, number, mode in found:
+            if name not in frame or shown.pop(name, None) is not None:
+                yield name, number ^ device_bits, mode
+        for name, entry in shown.items():
+            yield name, _UNKNOWN_INODE, _FRAME_TYPES[entry.kind]

@@ -126,6 +126,8 @@ class Nodes:
                 self._unwatch(gone)
             gone.parent = gone.children = None
             gone.is_orphan, gone.was_replaced = gone.entry is None, was_replaced
+            if gone.is_orphan and gone.lookups <= 0:  # Linux has forgotten it already
+                self.by_id.pop(gone.id, None)
 
     def move(self, moves: list[tuple[Node, Node, str]]) -> None:
         """Give each node a new parent and name, all at once. What had such a name is orphaned."""
@@ -148,9 +150,7 @@ class Nodes:
             parent = node.parent
             if node.children or (node.is_linked and parent):
                 return
-            if parent:
-                self.orphan(node)
-            del self.by_id[node.id]
+            self.orphan(node)
             if node in self._kept:
                 os.close(self._kept.pop(node))
             node = parent

@@ -35,6 +35,7 @@ _NAMES_IN: dict[int, slice] = {
 }
 _CHANGING = frozenset((*_NAMES_IN, Op.WRITE, Op.FALLOCATE, Op.SETATTR, Op.SETXATTR, Op.REMOVEXATTR)) - {Op.LOOKUP}
 _ABOUT_LOCKS = frozenset((Op.GETLK, Op.SETLK, Op.SETLKW, Op.FLUSH, Op.RELEASE))
+_MAY_WAIT = _ABOUT_LOCKS | {Op.OPEN, Op.ACCESS}
 _MAY_RAISE_EVENTS = _CHANGING | _ABOUT_LOCKS | {Op.OPEN}
 
 
@@ -101,8 +102,8 @@ class FileBroker:
         """
         kernel, receive, await_request = self._tree.kernel, self._tree.connection.receive, self._pacer.await_request
         receipts, end = kernel.receipts, monotonic() + _BURST_SECONDS
-        while request := receive() or (await_request() and receive()):
-            if not self._is_held_up(request):
+        while await_request():
+            if (request := receive()) and not (request.op in _MAY_WAIT and self._is_held_up(request)):
                 self._answer(request)
             if kernel.receipts != receipts:
                 receipts = kernel.receipts
@@ -136,7 +137,7 @@ class FileBroker:
         """Whether the anchor has to finish something first."""
         if request.op in _ABOUT_LOCKS:
             return self.locks.holds_up(request, partial(self._answer, request))
-        if request.op not in (Op.OPEN, Op.ACCESS) or not (node := self._tree.nodes.by_id.get(request.node)):
+        if not (node := self._tree.nodes.by_id.get(request.node)):
             return False
         if request.op == Op.ACCESS:
             return self.echoes.holds_up_entering(node, partial(self._answer, request))

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.fuse.coherence import pages
+from chio_sandbox.brokers.files.fuse.coherence.leases import Leases
 from chio_sandbox.brokers.files.fuse.coherence.mapped_pages import MappedPages
 from chio_sandbox.brokers.files.fuse.coherence.watches import Watches
 from chio_sandbox.brokers.files.fuse.limits import share_descriptors
@@ -50,6 +51,7 @@ class Tree:
         self.shares = share_descriptors()
         self.watches = Watches()
         self.nodes = Nodes(view.root, self.shares.orphans, self.watches.remove)
+        self.leases = Leases()
         self.mapped_pages = MappedPages()
         self.open_on: dict[host.Inode, set[Handle]] = {}
         self.linux = fuse.Abilities()  # known from the first request on
@@ -182,7 +184,7 @@ class Tree:
         node.looked_up_at = time.monotonic()
         seconds, packed = self.describe(node, status)
         is_kept = is_kept and bool(parent.watches) and (seconds > 0 or not name.endswith(_NEVER_CACHED))
-        return node, fuse.entry_reply(node.id, CACHE_SECONDS if is_kept else 0, seconds, packed)
+        return node, fuse.entry_reply(node.id, (seconds or CACHE_SECONDS) if is_kept else 0, seconds, packed)
 
     def frame_reply(self, node: Node) -> bytes:
         return fuse.entry_reply(node.id, _FOR_GOOD, *self.describe_frame(node))
@@ -198,9 +200,11 @@ class Tree:
     def reply_for_gone(self, directory: Node, name: str, kind: int) -> bytes:
         """An entry for a name that the host has removed, so that the anchor can remove it too."""
         if (node := directory.child(name)) is None:
-            self.nodes.orphan(node := self.nodes.add(directory, name), was_replaced=True)
-            node.mode = kind
-        node.lookups += 1
+            node = self.nodes.add(directory, name)
+            node.mode, node.lookups = kind, 1
+            self.nodes.orphan(node, was_replaced=True)
+        else:
+            node.lookups += 1
         if (held := self.nodes.held(node)) is not None:  # a wrong size would cut its cached pages off
             return fuse.entry_reply(node.id, 0, 0, self.describe(node, os.fstat(held))[1])
         packed = fuse.attributes(_MADE_UP_INODES + node.id, node.mode, 1, 0, 0, *self._started, *self.owner)
@@ -251,9 +255,15 @@ class Tree:
             number, mode, links, size, status.st_blocks, status.st_atime_ns, mtime, status.st_ctime_ns, uid, gid
         )
         may_have_twin = links > 1 or node.is_orphan or inode in self.open_on
-        if skew or not is_heard or node.name.endswith(_NEVER_CACHED):
+        if (
+            skew
+            or not is_heard
+            or node.name.endswith(_NEVER_CACHED)
+            or (may_have_twin and self._has_twin(node, status))
+        ):
             return 0, packed
-        return 0 if may_have_twin and self._has_twin(node, status) else CACHE_SECONDS, packed
+        leased = self.leases.grant(node, status) if node.entry is None and is_settled(status) else 0
+        return leased if leased > CACHE_SECONDS else CACHE_SECONDS, packed
 
     def describe_frame(self, node: Node) -> tuple[int, bytes]:
         assert node.entry

@@ -14,6 +14,7 @@ from time import monotonic, sleep, time_ns
 
 from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.fuse.coherence.echoes import Dentry, Echoes, HostEvent
+from chio_sandbox.brokers.files.fuse.coherence.leases import LONGEST_SECONDS, Told
 from chio_sandbox.brokers.files.fuse.nodes import Node
 from chio_sandbox.brokers.files.fuse.tree import CACHE_SECONDS, COARSEST_TICK_NS, Tree
 from chio_sandbox.brokers.files.quarantine.layer import SIDECAR
@@ -23,6 +24,7 @@ from chio_sandbox.linux.inotify import Event
 
 _CONTENT_ECHOES = {inotify.MODIFY: "modify", inotify.ATTRIB: "attrib", inotify.CLOSE_WRITE: "close"}
 _LOOK_SECONDS = 0.0002
+_RECHECK_SECONDS = CACHE_SECONDS * 0.6  # leaves room for the wait until an idle supervisor's next tick
 
 
 class Freshness:
@@ -35,18 +37,24 @@ class Freshness:
         self._listable: dict[Node, bool] = {}  # valid during one `catch_up` call
         self._to_compare: deque[tuple[Node, int]] = deque()  # directories to rescan, each with its start time
         self._overdue = -1  # the count at which another thread last gave up waiting
+        self._rechecked_at = monotonic()
         self._whole_until = time_ns()  # no event from before this time was lost
 
     def catch_up(self, own: Collection[Dentry] = (), own_kinds: int = 0) -> None:
         """Process pending inotify events, except the current request's own: `own_kinds` on the names in `own`."""
         self._begun += 1
         try:
-            now, events = time_ns(), self._watches.read()
-            heard = [(event, (directory, event.name)) for event in events for directory in self._dirs_of(event)]
-            if foreign := [each for each in heard if not (each[1] in own and each[0].mask & own_kinds)]:
-                own_moves = {event.cookie for event, place in heard if event.cookie and place in own}
+            now, foreign, own_moves, has_lost_some = time_ns(), [], set(), False
+            for event in self._watches.read():
+                has_lost_some |= event.mask == inotify.OVERFLOW
+                for directory in self._watches.directories.get(event.watch, ()):
+                    if (place := (directory, event.name)) not in own or not event.mask & own_kinds:
+                        foreign.append((event, place))
+                    if event.cookie and place in own:
+                        own_moves.add(event.cookie)
+            if foreign:
                 self._take([each for each in foreign if each[0].cookie not in own_moves])
-            if any(event.mask & inotify.OVERFLOW for event in events):
+            if has_lost_some:
                 self._compare_all(since=self._whole_until - COARSEST_TICK_NS)
             self._whole_until = now
             self._echoes.send_next()
@@ -54,9 +62,16 @@ class Freshness:
             self._listable.clear()
             self._finished += 1
 
+    def tick(self) -> None:
+        """Expire each leased file that has changed unheard, or that the worker may no longer see."""
+        if (now := monotonic()) - self._rechecked_at >= _RECHECK_SECONDS:
+            self._rechecked_at = now
+            for directory, leased in self._tree.leases.by_directory(self._tree.connection.expire_attributes).items():
+                self._recheck(directory, leased)
+
     def wait(self) -> None:
         """Wait until pending events are processed. Other threads call this before they pass data to the worker."""
-        begun, deadline = self._begun, monotonic() + CACHE_SECONDS  # by then nothing is cached any more
+        begun, deadline = self._begun, monotonic() + LONGEST_SECONDS  # by then nothing is cached any more
         while self._overdue != begun >= self._finished and (self._watches.unread_bytes() or self._is_catching_up()):
             if monotonic() > deadline:
                 self._overdue = begun
@@ -65,8 +80,22 @@ class Freshness:
     def _is_catching_up(self) -> bool:
         return self._begun != self._finished
 
-    def _dirs_of(self, event: Event) -> list[Node]:
-        return self._watches.directories.get(event.watch, [])
+    def _recheck(self, directory: Node, leased: dict[Node, Told]) -> None:
+        tree = self._tree
+        with suppress(OSError), tree.pin(directory) as pinned:
+            seen = tree.kernel.seen_among(directory.path, [node.name for node in leased])
+            for node in [node for node in leased if node.name in seen]:
+                try:
+                    status = tree.status_at(pinned, directory, node.name)
+                except OSError:
+                    continue
+                if status == leased[node]:
+                    del leased[node]
+                elif stat.S_ISDIR(status.st_mode) and status.st_mode != node.mode:  # Linux walks by the name alone
+                    action = "attrib" if stat.S_ISDIR(node.mode) else "make"
+                    self._echoes.add(HostEvent(action, (directory, node.name), stat.S_IFDIR))
+        for node in leased:
+            tree.connection.expire_attributes(node.id)
 
     def _take(self, heard: list[tuple[Event, Dentry]]) -> None:
         heard = [(event, place) for event, place in heard if not place[1] or self._is_shown(*place)]
