@@ -24,7 +24,8 @@ _CHANGE = WRITE | MAKE | MAKE_CHAR | MAKE_BLOCK | REMOVE_DIR | REMOVE_FILE | REF
 _FOR_FILES = EXECUTE | WRITE_FILE | READ_FILE | TRUNCATE | IOCTL_DEV | RESOLVE_UNIX
 _SINCE_VERSION = {TRUNCATE: 3, IOCTL_DEV: 5, RESOLVE_UNIX: 9}
 _SCOPES_SINCE_VERSION = 6
-_SCOPE_SOCKETS_AND_SIGNALS = 0b11
+_TCP_SINCE_VERSION = 4
+_SCOPE_SOCKETS, _SCOPE_SOCKETS_AND_SIGNALS, _BIND_AND_CONNECT = 0b01, 0b11, 0b11
 _CREATE_RULESET, _ADD_RULE, _RESTRICT_SELF = 444, 445, 446
 _ASK_VERSION = _PATH_BENEATH = 1
 
@@ -58,23 +59,31 @@ def set_apart() -> None:
     _enforce({"/": REFER}, REFER, scopes=0)
 
 
+def restrict_connecting(reachable: Iterable[str]) -> None:
+    """Deny TCP from Linux 6.7, others' abstract sockets from 6.12, and named ones but beneath those paths from 7.1."""
+    rights = {"/": REFER, **dict.fromkeys(reachable, RESOLVE_UNIX)}
+    enter(make_ruleset(rights, RESOLVE_UNIX | REFER, _SCOPE_SOCKETS, _BIND_AND_CONNECT))
+
+
 def scope_signals() -> None:
     """Keep our signals and abstract sockets among ourselves and our descendants, where Linux can: from 6.12."""
     if version() >= _SCOPES_SINCE_VERSION:
         _enforce({}, 0, _SCOPE_SOCKETS_AND_SIGNALS)
 
 
-def make_ruleset(rights_beneath: Mapping[str, int], handled: int = _EVERY_RIGHT, scopes: int = 0) -> int:
+def make_ruleset(rights_beneath: Mapping[str, int], handled: int = _EVERY_RIGHT, scopes: int = 0, tcp: int = 0) -> int:
     """For `enter`. It goes by the files that those paths lead to now."""
     known = version()
     for right, since in _SINCE_VERSION.items():
         if known < since:
             handled &= ~right
-    attributes = struct.pack("QQQ", handled, 0, scopes if known >= _SCOPES_SINCE_VERSION else 0)
+    tcp = tcp if known >= _TCP_SINCE_VERSION else 0
+    attributes = struct.pack("QQQ", handled, tcp, scopes if known >= _SCOPES_SINCE_VERSION else 0)
     ruleset = syscall(_CREATE_RULESET, attributes, len(attributes), 0)
     try:
         for path, rights in rights_beneath.items():
-            _allow(ruleset, path, rights & handled)
+            if rights & handled:
+                _allow(ruleset, path, rights & handled)
     except OSError:
         os.close(ruleset)
         raise

@@ -77,7 +77,7 @@ class Parts(Struct, frozen=True):
     concluding: list[Guard]  # those that have the last word when the run ends
     is_writing_fixed: Callable[[], bool]
     init: int  # a pidfd
-    forward: Callable[[list[int]], list[int]]
+    forward: Callable[[list[int], bool], list[int]]
 
 
 class Widening:
@@ -168,7 +168,7 @@ class Widening:
         if self._parts.is_writing_fixed() and written.keys() - set(authority.plan.spec.resources):
             raise InputError("without overlayfs, a live run can't be given a new path to write", "start one with -w")
         ports = broker_ports.forwarded(broker_ports.reachable(replace(plan.spec, grant=addition.rights)))
-        needs = Needs(closed, self._parts.forward(sorted(set(ports) - self._forwarded)))
+        needs = Needs(closed, self._parts.forward(ports := sorted(set(ports) - self._forwarded), False))
         if needs != (request.met or Needs([], [])):
             return needs
         mounts = {top: (fds[2 * number], fds[2 * number + 1]) for number, top in enumerate(closed)}
@@ -198,6 +198,7 @@ class Widening:
         self._cents += addition.cents or 0
         asked = {"question": request.question} if request.question else {}
         kernel.extend(token, policy, authority.of_further_grant(plan.spec, request.by, typed) | asked)
+        self._parts.forward(ports, True)
         authority.tally.note_added(_as_flags(options, typed), addition.cents, request.once)
         if self.questions:
             if request.question:

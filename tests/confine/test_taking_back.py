@@ -10,6 +10,7 @@ import pytest
 from chio_sandbox.errors import SandboxError
 from chio_sandbox.store import sandboxes
 from chio_sandbox.supervisor import live_socket
+from support import loopback
 from support.forking import GIT, native, state_of
 from support.launching import on_altered_host, wait_until
 from support.project import TIMEOUT, ok
@@ -92,6 +93,33 @@ def test_a_file_moved_while_open_is_not_copied_into_the_reserve(project):
     project.state.mkdir(exist_ok=True)
     result = on_altered_host(project, f"tmpfs('{project.state}', 'mode=700,size=24m')", "sh", "-c", script)
     assert result.returncode and "moved while open could not be written" in result.stderr
+
+
+@pytest.mark.parametrize("writes_on", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_an_edit_to_a_file_that_was_moved_while_open_stays_and_the_workers_version_is_saved(project, writes_on):
+    with confined(project, *SECCOMP) as worker:
+        worker.do("old = open('.envrc', 'wb', buffering=0); os.rename('.envrc', 'plain'); old.write(b'lost')")
+        worker.do("os.truncate('plain', 1); os.utime('plain', (5, 5)); open('plain', 'w').close(); old.seek(0)")
+        assert worker("old.write(b'one'), open('plain').read()") == (3, "one")
+        (project.workspace / "plain").write_text("the host's")
+        assert worker(f"old.write(b' two' * {writes_on}), open('plain').read()")[1] == "the host's"
+        worker.process.stdin.close()
+        assert worker.process.wait(TIMEOUT) == 0
+        (saved,) = project.state.glob("rescued/*")
+        assert f"the command's is in {saved}" in worker.process.stderr.read()
+    assert ((project.workspace / "plain").read_text(), saved.read_text()) == ("the host's", "one" + " two" * writes_on)
+
+
+@pytest.mark.thorough
+def test_a_port_whose_grant_fails_stays_the_workers(project):
+    failing = "from chio_sandbox.policy.grants import further; further.issue = lambda *_: open('/')"
+    with loopback.tcp(loopback.echo, address="127.0.0.1") as server, patched(project, failing, *SECCOMP) as worker:
+        worker.do("pass")
+        assert "Is a directory" in project.ctl("allow", "last", "--net", f"localhost:{server.port}").stderr
+        worker.do(
+            f"own = socket.create_server(at := ('127.0.0.1', {server.port})); link = socket.create_connection(at)"
+        )
+        assert worker("link.send(b'x'), own.accept()[0].recv(1)") == (1, b"x")
 
 
 @pytest.mark.parametrize("status", [0, 1])

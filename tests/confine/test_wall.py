@@ -11,7 +11,7 @@ from support.project import HAS_NAMESPACES
 TRIALS = """
 import errno, json, os, socket, sys, threading
 from chio_sandbox.confine.seccomp.wall import Wall
-from chio_sandbox.linux import libc, notifications, seccomp
+from chio_sandbox.linux import libc, notifications, process, seccomp
 
 def outcome(call, *arguments):
     try:
@@ -22,6 +22,8 @@ def outcome(call, *arguments):
 trials = json.load(sys.stdin)
 os.setsid()
 wall, (ours, theirs) = Wall([]), socket.socketpair()
+process.forbid_new_privileges()
+wall.enter_partly()
 if not os.fork():
     socket.send_fds(theirs, [b"."], [wall.enter()])
     said = [outcome(*trial) for trial in trials]

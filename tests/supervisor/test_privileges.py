@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from chio_sandbox.brokers.launcher import Program, ask
-from chio_sandbox.linux import descriptors
+from chio_sandbox.linux import descriptors, landlock
 from chio_sandbox.supervisor.launcher_process import LauncherProcess
 from support import loopback
 from support.launching import descendants, ending, running, status_of, wait_until
@@ -29,7 +29,7 @@ NET = ("--net", "a.invalid")
 MODEL = ("--model", "gpt", "--budget", "1")
 TOOL = ("--tool", "idle")
 SUPERVISOR_KEEPS = ["read the key", "list the state", "write the state", "read outside", "write the workspace"]
-SUPERVISOR_KEEPS += ["dial a Unix socket"] * (BACKEND == "seccomp")  # it connects the worker's sockets
+SUPERVISOR_KEEPS += ["dial a Unix socket"] * (BACKEND == "seccomp" and landlock.version() < 9)  # as for workers
 AS_ON_LINUX_6_1 = "from chio_sandbox.linux import landlock; landlock.version = lambda: 2; "
 
 
@@ -58,9 +58,9 @@ def attempts(each_user):
         }
 
 
-def kept_by(project, where, attempts, *flags, script="true", first=""):
+def kept_by(project, where, attempts, *flags, script="true", first="", report="../report"):
     """The attempts that succeed once the process is confined. All must succeed before."""
-    report = project.write("../report")
+    report = project.write(report)
     ok(
         project.native(
             *INSIDER, where, f"{first}probe({str(report)!r}, {attempts!r})", *flags, "--", "sh", "-c", script
@@ -186,6 +186,23 @@ def test_init_only_reads_in_the_workers_view(each_user):
         "take a descriptor": "from chio_sandbox.linux.libc import syscall; syscall(438, syscall(434, 1, 0), 0, 0)",
     }
     assert kept_by(each_user, "init", attempts) == ["read", "read memory"]
+
+
+@pytest.mark.thorough
+def test_the_tracer_has_a_workers_allow_list_and_what_landlock_can_deny(each_user, attempts):
+    """It starts within the supervisor's bounds, which take in the run's own sockets."""
+    first = (
+        f"import glob, socket; (net,) = glob.glob('{each_user.state}/sandboxes/*/net'); "
+        "os.dup2(os.open(net, os.O_PATH), 90); "
+        "own = socket.create_server('/proc/self/fd/90/own', family=socket.AF_UNIX); "
+        "from chio_sandbox.linux import process; keep = process.close_all_but; "
+        "process.close_all_but = lambda *kept: keep(*kept, 90, own.fileno()); "
+    )
+    attempts = {name: attempts[name] for name in ("read outside", "write the state")}
+    attempts["make an unlisted call"] = "import fcntl; fcntl.fcntl(0, 15, bytes(8))"  # F_SETOWN_EX
+    attempts["dial"] = "with socket.socket(socket.AF_UNIX) as s: s.connect('/proc/self/fd/90/own')"
+    kept = kept_by(each_user, "tracer", attempts, "--backend", "seccomp", first=first, report="report")
+    assert kept == ["read outside", *["dial"] * (landlock.version() < 9)]
 
 
 @pytest.mark.thorough

@@ -35,14 +35,14 @@ class Exits:
         made.append(("ports", self._brokers_end.detach()))
         yield events.BrokerSockets(tuple(name for name, _ in made), fds=tuple(fd for _, fd in made))
 
-    def forward(self, ports: list[int]) -> None:
+    def forward(self, ports: list[int], is_granted: bool) -> None:
         for port in ports:
             if any(self._board.find((_STREAM, port), Endpoint(ip, port)) for ip in (LOCAL_4, LOCAL_6)):
                 raise SandboxError(
                     f"can't forward port {port} into the sandbox, where a server has it",
                     "stop that server, or give the same flag to a new chio-run",
                 )
-        self._forwarded.update(ports)
+        self._forwarded.update(ports if is_granted else ())
 
     def is_outside(self, address: Endpoint) -> bool:
         is_local = address.is_loopback or address.ip in (ANY_4, ANY_6)

@@ -38,11 +38,15 @@ class Wall:
                 raise OSError(errno.EPERM, "init has no session of its own")
             parked = calls.PARKED.keys() - set(_IPC if has_own_ipc else ())
             self._parking = seccomp.build(ALLOW, (*_parking(parked), *_aiming()))
-            self._refusals = seccomp.build(ALLOW, _refusals())
+            self._refusals = seccomp.build(ALLOW, (*_refusals(), *(Rule(TRACE, call) for call in calls.TRACED)))
             self._allow_list = seccomp.build(ERRNO | errno.ENOSYS, _allow_list(parked, has_own_ipc))
 
+    def enter_partly(self) -> None:
+        """For init. Commands inherit it, so it can refuse no call that they park or that init must trace."""
+        seccomp.apply(self._allow_list)
+
     def enter(self) -> int:
-        """For a child of init. Returns the listener, and a parked call would wait until the door has that."""
+        """For a child of init, after `enter_partly`. Returns the listener; parked calls wait until the door has it."""
         with step("drop capabilities"):
             process.drop_last_capability()
             process.forbid_new_privileges()
@@ -50,7 +54,6 @@ class Wall:
         with step("apply Landlock"):
             landlock.enter(self._ruleset)
         with step("apply the system call filter"):
-            seccomp.apply(self._allow_list)
             seccomp.apply(self._refusals)
             return seccomp.apply_with_listener(self._parking)
 
@@ -58,9 +61,8 @@ class Wall:
 def _allow_list(parked: Collection[str], has_own_ipc: bool) -> Iterator[Rule]:
     """It has the parked calls too, since a refusal here would win over their parking."""
     native = {*syscall_policy.ALLOWED, *syscall_policy.ALLOWED_BY_NUMBER, "socketpair"}
-    native -= {*_WITHHELD, *calls.TRACED, "fcntl", *(() if has_own_ipc else _IPC)}
+    native -= {*_WITHHELD, "fcntl", *(() if has_own_ipc else _IPC)}
     yield from seccomp.allowing(native.union(parked))
-    yield from (Rule(TRACE, call) for call in calls.TRACED)
     yield from (Rule(ALLOW, "fcntl", (equal(1, command),)) for command in _FCNTLS)
 
 

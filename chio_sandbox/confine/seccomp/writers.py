@@ -6,10 +6,12 @@ since only a copy of it is ever vetted. But undo would take the later writes for
 
 import fcntl
 import os
+import signal
 import stat
 from collections import deque
-from contextlib import suppress
-from itertools import islice
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import count, islice
 from time import monotonic
 
 from msgspec import Struct, field
@@ -27,6 +29,7 @@ from chio_sandbox.confine.seccomp.readers import Readers
 from chio_sandbox.errors import SandboxError
 from chio_sandbox.kernel.paths import ancestors
 from chio_sandbox.linux import files, holders, inotify
+from chio_sandbox.text import shown
 
 _MOST_OPEN = 8192
 _POLLED_BEFORE_A_CALL = _REMEMBERED_OPENERS = 16
@@ -42,13 +45,18 @@ class _Written(Struct, eq=False):
     may_be_mapped: bool = False
     holder: str = ""  # where in /proc it was last seen open
     # A descriptor can't be switched to the copy that has taken its file's place. So we keep that copy in step.
-    copy: Pinned | None = None
+    copy: Pinned | None = None  # its status is as we last left it
     copied: tuple[int, int] = (0, 0)  # the size and mtime that the copy has caught up with
     next_copy: float = 0
+    rescue: str = ""  # where it is to be saved, since someone else has changed the copy
 
 
 class Writers:
-    def __init__(self, service: FileService, paths: Paths, processes: Processes) -> None:
+    def __init__(
+        self, service: FileService, paths: Paths, processes: Processes, rescued: str, notes: list[str]
+    ) -> None:
+        """`rescued` is how the path of each saved file starts."""
+        self._rescues, self._notes = (f"{rescued}-{number}" for number in count(1)), notes
         self._host, self._provenance, self._kernel = service.host, service.provenance, service.kernel
         self._paths, self._processes = paths, processes
         self._operations = OpenOperations(service, paths)
@@ -75,6 +83,7 @@ class Writers:
                     shared = files.reopen(written.pinned.fd, opened.access | flags & (HANDED_ON | os.O_TRUNC))
                 os.dup2(shared, opened.fd, inheritable=False)
                 os.close(shared)
+                written.copy.status = os.fstat(written.copy.fd) if flags & os.O_TRUNC else written.copy.status
             written.unclosed += opened.access != os.O_RDONLY
         elif opened.access != os.O_RDONLY:
             self._open[inode] = written = _Written(Pinned(files.reopen(opened.fd, os.O_PATH)))
@@ -110,6 +119,7 @@ class Writers:
         inode = inode_of(place.pinned.status)
         if (written := self._replaced.get(inode) or self._open.get(inode)) and written.copy:
             self._catch_up(written)
+        if written and written.copy:
             named = self._paths.name_again(caller.held, written.copy.fd)
             named.most_access = place.most_access if named.kind == "nameless" else named.most_access
             return named
@@ -126,7 +136,7 @@ class Writers:
             with suppress(PermissionError):  # it may be another user's
                 os.chmod(source.path, status.st_mode & 0o777)
                 os.utime(source.path, ns=(status.st_atime_ns, status.st_mtime_ns))
-            source.status = os.fstat(source.fd)
+            source.status, written.copy.status = os.fstat(source.fd), status
 
     def drain(self) -> None:
         """Comes before each call, so that a call sees the effects of every close before it."""
@@ -141,9 +151,9 @@ class Writers:
                 written.unclosed -= bool(event.mask & inotify.CLOSE_WRITE)
                 if event.mask & inotify.IGNORED:
                     self._polled[self._watched.pop(event.watch)] = None
-        for written in self._replaced.values():
+        for written in list(self._replaced.values()):
             _require_nameless(written)
-            if monotonic() > written.next_copy:
+            if monotonic() > written.next_copy or _is_copy_edited(written):
                 self._catch_up(written)
         for written in due:
             self._close_if_done(written)
@@ -186,7 +196,9 @@ class Writers:
         status, openers = written.pinned.status, filter(self._processes.is_ours, written.openers)
         if holders.still_writes(written.holder, status):
             return True
-        if written.unclosed <= 0 and not written.copy:  # but overlayfs reports a close while a mapping goes on
+        if written.unclosed <= 0 and not (
+            written.copy or written.rescue
+        ):  # but overlayfs reports a close while a mapping goes on
             written.holder = holders.mapper_among(openers, status) if written.may_be_mapped else ""
             return bool(written.holder)
         written.holder = holders.writer_among(openers, status)
@@ -196,21 +208,43 @@ class Writers:
         return bool(written.holder or is_open)  # a lease also shows a descriptor that is on its way through a socket
 
     def _close(self, written: _Written) -> None:
-        named = written.copy or written.pinned
-        del self._open[inode_of(named.status)]
-        self._replaced.pop(inode_of(written.pinned.status), None)
-        self._polled.pop(written, None)
-        if self._watched.pop(written.watch, None):
-            self._queue.forget(written.watch)
         try:
             self._catch_up(written, is_last=True)
             if written.copy:
                 self.readers.note_left_behind(written.pinned, written.copy)
-            with suppress(OSError):
-                self._operations.note_writer_closed(self._name_in_quarantine(named), named.fd)
+            elif written.rescue:
+                self._save(written)
         finally:
-            for fd in {named.fd, written.pinned.fd}:
-                os.close(fd)
+            del self._open[inode_of((written.copy or written.pinned).status)]
+            self._replaced.pop(inode_of(written.pinned.status), None)
+            self._polled.pop(written, None)
+            if self._watched.pop(written.watch, None):
+                self._queue.forget(written.watch)
+            self._let_go(written.copy or written.pinned)
+            if written.copy:
+                os.close(written.pinned.fd)
+
+    def _let_go(self, named: Pinned) -> None:
+        with named, suppress(OSError):
+            self._operations.note_writer_closed(self._name_in_quarantine(named), named.fd)
+
+    def _part(self, written: _Written, copy: Pinned) -> None:
+        """As if the other side had replaced the file: its version keeps the name, and the worker's has none."""
+        self._open[inode := inode_of(written.pinned.status)] = self._open.pop(inode_of(copy.status))
+        del self._replaced[inode]
+        self._provenance.writers[inode] += 1
+        written.copy, written.rescue = None, next(self._rescues)
+        self._notes.append(
+            f"{shown(os.readlink(copy.path))} was changed from outside while the command was writing to it; that "
+            f"version stays, and the command's is in {shown(written.rescue)}"
+        )
+        self._let_go(copy)
+
+    def _save(self, written: _Written) -> None:
+        with _explained():
+            os.makedirs(os.path.dirname(written.rescue), 0o700, exist_ok=True)
+            with Pinned(os.open(written.rescue, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)) as saved:
+                self._copy(written.pinned, saved, is_last=True)
 
     def _name_in_quarantine(self, file: Pinned) -> Target:
         """It may have been renamed. Outside the quarantine its name doesn't matter."""
@@ -249,33 +283,70 @@ class Writers:
 
     def _catch_up(self, written: _Written, is_last: bool = False) -> None:
         """An mtime is coarse and misses writes through a mapping, so the last copy is made whatever it says."""
-        if written.copy is None or (not is_last and self._kernel.why_ended()):
+        if (copy := written.copy) is None or (not is_last and self._kernel.why_ended()):
             return
         status, started = os.fstat(written.pinned.fd), monotonic()
         is_changed = written.copied != (status.st_size, status.st_mtime_ns)
-        if not (is_changed or is_last):
+        if not (is_changed or is_last or _is_copy_edited(written)):
             return
-        quietly = os.O_NOATIME if status.st_uid == self._host.owner[0] else os.O_RDONLY
-        times = status if is_changed else os.fstat(written.copy.fd)
-        try:
-            with (
-                host.temporary_chmod(written.pinned, stat.S_IRUSR),
-                Pinned(files.reopen(written.pinned.fd, quietly)) as source,
-            ):
-                if (growth := status.st_blocks - os.fstat(written.copy.fd).st_blocks) > 0:
-                    DISK_RESERVE.require(written.copy.fd, growth * 512)
-                os.ftruncate(written.copy.fd, 0)
-                host.copy_data(source.fd, written.copy.fd, (lambda: None) if is_last else self._host.require_live)
-            os.utime(written.copy.fd, ns=(times.st_atime_ns, times.st_mtime_ns))
-        except OSError as failure:
-            if not is_last and self._kernel.why_ended():  # the last copy is still to come
-                return
-            raise SandboxError(
-                f"a file that was moved while open could not be written ({failure.strerror})",
-                "free some disk space, and run the command again",
-            ) from None
+        with _explained(), _keeping_others_out(copy):
+            if not (is_edited := _is_copy_edited(written)):
+                times = status if is_changed else copy.status
+                try:
+                    self._copy(written.pinned, copy, is_last)
+                    os.utime(copy.fd, ns=(times.st_atime_ns, times.st_mtime_ns))
+                except OSError:
+                    if is_last or not self._kernel.why_ended():  # else the last copy is still to come
+                        raise
+                    return
+                finally:
+                    copy.status = os.fstat(copy.fd)
+        if is_edited:
+            self._part(written, copy)
         written.copied, took = (status.st_size, status.st_mtime_ns), monotonic() - started
         written.next_copy = started + took / _COPYING_SHARE if took > _QUICK_COPY_SECONDS else 0
+
+    def _copy(self, file: Pinned, copy: Pinned, is_last: bool) -> None:
+        with Pinned(os.dup(file.fd)) as now, host.temporary_chmod(now, stat.S_IRUSR):
+            quietly = os.O_NOATIME if now.status.st_uid == self._host.owner[0] else os.O_RDONLY
+            source = Pinned(files.reopen(file.fd, quietly))
+        with source:
+            if (growth := source.status.st_blocks - copy.status.st_blocks) > 0:
+                DISK_RESERVE.require(copy.fd, growth * 512)
+            os.ftruncate(copy.fd, 0)
+            host.copy_data(source.fd, copy.fd, (lambda: None) if is_last else self._host.require_live)
+
+
+def _is_copy_edited(written: _Written) -> bool:
+    """By the host, or by another run."""
+    if not written.copy:
+        return False
+    now, left = os.fstat(written.copy.fd), written.copy.status
+    return (now.st_size, now.st_mtime_ns) != (left.st_size, left.st_mtime_ns)
+
+
+@contextmanager
+def _keeping_others_out(copy: Pinned) -> Iterator[None]:
+    """Whoever opens it meanwhile waits. Linux grants that only while nobody else has it open."""
+    fcntl.fcntl(copy.fd, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored, as SIGIO is not
+    with suppress(OSError):
+        fcntl.fcntl(copy.fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            fcntl.fcntl(copy.fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as failure:
+        raise SandboxError(
+            f"a file that was moved while open could not be written ({failure.strerror})",
+            "free some disk space, and run the command again",
+        ) from None
 
 
 def _has_writer(file: Pinned) -> bool | None:
