@@ -80,8 +80,11 @@ class Confinement(Protocol):
     def limit_programs(self, files: Collection[str] | None, loaders: Collection[str]) -> None:
         """Have Linux start only these files, or any for None. The command waits for this."""
 
-    def forward(self, ports: list[int]) -> list[int]:
-        """Lead further ports of localhost to the network broker. Returns those that need `LateSetup.listeners`."""
+    def forward(self, ports: list[int], is_granted: bool) -> list[int]:
+        """Lead further ports of localhost to the network broker. Returns those that need `LateSetup.listeners`.
+
+        Until they are granted it changes nothing, and only raises SandboxError if it could not.
+        """
 
     def is_waiting(self, start: Starting) -> bool: ...
 

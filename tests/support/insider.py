@@ -1,7 +1,8 @@
 """chio-run, with a test's code inside one of its own processes: insider.py WHERE SOURCE ARGUMENT...
 
-WHERE is "supervisor", "anchor", "init", "launcher", or a broker's package. SOURCE runs there and may call `probe`,
-which makes its attempts twice: just before the process confines itself, and where it then does its work.
+WHERE is "supervisor", "anchor", "init", "tracer" (the seccomp back end's init), "launcher", or a broker's package.
+SOURCE runs there and may call `probe`, which makes its attempts twice: just before the process confines itself,
+and where it then does its work.
 """
 
 import json
@@ -18,6 +19,7 @@ PLACES = {
     "supervisor's thread": ("supervisor.serving:confine_supervisor", "supervisor.log_sync:Syncing._sync_until_stopped"),
     "anchor": ("confine.namespaces.anchor:os.chroot", "confine.namespaces.echoing:serve"),
     "init": ("confine.namespaces.init:_confine_init", "confine.namespaces.init:Init._reap_until_exit"),
+    "tracer": ("confine.seccomp.init:Wall", "confine.seccomp.init:Init._reap_until_exit"),
     "launcher": ("brokers.launcher:_confine", "brokers.launcher:_serve"),
     **{name: ("brokers.http.main:_confine", f"brokers.{name}.server:serve") for name in ("models", "tools", "net")},
 }

@@ -110,7 +110,7 @@ class NamespacesConfinement(InitLine):
         with descriptors.packed(map(os.fsencode, files)) as listed:
             self._send(Runnable(tuple(map(os.fsencode, loaders)), fds=(listed,)))
 
-    def forward(self, ports: list[int]) -> list[int]:
+    def forward(self, ports: list[int], is_granted: bool) -> list[int]:
         return ports
 
     def is_waiting(self, start: Starting) -> bool:

@@ -77,6 +77,8 @@ class Init(FirstProcess):
             process.forbid_new_privileges()
             landlock.restrict_writing(["/proc"])  # for the memory of a thread that starts a program
             landlock.scope_signals()
+            landlock.restrict_connecting([])
+            self._wall.enter_partly()
         sys.meta_path.clear()  # in a command's process, an import could load the worker's code
         gc.freeze()
         gc.enable()

@@ -39,7 +39,7 @@ from chio_sandbox.confine.seccomp.sockets import Sockets
 from chio_sandbox.confine.seccomp.walk import Walker
 from chio_sandbox.confine.seccomp.watches import Watches
 from chio_sandbox.confine.seccomp.writers import Writers
-from chio_sandbox.linux import cgroup, descriptors
+from chio_sandbox.linux import cgroup, descriptors, landlock
 from chio_sandbox.linux.syscall_policy import NOT_FOR_THE_SUPERVISOR, Calls, When
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.text import shown
@@ -100,6 +100,7 @@ class SeccompConfinement(InitLine):
 
     def begin(self) -> None:
         """Only now, since Landlock lets us read the memory of no process that began outside our domain."""
+        landlock.restrict_connecting([f"{self._run_dir.path}/net"])
         arguments = os.getpid(), self.has_cgroup, self._inherited
         self._init, self._channel = afresh.start(init.__name__, self._launch, *arguments)
         self._held.callback(self._channel.close)
@@ -117,7 +118,8 @@ class SeccompConfinement(InitLine):
             self._send(Runnable(fds=(listed, lease, run_dir.suspended)))
         self._neighbours = neighbours = Neighbours(self._init, mounts.notes, self._queue)
         self._paths = paths = Walker(mounts, service, neighbours)
-        writers, naming = Writers(service, paths, neighbours), Naming(service, paths)
+        rescued = f"{self._state.path}/rescued/{launch.variables['CHIO_RUN']}"
+        writers, naming = Writers(service, paths, neighbours, rescued, mounts.notes), Naming(service, paths)
         self._held.callback(writers.close)
         opening, attributes = Opening(service, paths, writers, run_dir), Attributes(service, paths, writers)
         self._sockets = sockets = Sockets(launch, run_dir.net, paths, naming, neighbours, mounts.notes)
@@ -183,8 +185,8 @@ class SeccompConfinement(InitLine):
     def limit_programs(self, files: Collection[str] | None, loaders: Collection[str]) -> None:
         self._listed = None if files is None else (files, loaders)
 
-    def forward(self, ports: list[int]) -> list[int]:
-        self._sockets.exits.forward(ports)
+    def forward(self, ports: list[int], is_granted: bool) -> list[int]:
+        self._sockets.exits.forward(ports, is_granted)
         return []
 
     def is_waiting(self, start: events.Starting) -> bool:
