@@ -8,6 +8,7 @@ from typing import Protocol
 from chio_sandbox.guards.git.pointers import Made
 from chio_sandbox.guards.packages import is_in_package
 from chio_sandbox.guards.secret_names import CODE, HOLDERS, Suspicion, suspicion_of
+from chio_sandbox.guards.swept_paths import SweptPaths
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Action, Files, Guard, Touch, has_second_name
 from chio_sandbox.kernel.tokens.rights import Rights
@@ -24,12 +25,15 @@ _LIKE_A_SECRET = re.compile(rb"(\xef\xbb\xbf)?(\s|#.*+)*+((export +)?[\w.]++ ?=|
 _MARK = b"secrets\0"  # sets these notes apart from others about the same path
 _MADE_A_LINK = b"a link with a telling name"
 _MAX_REMEMBERED = 1000  # in one run
+_ENTRIES_FOR_A_LOOK = 50  # searching these takes about as long as looking into one file
 
 
 class SecondNames(Protocol):
     """The files that are reachable under a suspect name, through a hard link or a symlink."""
 
     is_complete: bool
+
+    def advance(self, entries: int) -> None: ...
 
     def complete(self) -> str | None:
         """Search the rest of the workspace. Returns a directory that could not be searched, if there is one."""
@@ -48,7 +52,7 @@ class SecretsGuard(Guard):
         self._second_names = second_names
         self._memory = memory
         self._opened = opened
-        self._written: set[str] = set()
+        self._written = SweptPaths()
         # An earlier worker's link may lead to a file that wouldn't trigger the search, so always search.
         self._always_searches = not second_names.is_complete and memory.has(paths.WORKSPACE, _MADE_A_LINK)
 
@@ -56,13 +60,16 @@ class SecretsGuard(Guard):
         path, second_names = touch.path, self._second_names
         if not paths.is_under(path, paths.WORKSPACE):
             return None
-        is_opened = touch.access in self._opened.get(path, ())
-        if self._always_searches:
-            second_names.complete()
-        shut = None if second_names.is_complete or not _may_be_linked(touch, files) else second_names.complete()
-        if touch.action in (Action.REMOVE, Action.PLACE) and self._protects(path, files):
+        shut = None if second_names.is_complete else self._search_for(touch, files)
+        if (
+            second_names.reached_by(path)
+            and touch.action in (Action.REMOVE, Action.PLACE)
+            and self._protects(path, files)
+        ):
             return "what this symlink leads to is protected only as long as it does"
-        suspicion = self._suspicion_of(path)
+        if not (suspicion := self._suspicion_of(path)) and not shut and touch.kind != "link":
+            return None
+        is_opened = touch.access in self._opened.get(path, ())
         is_holder = touch.kind == "link" and path.lower().endswith(HOLDERS) and not is_in_package(path)
         is_single = is_holder or (suspicion >= Suspicion.KEYS and not path.endswith(_BUNDLES))
         if is_single and _leaves_a_way_in(touch, files, suspicion or Suspicion.KEYS):
@@ -75,6 +82,8 @@ class SecretsGuard(Guard):
         if shut and not is_opened and self._is_secret(path, Suspicion.SECRET, files):
             return f"a secret's name in {shut} may lead to it; let that directory be searched, with chmod u+rx"
         if suspicion and touch.access == "write":
+            if not (touch.source or touch.moved):  # a rename's new names don't exist yet
+                self._written.sweep(files.kind)
             self._written.add(path)
             is_linking = (touch.action is Action.PLACE and touch.kind == "link") or has_second_name(touch, files)
             if is_linking and Suspicion.SETTINGS < suspicion < Suspicion.KEYS:
@@ -99,6 +108,17 @@ class SecretsGuard(Guard):
                     self._memory.note(paths.WORKSPACE, _MARK + content)
                     room -= 1
         return ()
+
+    def _search_for(self, touch: Touch, files: Files) -> str | None:
+        """Complete the search if the touch justifies that, and return any directory that could not be searched."""
+        path, second_names = touch.path, self._second_names
+        if self._always_searches:
+            second_names.complete()
+        if path.rpartition(".")[2] in CODE or "/.git/" in path or is_in_package(path):
+            return None
+        # Looking into files ends with the search, so a run that reads many pays for the search and little more.
+        second_names.advance(_ENTRIES_FOR_A_LOOK)
+        return None if second_names.is_complete or not _may_be_linked(touch, files) else second_names.complete()
 
     def _suspicion_of(self, path: str) -> Suspicion:
         return max(_by_own_name(path), self._second_names.suspicion_of(path))
@@ -155,8 +175,6 @@ def _credentials(content: bytes, suspicion: Suspicion) -> set[bytes]:
 def _may_be_linked(touch: Touch, files: Files) -> bool:
     """Whether the touch justifies searching a large workspace for hard links and symlinks."""
     path = touch.path
-    if path.rpartition(".")[2] in CODE or "/.git/" in path or is_in_package(path):
-        return False
     if touch.kind is None:
         with suppress(OSError):  # most are regular files, so don't ask first what it is
             return _looks_like_a_secret(path, files)

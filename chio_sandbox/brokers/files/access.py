@@ -25,7 +25,7 @@ _T = TypeVar("_T")
 class ChangeRecorder(Protocol):
     """Hears of each change to the user's own files, by host path, before it is made. An OSError stops the change."""
 
-    def creating(self, path: str) -> None: ...
+    def creating(self, path: str, directory: Pinned) -> None: ...
 
     def changing(self, path: str, pinned: Pinned, may_write: bool) -> None: ...
 
@@ -70,15 +70,24 @@ class Host:
             os.close(self._anchors.popitem()[1])
 
     def pin(self, path: str, resource: Resource | None = None) -> Pinned:
+        if pinned := self.find(path, resource):
+            return pinned
+        raise error(errno.ENOENT)
+
+    def find(self, path: str, resource: Resource | None = None) -> Pinned | None:
+        """As `pin`, with None if nothing is there."""
         resource = resource or self.view.holder_of(path)
         if resource is None:
-            raise error(errno.ENOENT)
+            return None
         below = path[len(resource.name) :]
         try:
-            if layer := self.layers.get(resource.name):
-                return layer[0].pin(layer[1] + below)
+            if place := self.layers.get(resource.name):
+                changes, below = place[0], place[1] + below
+                return changes.layer.pin_over(below) or changes.pin_shadow(below) or changes.layer.find_on_host(below)
             start = "." if resource.is_dir else paths.split(resource.host)[1]
             return Pinned(files.pin_beneath(self._anchors[resource.name], start + below))
+        except FileNotFoundError:
+            return None
         except OSError as failure:
             # A directory on the way is no longer one. ESTALE has Linux look the whole path up again.
             raise error(errno.ESTALE) if failure.errno in (errno.ELOOP, errno.ENOTDIR) else failure from None
@@ -110,8 +119,11 @@ class Host:
 
     def pin_in(self, directory: Pinned, path: str, resource: Resource | None) -> Pinned:
         """Open the last component of `path` with O_PATH, relative to this very directory."""
-        place = self.place(path, resource)
-        return (place and place[0].pin_over(place[1])) or Pinned(files.pin_beneath(directory.fd, paths.split(path)[1]))
+        if place := self.place(path, resource):
+            over = None if type(directory) is Pinned else place[0].layer.pin_over(place[1])
+            if over := over or place[0].pin_shadow(place[1]):
+                return over
+        return Pinned(files.pin_beneath(directory.fd, path.rpartition("/")[2]))
 
     def entries(self, directory: Pinned, path: str, resource: Resource | None = None) -> list[tuple[str, int, int]]:
         """As `list_dir`, with what is in quarantine."""
@@ -127,14 +139,14 @@ class Host:
         """`make` takes the descriptor of the directory that is to get the new name."""
         if place := self.place(path, resource):
             return place[0].make(place[1], kind, directory, make)
-        self.creating(path)
+        self.creating(path, directory)
         return make(directory.fd)
 
-    def creating(self, path: str) -> None:
+    def creating(self, path: str, directory: Pinned) -> None:
         if self.fork:
             self.fork.prepare_change(paths.split(path)[0])
         if kept := self.recorder_of(path):
-            kept[0].creating(kept[1])
+            kept[0].creating(kept[1], directory)
 
     def changing(self, path: str, pinned: Pinned, may_write: bool) -> bool:
         """Tell the recorder and the fork of a coming change. True if the caller must copy the file first."""
@@ -155,12 +167,15 @@ class Host:
 
     def status(self, path: str, resource: Resource | None = None) -> os.stat_result | None:
         try:
-            with self.pin(path, resource) as pinned:
-                return pinned.status
+            pinned = self.find(path, resource)
         except OSError as failure:
-            if failure.errno in (errno.ENOENT, errno.ESTALE):
+            if failure.errno == errno.ESTALE:
                 return None
             raise
+        if pinned is None:
+            return None
+        os.close(pinned.fd)
+        return pinned.status
 
     def require_as_judged(self, path: str, status: os.stat_result | None) -> None:
         """Raise ESTALE unless the guards judged this very inode. The host may have swapped the file meanwhile."""

@@ -52,10 +52,13 @@ class UndoRecorder:
         provenance.on_deleted = lambda status: self.history.forget(host.inode_of(status))
         self._linked, self._require_live = provenance.kept_by_link, require_live
 
-    def creating(self, path: str) -> None:
-        self._catch_up(path)
-        if status_at(path) is None:  # otherwise the call is about to fail
+    def creating(self, path: str, directory: Pinned) -> None:
+        if self._awaited:
+            self._catch_up(path)
+        if (present := files.pin_beneath(directory.fd, path.rpartition("/")[2], may_be_absent=True)) < 0:
             self._note(path, Created(paths.to_wire(path)))
+        else:  # the call is about to fail
+            os.close(present)
 
     def changing(self, path: str, pinned: Pinned, may_write: bool) -> None:
         self.keep(path, pinned, needs_content=may_write)
@@ -80,9 +83,10 @@ class UndoRecorder:
         """Log the run's write. If this is lost, the file is merely taken for one that the user changed."""
         if self._log is not None:
             with suppress(OSError):
-                self._settle()
-                if stat.S_ISREG(status.st_mode) and Stamp.of(status) not in self.history.written:
-                    self.log(Written(status.st_dev, Stamp.of(status)))
+                if self._awaited:
+                    self._settle()
+                if stat.S_ISREG(status.st_mode) and (stamp := Stamp.of(status)) not in self.history.written:
+                    self.log(Written(status.st_dev, stamp))
 
     def keep(self, path: str, pinned: Pinned, needs_content: bool = True, is_going: bool = False) -> None:
         """Save the original, unless the run made it or it is saved. `is_going` means it is about to lose this name."""
@@ -93,7 +97,7 @@ class UndoRecorder:
             needs_content = stat.S_ISLNK(stamp.mode) or (needs_content and stat.S_ISREG(stamp.mode))
             if not needs_content and place.origin in history.originals:
                 return
-        elif stat.S_ISREG(stamp.mode) and not self._is_runs(place, status):
+        elif stat.S_ISREG(stamp.mode) and not self._is_runs(place, status, stamp):
             needs_content = True  # someone saved it during the run, and from now on it will pass for the run's
         else:
             return
@@ -158,7 +162,8 @@ class UndoRecorder:
     def _catch_up(self, path: str) -> None:
         try:
             self._replay()
-            self._settle()
+            if self._awaited:
+                self._settle()
         except OSError as failure:
             self.on_refusal(path, failure)
             raise
@@ -180,8 +185,8 @@ class UndoRecorder:
             self.log(Stayed(paths.to_wire(self._awaited[0])))
         self._awaited = None
 
-    def _is_runs(self, place: undo_log.TrackedPath, status: os.stat_result) -> bool:
-        return host.inode_of(status) in self._open_for_writing or self.history.accounts_for(place, Stamp.of(status))
+    def _is_runs(self, place: undo_log.TrackedPath, status: os.stat_result, stamp: Stamp) -> bool:
+        return self.history.accounts_for(place, stamp) or host.inode_of(status) in self._open_for_writing
 
     def _link(self, pinned: Pinned, slot: str) -> bool:
         """Keep the file by a hard link, but only if it can't change: it has no other link, and nobody has it open."""
@@ -230,7 +235,7 @@ class UndoRecorder:
                 continue
             with pinned:
                 status, slot = pinned.status, None
-                if stat.S_ISREG(status.st_mode) and not self._is_runs(place, status):
+                if stat.S_ISREG(status.st_mode) and not self._is_runs(place, status, Stamp.of(status)):
                     continue
                 is_small = copies < _MOST_RESULTS and status.st_size <= min(room, _RESULT_BYTES)
                 is_wanted = "/objects/" not in path if "/.git/" in path else is_small

@@ -153,7 +153,9 @@ class UndoHistory:
             case Moved() if event.is_done:
                 moved, other = (self.place(paths.from_wire(path)) for path in (event.old, event.new))
                 moved.is_removed = other.is_removed = False
-                self._put(event.old, other if event.exchanges else TrackedPath(None, is_removed=True))
+                self._put(event.old, other if event.exchanges else TrackedPath(None))
+                if not event.exchanges:
+                    self._remove(*paths.split(paths.from_wire(event.old)))
                 self._put(event.new, moved)
             case Moved():
                 self.unconfirmed = event

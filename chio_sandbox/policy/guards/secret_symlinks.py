@@ -31,7 +31,10 @@ class SymlinkSearch:
         for path in filter(suspicion_of, near):
             self._follow(path)
         self._rest = self._search(view.resources[0].host)
-        deque(islice(self._rest, _ENTRIES_AT_START), 0)
+        self.advance(_ENTRIES_AT_START)
+
+    def advance(self, entries: int) -> None:
+        deque(islice(self._rest, entries), 0)
 
     def complete(self) -> str | None:
         deque(self._rest, 0)

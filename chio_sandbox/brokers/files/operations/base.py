@@ -107,7 +107,7 @@ class Operations(Generic[T]):
     def _settle(self, target: Target) -> None:
         """After a change to a file, which the quarantine may now let through."""
         place = None if target.is_orphan else self._host.place(target.path, target.resource)
-        if place and not self._kernel.why_ended():
+        if place and place[0].may_settle(place[1]) and not self._kernel.why_ended():
             place[0].settle(place[1])
 
     def _copy_in_quarantine(self, target: T, original: Pinned, is_minor: bool) -> Pinned | None:

@@ -80,7 +80,7 @@ class NameOperations(Operations[T]):
             place = self._host.place(path, directory.resource)
             if not (place and place[0].remove(place[1], doomed, pinned)):
                 self._host.remove(path, pinned, doomed)
-            if place:
+            if place and is_rmdir:
                 place[0].made_dirs.discard(place[1])
             self._note_removed(directory, name, doomed, was_own)
 
@@ -128,6 +128,8 @@ class NameOperations(Operations[T]):
                     self._move_through_layer(*start, end[1])
                 with self._host.pin(new, new_dir.resource) as arrived:
                     self._provenance.note_written(arrived.status)
+                if not (left := os.fstat(moved.fd)).st_nlink:  # it was copied
+                    self._provenance.note_deleted(left)
                 self._resolver.note_changed(directory, name)
             else:
                 self._rename_on_host((old, source, name), (new, target, new_name), moved, other, flags)

@@ -72,7 +72,8 @@ class OpenOperations(Operations[T]):
         except FileExistsError:  # the host has made it since, and opening that file is another call
             raise host.error(errno.EEXIST if flags & os.O_EXCL else errno.ESTALE) from None
         status = os.fstat(fd)
-        self._provenance.note_written(status)
+        if access == os.O_RDONLY:  # a writer's file is the worker's own while it is open, and is noted at its close
+            self._provenance.note_written(status)
         return Opened(fd, access, status, self._kernel.judge.touches.withheld(path))
 
     def require_usable(self, target: T, writes: bool) -> None:

@@ -16,6 +16,7 @@ import msgspec
 from chio_sandbox.brokers.files.quarantine.layer import Layer, dir_of, is_dir
 from chio_sandbox.guards.quarantine import names
 from chio_sandbox.guards.quarantine.zone import Zone, ZoneRule
+from chio_sandbox.guards.swept_paths import SweptPaths
 from chio_sandbox.kernel import paths
 
 Stamp = tuple[int, ...]  # empty if nothing is there
@@ -40,7 +41,7 @@ class Bases:
     def __init__(self, layer: Layer, path: str) -> None:
         self._layer = layer
         self._path = path
-        self._roots: set[str] = set()
+        self._roots = SweptPaths()
         self._listed: set[str] = set()
         self._lists: dict[str, Base] = {}  # the base that this run last noted for each tables.list
 
@@ -71,6 +72,7 @@ class Bases:
     def note_root(self, path: str, zone: Zone, why: str = "") -> None:
         root = zone.root or path
         if why or (root not in self._roots and zone.rule not in (ZoneRule.CACHE, ZoneRule.LOCK)):
+            self._roots.sweep(self._layer.has_say)
             self._roots.add(root)
             self.append([Base(paths.to_wire(root), zone.quiet, time.time(), why=paths.to_wire(why))])
 

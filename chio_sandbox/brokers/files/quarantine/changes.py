@@ -28,6 +28,7 @@ from chio_sandbox.brokers.files.quarantine.routing import Routing
 from chio_sandbox.guards.quarantine import names
 from chio_sandbox.guards.quarantine.zone import VETTED, Zone, ZoneRule
 from chio_sandbox.guards.quarantine.zones import QuarantinePolicy, Zones
+from chio_sandbox.guards.swept_paths import SweptPaths
 from chio_sandbox.hostfs.host_files import MAX_GUARDED_BYTES
 from chio_sandbox.kernel.calls import Kind
 
@@ -51,9 +52,9 @@ class Changes:
         self.follow(policy)
         self.bases = Bases(layer, bases)
         self.host_writer = HostWriter(layer, self.top, run.broker)
-        self.made_dirs: set[str] = set()  # on the host, by this run
-        self.written: set[str] = set()  # in the layer, by this run
-        self.waiting: set[str] = set()  # the written paths that may pass once vetted
+        self.made_dirs = SweptPaths()  # on the host, by this run
+        self.written = SweptPaths()  # in the layer, by this run
+        self.waiting = SweptPaths()  # the written paths that may pass once vetted
         self._marks_stale_at = 0.0
         self._shadows: Shadows | None = None
         self._vetting: Vetting | None = None
@@ -89,14 +90,11 @@ class Changes:
         return zone
 
     def pin(self, path: str) -> Pinned:
-        return self.pin_over(path) or self.layer.pin_on_host(path)
+        return self.layer.pin_over(path) or self.pin_shadow(path) or self.layer.pin_on_host(path)
 
-    def pin_over(self, path: str) -> Pinned | None:
-        """Pin the layer's or the shadow version of `path`. None if the worker sees the host's file as it is."""
-        pinned = self.layer.pin_over(path)
-        if pinned is not None:
-            return pinned
-        if self._is_shadowed(path):
+    def pin_shadow(self, path: str) -> Pinned | None:
+        """For a path that the layer doesn't override. None if the worker sees the host's file as it is."""
+        if path.endswith(_SHADOWED_ENDINGS) or path in self._included:
             if path.endswith(("/index", "/tables.list")):
                 is_shadowed = self.layer.in_layer(path + SIDECAR) or (self._shadows and path in self._shadows)
                 return self.shadows.pin(path) if is_shadowed else None
@@ -107,21 +105,29 @@ class Changes:
             )
             if is_settings or path in self._included or self.zone(path, "file").rule is ZoneRule.CONFIG:
                 return self.shadows.pin(path)
-        return self.shadows.pin(path) if self._has_passed(path) else None
+        return self._shadows.pin(path) if self._shadows and self._shadows.has_passed(path) else None
 
     def _has_passed(self, path: str) -> bool:
         return self._shadows is not None and self._shadows.has_passed(path)
 
     def make(self, path: str, kind: Kind, directory: Pinned, make: Callable[[int], _Made]) -> _Made:
         """Create `path`. `directory` is its parent as the worker sees it; `make` gets the fd to create it in."""
-        layer, zone, present = self.layer, self.zone(path, kind), self.layer.in_layer(path)
+        layer, zone = self.layer, self.zone(path, kind)
+        present = None if type(directory) is Pinned and zone.passes else layer.in_layer(path)
         if present and is_mark(present) and not layer.on_host(path):
             upper.drop(layer, path)  # the host's entry that it hid or mirrored is gone
             present = None
-        if zone.passes and present is None and not isinstance(directory, Held):
-            self.run.broker.host.creating(self.top + path)
+        if present is None and isinstance(directory, Held):  # the host has nothing here to record or to hide
+            _require_writable(directory)
+            self._claim_held(path, zone)
+            made = make(directory.fd)
+            self.rezone_if_marker(path)
+            return made
+        if present is None and zone.passes:
+            self.run.broker.host.creating(self.top + path, directory)
             made = make(directory.fd)
             if kind == "folder":
+                self.made_dirs.sweep(layer.on_host)
                 self.made_dirs.add(path)
                 if path.endswith("/refs"):  # with reftables, git makes it after HEAD
                     self.rezone_if_marker(f"{dir_of(path)}/{names.REPOSITORY_MARK}")
@@ -133,7 +139,8 @@ class Changes:
         if zone.rule is ZoneRule.LOCK and not isinstance(directory, Held) and not is_hidden:
             self.host_writer.create_empty(path)
         self.claim(path, zone)
-        upper.drop(layer, path)
+        if present:
+            upper.drop(layer, path)
         with upper.writing_in(layer, dir_of(path)) as held:
             made = make(held.fd)
         for name in layer.names_on_host(path) if kind == "folder" and is_hidden else ():
@@ -145,7 +152,15 @@ class Changes:
         """Remove `path` through the layer. Returns False if the caller should just remove the host's entry."""
         layer, kind = self.layer, host.kind_of(doomed.status.st_mode)
         zone = self.zone(path, kind)
-        if self.is_removable(path, zone) and (zone.passes or zone.rule is ZoneRule.OBJECT) and not layer.in_layer(path):
+        if isinstance(directory, Held) and zone.git is None and zone.rule not in VETTED:
+            _require_writable(directory)
+            self.bases.note_root(path, zone)
+            with suppress(OSError):  # a directory may still hold marks
+                (os.rmdir if kind == "folder" else os.unlink)(name_of(path), dir_fd=directory.fd)
+                self.rezone_if_marker(path)
+                return True
+        may_pass = (zone.passes or zone.rule is ZoneRule.OBJECT) and self.is_removable(path, zone)
+        if may_pass and (type(directory) is Pinned or not layer.in_layer(path)):
             return False
         if kind == "folder" and layer.entries(path, doomed):
             raise host.error(errno.ENOTEMPTY)
@@ -215,13 +230,10 @@ class Changes:
     def hand_over(self, path: str, content: bytes, mode: int) -> None:
         """Give the host a copy of a file of the layer's that git may have checked out."""
         self.host_writer.write(path, content, mode)
-        if self._is_shadowed(path):  # its credentials must stay out of sight
+        if path.endswith(_SHADOWED_ENDINGS) or path in self._included:  # its credentials must stay out of sight
             upper.drop(self.layer, path)
         else:
             self.shadows.adopt_passed(path)
-
-    def _is_shadowed(self, path: str) -> bool:
-        return path.endswith(_SHADOWED_ENDINGS) or path in self._included
 
     def may_link(self, path: str, kind: Kind) -> bool:
         """Whether `path` may be hard-linked. Vetted files are copied, so they may not; git then copies or renames."""
@@ -237,8 +249,7 @@ class Changes:
         if is_dir(pinned.status):
             self._marks_stale_at = 0  # a chmod can make marker files visible
         if isinstance(pinned, Held):
-            self.bases.note_root(path, zone)
-            self._note_written(path, zone)
+            self._claim_held(path, zone)
             return False
         is_hosts_own = (
             zone.rule in VETTED and zone.rule not in (ZoneRule.CONFIG, ZoneRule.INDEX) and not self._has_passed(path)
@@ -264,9 +275,18 @@ class Changes:
         present = self.layer.in_layer(path)
         if present is None or (is_dir(present) and is_mark(present)):
             self.bases.note(path, zone)
+            self._note_written(path, zone)
         else:
-            self.bases.note_root(path, zone)
+            self._claim_held(path, zone)
+
+    def _claim_held(self, path: str, zone: Zone) -> None:
+        self.bases.note_root(path, zone)
         self._note_written(path, zone)
+
+    def may_settle(self, path: str) -> bool:
+        """Whether `settle` could have anything to do, going by the zone alone."""
+        zone = self.zone(path, "file")
+        return zone.git is not None or zone.rule in VETTED
 
     def settle(self, path: str) -> None:
         """Hand a file of the layer's to the host, if its zone or its content passes. If not, it stays held."""
@@ -310,7 +330,7 @@ class Changes:
     def _gather(self, top: str) -> None:
         """Take a directory that this run made on the host into the layer."""
         layer, zone, pending = self.layer, self.zone(top, "folder"), [top]
-        copies: list[tuple[str, host.Inode]] = []
+        copies: list[tuple[str, os.stat_result]] = []
         while pending:
             if (held := layer.in_layer(path := pending.pop())) and not is_dir(held):
                 continue
@@ -321,13 +341,20 @@ class Changes:
                     with layer.pin_in_layer(path) as copy:
                         self.run.broker.host.on_dir_replaced(pinned, copy)
                 else:
-                    copies.append((path, host.inode_of(pinned.status)))
-        for path, inode in copies:
+                    copies.append((path, pinned.status))
+        for path, status in copies:
             with layer.pin_in_layer(path) as copy:
-                self.run.broker.host.on_copied(self.top + path, inode, copy)
+                self.follow_copy(path, status, copy)
         self.host_writer.remove(top)
         self.made_dirs.discard(top)
         self.bases.renew(top)
+
+    def follow_copy(self, path: str, original: os.stat_result, copy: Pinned) -> None:
+        """Switch the worker's descriptors to the copy of a file that is about to be removed."""
+        broker, inode = self.run.broker, host.inode_of(original)
+        if inode in broker.provenance.writers:  # or undo would take it for something that the user has saved
+            broker.provenance.note_written(original)
+        broker.host.on_copied(self.top + path, inode, copy)
 
     def _is_own_dir(self, path: str, pinned: Pinned) -> bool:
         """Whether the worker made this directory over a whiteout, so that its mode and times are the layer's."""
@@ -337,8 +364,10 @@ class Changes:
 
     def _note_written(self, path: str, zone: Zone) -> None:
         if zone.rule is not ZoneRule.CACHE and zone.rule is not ZoneRule.LOCK:
+            self.written.sweep(self.layer.has_say)
             self.written.add(path)
         if zone.rule in VETTED:
+            self.waiting.sweep(self.layer.has_say)
             self.waiting.add(path)
 
 

@@ -32,13 +32,13 @@ class HostWriter:
 
     def create_empty(self, path: str) -> None:
         with self._layer.pin_on_host(dir_of(path)) as directory:
-            self._broker.host.creating(self._top + path)
+            self._broker.host.creating(self._top + path, directory)
             os.mknod(name_of(path), stat.S_IFREG | 0o644, dir_fd=directory.fd)
             self._broker.provenance.note_written(os.stat(name_of(path), dir_fd=directory.fd, follow_symlinks=False))
 
     def make_dir(self, path: str, mode: int) -> None:
         with self._layer.pin_on_host(dir_of(path)) as directory:
-            self._broker.host.creating(self._top + path)
+            self._broker.host.creating(self._top + path, directory)
             os.mkdir(name_of(path), mode & 0o777, dir_fd=directory.fd)
 
     def remove(self, path: str) -> None:
@@ -49,7 +49,7 @@ class HostWriter:
 
     def copy(self, path: str, original: Pinned) -> None:
         with self._layer.pin_on_host(dir_of(path)) as directory:
-            self._announce(path)
+            self._announce(path, directory)
             host.replace_with_copy(original, directory, name_of(path), self._broker.host.require_live)
             self._broker.provenance.note_written(os.stat(name_of(path), dir_fd=directory.fd, follow_symlinks=False))
 
@@ -77,7 +77,7 @@ class HostWriter:
                 def commit() -> None:
                     if original and original.status.st_size > MAX_GUARDED_BYTES:
                         os.fsync(fd)  # as git does for a pack, before it removes those that this one replaces
-                    self._announce(path)
+                    self._announce(path, directory)
                     os.rename(name, name_of(path), src_dir_fd=directory.fd, dst_dir_fd=directory.fd)
                     self._broker.provenance.note_written(os.fstat(fd))
 
@@ -87,9 +87,9 @@ class HostWriter:
                 with suppress(FileNotFoundError):
                     os.unlink(name, dir_fd=directory.fd)
 
-    def _announce(self, path: str) -> None:
+    def _announce(self, path: str, directory: Pinned) -> None:
         if not self._layer.on_host(path):
-            self._broker.host.creating(self._top + path)
+            self._broker.host.creating(self._top + path, directory)
             return
         with self._layer.pin_on_host(path) as present:
             self._broker.host.changing(self._top + path, present, may_write=True)

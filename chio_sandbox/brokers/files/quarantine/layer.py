@@ -2,6 +2,7 @@
 
 The layer's own marks have the set-uid bit, which no worker can set. On a directory it says that this merely mirrors
 the host's, to hold what lies further down. Anything else that has it is a whiteout, which hides its name.
+A directory that comes as a plain `Pinned` is the host's alone, so the layer need not be asked about names in it.
 """
 
 import errno
@@ -55,24 +56,36 @@ class Layer:
             os.close(held.fd)
             raise host.error(errno.ENOENT)
         try:
-            merged = Merged(files.pin_beneath(self.base, f".{path}/."))
+            fd = files.pin_beneath(self.base, f".{path}/.", may_be_absent=True)
         except OSError as failure:
-            if failure.errno in ABSENT and not mode & stat.S_ISUID:
-                return held
-            os.close(held.fd)
-            if failure.errno not in (*ABSENT, errno.EACCES):
+            if failure.errno not in ABSENT:
+                os.close(held.fd)
+                if failure.errno == errno.EACCES:
+                    return None
                 raise
-            return None
+            fd = -1
+        if fd < 0 and not mode & stat.S_ISUID:
+            return held
         os.close(held.fd)
+        if fd < 0:
+            return None
+        merged = Merged(fd)
         merged.status = _merged(merged.status, held.status)
         return merged
 
     def pin_on_host(self, path: str) -> Pinned:
+        if pinned := self.find_on_host(path):
+            return pinned
+        raise host.error(errno.ENOENT)
+
+    def find_on_host(self, path: str) -> Pinned | None:
         try:
-            return Pinned(files.pin_beneath(self.base, f".{path}"))
+            fd = files.pin_beneath(self.base, f".{path}", may_be_absent=True)
         except OSError as failure:
-            is_replaced = failure.errno in (errno.ENOTDIR, errno.ELOOP) and self.in_layer(dir_of(path))
-            raise host.error(errno.ENOENT) if is_replaced else failure from None
+            if failure.errno in (errno.ENOTDIR, errno.ELOOP) and self.in_layer(dir_of(path)):
+                return None  # the layer's directory stands in place of something else
+            raise
+        return Pinned(fd) if fd >= 0 else None
 
     def pin_in_layer(self, path: str) -> Held:
         return Held(files.pin_beneath(self.upper, f".{path}"))
@@ -84,14 +97,23 @@ class Layer:
     def on_host(self, path: str) -> os.stat_result | None:
         return _status(self.base, path)
 
+    def has_say(self, path: str) -> bool:
+        """Whether the layer has an entry at `path`, or a whiteout over one of its ancestors."""
+        try:
+            fd = files.pin_beneath(self.upper, f".{path}", may_be_absent=True)
+        except OSError:
+            return True
+        if fd >= 0:
+            os.close(fd)
+        return fd >= 0
+
     def entries(self, path: str, directory: Pinned) -> list[tuple[str, int, int]]:
         """List the merged directory, in the format of `host.list_dir`."""
         return list(chain.from_iterable(self.scan(path, directory)))
 
     def scan(self, path: str, directory: Pinned) -> host.Batches:
         """As `host.scan_dir`."""
-        is_layered = isinstance(directory, Held | Merged)
-        return host.started(self._scan(path, directory)) if is_layered else host.scan_dir(directory)
+        return host.scan_dir(directory) if type(directory) is Pinned else host.started(self._scan(path, directory))
 
     def _scan(self, path: str, directory: Pinned) -> host.Batches:
         """The layer comes first, so a name that passes to the host meanwhile isn't missed."""
@@ -173,12 +195,17 @@ def name_of(path: str) -> str:
 
 def _status(top: int, path: str) -> os.stat_result | None:
     try:
-        with Pinned(files.pin_beneath(top, f".{path}")) as pinned:
-            return pinned.status
+        fd = files.pin_beneath(top, f".{path}", may_be_absent=True)
     except OSError as failure:
         if failure.errno not in ABSENT:
             raise
         return None
+    if fd < 0:
+        return None
+    try:
+        return os.fstat(fd)
+    finally:
+        os.close(fd)
 
 
 def _merged(base: os.stat_result, upper: os.stat_result) -> os.stat_result:

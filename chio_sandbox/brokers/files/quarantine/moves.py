@@ -66,6 +66,7 @@ def follow(changes: Changes, old: str, new: str) -> None:
     """Update the layer after a directory was renamed on the host."""
     changes.zones.forget()
     if old in changes.made_dirs:
+        changes.made_dirs.sweep(changes.layer.on_host)
         changes.made_dirs.add(new)
     if changes.layer.in_layer(old):
         _rename_in_layer(changes, old, new)
@@ -123,7 +124,7 @@ def _move_file(changes: Changes, old: str, new: str, moved: Pinned) -> None:
             upper.copy_in(layer, new, moved, changes.run.broker.host.require_live)
     with changes.pin(new) as now:
         if host.inode_of(now.status) != host.inode_of(moved.status):
-            changes.run.broker.host.on_copied(changes.top + old, host.inode_of(moved.status), now)
+            changes.follow_copy(old, moved.status, now)
     changes.rezone_if_marker(new)
     changes.settle(new)  # before removing `old`, which may be git's lock file
     changes.take_away(old, was)

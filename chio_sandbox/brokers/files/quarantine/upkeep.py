@@ -36,7 +36,7 @@ def standing(layer: Layer, entries: list[Base]) -> list[Base]:
     return [
         base
         for base in entries
-        if base.root in roots and (base.path is None or base.is_listing or _has_say(layer, paths.from_wire(base.path)))
+        if base.root in roots and (base.path is None or base.is_listing or layer.has_say(paths.from_wire(base.path)))
     ]
 
 
@@ -94,7 +94,7 @@ def drop_unchanged(layer: Layer, written: set[str]) -> None:
     directories = set()
     for path in written:
         with suppress(OSError):
-            if _is_as_on_host(layer, path):
+            if layer.on_host(path) and _is_as_on_host(layer, path):
                 upper.drop(layer, path)
         while path and path not in directories:
             directories.add(path)
@@ -141,15 +141,6 @@ def _has_writer(held: host.Pinned) -> bool:
     with suppress(PermissionError), facts.open_file(held) as opened:
         return files.has_writer(opened.fd)
     return False
-
-
-def _has_say(layer: Layer, path: str) -> bool:
-    """Whether the layer has an entry at `path`, or a whiteout over one of its ancestors."""
-    try:
-        os.close(files.pin_beneath(layer.upper, f".{path}"))
-    except OSError as failure:
-        return not isinstance(failure, FileNotFoundError)
-    return True
 
 
 def _is_as_on_host(layer: Layer, path: str) -> bool:

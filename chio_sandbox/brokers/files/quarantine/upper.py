@@ -92,7 +92,7 @@ def remove_dir(path: str) -> None:
         remove_tree(above.fd, f"/{os.path.basename(path)}")
 
 
-def remove_tree(top: int, path: str, before_each: Callable[[str, Pinned], None] = lambda path, pinned: None) -> None:
+def remove_tree(top: int, path: str, before_each: Callable[[str, Pinned], None] | None = None) -> None:
     """Remove a tree regardless of its permissions, and without following symlinks."""
     pending = [(path, False)]
     while pending:
@@ -106,8 +106,15 @@ def remove_tree(top: int, path: str, before_each: Callable[[str, Pinned], None] 
             if stat.S_ISDIR(mode) and not is_empty:
                 if mode & stat.S_IRWXU != stat.S_IRWXU:
                     os.chmod(doomed.path, stat.S_IMODE(mode) | stat.S_IRWXU)
-                pending += [(path, True), *((f"{path}/{name}", False) for name, _, _ in host.list_dir(doomed))]
+                pending.append((path, True))
+                for name, _, kind in host.list_dir(doomed):
+                    if before_each or kind == stat.S_IFDIR:
+                        pending.append((f"{path}/{name}", False))
+                    else:
+                        with suppress(FileNotFoundError):
+                            os.unlink(name, dir_fd=doomed.fd)
                 continue
-            before_each(path, doomed)
+            if before_each:
+                before_each(path, doomed)
             with host.temporary_chmod(directory, stat.S_IRWXU):
                 (os.rmdir if is_empty else os.unlink)(name_of(path), dir_fd=directory.fd)
