@@ -1,6 +1,7 @@
 """Getting a supervisor from this process's fork server, whose main is `runs/fork_server.py`."""
 
 import os
+import signal
 import socket
 import subprocess
 import threading
@@ -10,7 +11,7 @@ from contextlib import suppress
 
 from chio_sandbox.errors import SandboxError
 from chio_sandbox.linux import descriptors, inheritance, own_python
-from chio_sandbox.runs.spawning import readable
+from chio_sandbox.runs.spawning import SMALL, readable
 
 # The loader, the C library, OpenSSL and Python read these as a process starts. None has a reason to hold a secret.
 _READ_AT_START = """
@@ -31,18 +32,17 @@ class Supervisor:
     def take(self, fds: Sequence[int]) -> bool:
         """Hand it a job. False if it has ended, as Ctrl-C makes a spare one do."""
         with suppress(ConnectionError):
-            if not readable([self._pidfd], 0):
+            if not readable([self._pidfd, self._line.fileno()], 0):
                 return bool(socket.send_fds(self._line, [b"\n"], fds, socket.MSG_NOSIGNAL))
         return False
 
-    def has_ended(self, seconds: float | None) -> bool:
-        return bool(readable([self._pidfd], seconds))
-
-    def status(self) -> int | None:
-        """Once it has ended. None if the server went first."""
-        with suppress(ConnectionError, ValueError):
-            return int(self._line.recv(32, socket.MSG_PEEK))
-        return None
+    def status(self, seconds: float | None) -> int | None:
+        """None if it has not ended within that time."""
+        if not readable([self._line.fileno()], seconds):
+            return None
+        with suppress(ConnectionError, IndexError):
+            return int(self._line.recv(32, socket.MSG_PEEK).split()[0])
+        return -signal.SIGKILL  # some signal ended it, and its server had gone
 
     def send_signal(self, number: int) -> None:
         with suppress(ProcessLookupError):
@@ -54,7 +54,7 @@ class _Server:
         self.start = command, variables, inherited
         self.requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self.requests.setblocking(True)
-        self.requests.send(b"\n")  # so that one spare is always on its way
+        self.requests.send(SMALL)  # so that one spare is always on its way
         with theirs:
             self.process = subprocess.Popen(
                 command,
@@ -67,9 +67,9 @@ class _Server:
             )
         self.stop = weakref.finalize(self, _stop, self.requests, self.process, os.getpid())
 
-    def spare(self) -> Supervisor | None:
+    def spare(self, next_kind: bytes) -> Supervisor | None:
         with suppress(ConnectionError):
-            self.requests.send(b"\n", socket.MSG_NOSIGNAL)
+            self.requests.send(next_kind, socket.MSG_NOSIGNAL)
             pid, fds = descriptors.receive(self.requests, 32)
             if len(fds) == 2:
                 return Supervisor(int(pid), *fds)
@@ -82,7 +82,7 @@ _lock = threading.RLock()
 _server: _Server | None = None
 
 
-def start(variables: Mapping[str, str], fds: Sequence[int]) -> Supervisor:
+def start(variables: Mapping[str, str], fds: Sequence[int], next_kind: bytes) -> Supervisor:
     """A fork inherits from the server. So if a child of this thread would now inherit anything else, start another."""
     global _server
     command = [*own_python.command("chio_sandbox.runs.fork_server"), str(os.getpid())]
@@ -94,7 +94,7 @@ def start(variables: Mapping[str, str], fds: Sequence[int]) -> Supervisor:
                 if _server:
                     _server.stop()
                 _server = _Server(*wanted)
-            if (supervisor := _server.spare()) is None:
+            if (supervisor := _server.spare(next_kind)) is None:
                 complaint, _server = _server.stop() or b"", None
             elif supervisor.take(fds):
                 return supervisor

@@ -1,7 +1,6 @@
 """Confined commands, shaped like those of `subprocess`."""
 
 import os
-import signal
 import subprocess
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
@@ -17,9 +16,19 @@ from chio_sandbox.api.receipts import History, Receipt
 from chio_sandbox.api.typecheck import checking
 from chio_sandbox.api.usd import USD
 from chio_sandbox.config.options import RunOptions
+from chio_sandbox.confine.launch import SESSION
 from chio_sandbox.kernel import money
 from chio_sandbox.policy.workspace import host_variables
-from chio_sandbox.runs.spawning import RunEnded, RunFailed, RunJob, RunLaunched, RunNotice, SupervisorChannel
+from chio_sandbox.runs.spawning import (
+    QUICK,
+    SMALL,
+    RunEnded,
+    RunFailed,
+    RunJob,
+    RunLaunched,
+    RunNotice,
+    SupervisorChannel,
+)
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.supervisor.outcome import SANDBOX_FAILED
 
@@ -132,26 +141,20 @@ class Process(subprocess.Popen[Any], _Record):
             fds = [opened(os.devnull, os.O_RDWR) if fd is None else fd for fd in asked]
             fds.append(opened(self._job.options.workspace or ".", os.O_PATH | os.O_DIRECTORY))
             fds += stack.enter_context(self._channel.passing(self._job))
-            self._supervisor = forking.start(self._job.variables, fds)
+            next_kind = SMALL if self._job.options.command == SESSION else QUICK  # sessions come by the hundred
+            self._supervisor = forking.start(self._job.variables, fds, next_kind)
         self.pid, self._child_created = self._supervisor.pid, True
         self._close_pipe_fds(*ends)  # type: ignore[attr-defined]
 
     def _internal_poll(self, _deadstate: object = None, seconds: float | None = 0) -> int | None:
-        if self.returncode is None and self._supervisor.has_ended(seconds):
-            status = self._supervisor.status()
-            self.returncode = self._reported_status() if status is None else status
+        if self.returncode is None and (status := self._supervisor.status(seconds)) is not None:
+            self.returncode = status
         return self.returncode
 
     def _wait(self, timeout: float | None) -> int:
         if (status := self._internal_poll(seconds=timeout)) is None:
             raise subprocess.TimeoutExpired(self.args, timeout or 0)
         return status
-
-    def _reported_status(self) -> int:
-        """For a supervisor that outlived its server. One that reported no end was killed."""
-        if ended := self._channel.first(RunEnded):
-            return ended.status
-        return SANDBOX_FAILED if self._channel.first(RunFailed) else -signal.SIGKILL
 
     def _ended_at_once(self) -> RunEnded:
         """Under a grant that has expired or was revoked, a command gets the status 124, however soon that was."""

@@ -1,5 +1,6 @@
-"""What a child of this thread would inherit, apart from its variables, descriptors and working directory."""
+"""What a child inherits, apart from its variables, descriptors and working directory."""
 
+import ctypes
 import os
 import re
 
@@ -12,6 +13,7 @@ _RIGHTS = rb"[UG]id|Groups|Cap|NoNewPrivs|Seccomp"
 _HABITS = rb"Umask|SigBlk|SigIgn|Specul|THP|Cpus_allowed|Mems_allowed"
 _OF_STAT = (2, 3, 4, 16, 37, 38)  # process group, session, terminal, niceness, real-time priority and policy
 _GET_SECUREBITS, _GET_TIMERSLACK, _ONLY_ASK = 27, 30, -1
+_POPULATE_WRITE = 23
 _IOPRIO_GET = {"x86_64": 252, "aarch64": 31}
 
 
@@ -38,6 +40,12 @@ def is_within_reach(pid: int) -> bool:
 def rights_of(pid: int) -> list[bytes]:
     """Its ids, capabilities and number of seccomp filters."""
     return _status(f"/proc/{pid}", _RIGHTS)
+
+
+def unshare_memory() -> None:
+    """After a fork, copy our parent's writable pages now, and not one at a time as each is first written."""
+    for start, end in re.findall(rb"(\w+)-(\w+) rw-p", _read("/proc/self/maps")):
+        libc.madvise(ctypes.c_void_p(int(start, 16)), ctypes.c_size_t(int(end, 16) - int(start, 16)), _POPULATE_WRITE)
 
 
 def _status(directory: str, names: bytes) -> list[bytes]:

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping
 
 from chio_sandbox.config.options import RunOptions
 from chio_sandbox.config.settings import Settings
-from chio_sandbox.errors import InputError
+from chio_sandbox.errors import BusyError, InputError, StateError
 from chio_sandbox.hostfs import host_files
 from chio_sandbox.hostfs.symlinks import trace
 from chio_sandbox.hostfs.worker_writable import WorkerWritable
 from chio_sandbox.kernel import paths
-from chio_sandbox.planning.environment import for_the_host
+from chio_sandbox.planning.environment import for_the_host, loading_paths
 from chio_sandbox.planning.plan import SPECIAL_DIRS
 from chio_sandbox.store.state_dir import Past, StateDir
 from chio_sandbox.store.store import Store
@@ -30,13 +30,21 @@ def current_dir() -> str:
 def read_past(state: StateDir) -> Past:
     if not os.path.exists(state.database):
         return Past(frozenset(), frozenset())
-    with Store(state) as store:
+    try:
+        store = Store(state, may_use_spare=False)  # learning whether the disk is full costs a write
+    except BusyError:
+        raise
+    except StateError:
+        store = Store(state)
+    with store:
         return store.host.past()
 
 
 def host_variables(state: StateDir, environ: Mapping[str, str] | None = None) -> dict[str, str]:
     """For a process that we start outside any run. Workers may have written since this one loaded its libraries."""
-    return for_the_host(os.environ if environ is None else environ, WorkerWritable(read_past(state).writable))
+    environ = os.environ if environ is None else environ
+    writable = read_past(state).writable if loading_paths(environ, WorkerWritable(())) else ()
+    return for_the_host(environ, WorkerWritable(writable))
 
 
 def choose(

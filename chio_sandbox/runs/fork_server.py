@@ -2,7 +2,7 @@
 
 It has one thread, and all that it ever reads from its caller is a byte. For each, it forks a spare supervisor and hands
 the caller a line to that. The job goes down the line, so no key, variable or setting of a run is ever in the server.
-Once the supervisor has ended, its status comes back on the same line. `api/forking.py` is the other end.
+The supervisor sends its status back on the line, or we do if it was killed. `api/forking.py` is the other end.
 """
 
 import gc
@@ -17,6 +17,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
+from chio_sandbox.config.options import RunOptions
 from chio_sandbox.confine import afresh, backends
 from chio_sandbox.confine.launch import SESSION
 from chio_sandbox.linux import descriptors, inheritance, process
@@ -52,14 +53,16 @@ def main() -> None:
                 _report(ended, *children.pop(ended))
             if requests.fileno() not in ready:
                 continue
-            if not requests.recv(1):
+            if not (request := requests.recv(1)):
                 break
             line, theirs = (end.detach() for end in socket.socketpair())
             if not (pid := os.fork()):
                 requests.close()
                 process.close_all_but(0, 1, 2, line, caller_gone)
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-                _stand_by(socket.socket(fileno=line), caller_gone, lambda: inheritance.rights_of(caller) == rights)
+                _stand_by(
+                    socket.socket(fileno=line), request, caller_gone, lambda: inheritance.rights_of(caller) == rights
+                )
             children[spare := descriptors.of_process(pid)] = pid, line
             poller.register(spare, select.POLLIN)
             try:
@@ -78,25 +81,27 @@ def _load() -> None:
         import_module(f"chio_sandbox.{name}")
     import_module("nacl.bindings")
     backends.preload()
+    spawning.decode(spawning.encode(spawning.RunJob(RunOptions(), {}, False)), spawning.RunJob)  # msgspec learns it
     gc.freeze()
 
 
 def _report(pidfd: int, pid: int, line: int) -> None:
     status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     with suppress(OSError):
-        os.write(line, b"%d" % status)
+        os.write(line, b"%d\n" % status)
     os.close(line)
     os.close(pidfd)
 
 
-def _stand_by(line: socket.socket, caller_gone: int, has_kept_rights: Callable[[], bool]) -> NoReturn:
+def _stand_by(line: socket.socket, request: bytes, caller_gone: int, has_kept_rights: Callable[[], bool]) -> NoReturn:
     """Wait for a job, and become what a supervisor would be if the caller had started it just then."""
     status = SANDBOX_FAILED
     try:
         afresh.fork_early(backends.ANCHOR)  # now, while we have no key or variable for it to inherit
-        with line:
-            has_job = caller_gone not in spawning.readable([line.fileno(), caller_gone])
-            fds = descriptors.receive(line, 1)[1] if has_job else []
+        if request == spawning.QUICK:
+            inheritance.unshare_memory()
+        has_job = caller_gone not in spawning.readable([line.fileno(), caller_gone])
+        fds = descriptors.receive(line, 1)[1] if has_job else []
         if fds and has_kept_rights():  # a caller that gave up root must not get it back from us
             *streams, directory, job_file, reports, wakeups = fds
             for number, fd in enumerate(streams):
@@ -111,6 +116,11 @@ def _stand_by(line: socket.socket, caller_gone: int, has_kept_rights: Callable[[
             time.tzset()
             status = spawned.carry_out(job, reports, wakeups, caller_gone)
         afresh.discard_early()
+        # Linux takes milliseconds to end a process that has used inotify. So let go of everything, and tell first.
+        with suppress(OSError):
+            os.chdir("/")
+            process.close_all_but(line.fileno(), caller_gone)
+            line.send(b"%d\n" % status)
     except KeyboardInterrupt:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         signal.raise_signal(signal.SIGINT)

@@ -21,6 +21,9 @@ from chio_sandbox.planning.plan import Plan
 from chio_sandbox.policy.subworkers import Narrowing
 from chio_sandbox.supervisor.tally import Spending
 
+# What the fork server is asked for. A quick spare saves a tenth of a short run, and shares no writable page.
+QUICK, SMALL = b"q", b"s"
+
 
 class RunJob(Struct, tag=True):
     options: RunOptions
