@@ -19,7 +19,8 @@ def tools_of(call: Call) -> list[str]:
 
 def objection(tool: str, names: Iterable[str], profiles: Mapping[str, Collection[str]]) -> str | None:
     for name in names:
-        if not any(_covers(entry, tool) for entry in profiles.get(name, ())):
+        entries = profiles.get(name, ())
+        if tool not in entries and not any(entry.endswith(".*") and tool.startswith(entry[:-1]) for entry in entries):
             return f"{tool} is not in the profile {name}"
     return None
 
@@ -39,7 +40,3 @@ def tier_of(tool: str, stated: Mapping[str, str]) -> str:
 def verdict_on(tier: str, gate: Mapping[str, str]) -> str:
     verdict = gate.get(tier, "allow")
     return verdict if verdict in VERDICTS else "deny"
-
-
-def _covers(entry: str, tool: str) -> bool:
-    return entry == tool or (entry.endswith(".*") and tool.startswith(entry[:-1]))

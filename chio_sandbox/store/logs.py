@@ -4,7 +4,6 @@ import errno
 import fcntl
 import os
 import resource
-from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import BinaryIO
@@ -80,7 +79,7 @@ class JournalWriter:
     def __init__(self, path: str) -> None:
         self._path = path
         self._fd: int | None = None  # made when first needed
-        self._needed: deque[int] = deque()  # the slot of each line, oldest first
+        self._needed: list[int] = []  # the slot of each line, oldest first
         self._free: list[int] = []
 
     def add(self, line: bytes) -> None:
@@ -93,8 +92,9 @@ class JournalWriter:
             raise _failure(self._path, error) from None
         self._needed.append(self._free.pop() if self._free else slot)
 
-    def release_oldest(self) -> None:
-        self._free.append(self._needed.popleft())
+    def release_oldest(self, count: int) -> None:
+        self._free += self._needed[:count]
+        del self._needed[:count]
 
     def close(self) -> None:
         """The file stays only if it holds a call that the log lacks."""

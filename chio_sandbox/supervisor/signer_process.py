@@ -1,5 +1,6 @@
 """The signer: a new Python that signs a busy run's receipts on another core. It can use nothing but its two pipes."""
 
+import os
 import sys
 
 from chio_sandbox.kernel.receipts.chain import do_job
@@ -19,6 +20,10 @@ def main() -> None:
 
 
 def _serve() -> None:
-    for job in sys.stdin.buffer:
-        sys.stdout.buffer.write(do_job(job) + b"\0")  # JSON has no NUL
-        sys.stdout.buffer.flush()
+    """A NUL ends each job and each result, since JSON has none."""
+    job = b""
+    while piece := os.read(0, 1 << 18):
+        if (job := job + piece).endswith(b"\0"):
+            sys.stdout.buffer.write(do_job(job[:-1]) + b"\0")
+            sys.stdout.buffer.flush()
+            job = b""

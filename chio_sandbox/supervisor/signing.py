@@ -14,7 +14,7 @@ from chio_sandbox.linux import own_python
 from chio_sandbox.store.logs import LogWriter
 
 RECEIPTS_PER_DISK_CHECK = 128
-_BUSY_SECONDS = 0.1  # for that many receipts
+_BUSY_SECONDS = 0.25  # for that many receipts
 _IDLE_SECONDS = 3
 _RECEIPTS_PER_EXCHANGE = 8
 _SMALLEST_JOB, _LARGEST_JOB = 24, 128
@@ -48,8 +48,8 @@ class DeferredSigning:
             self.stop()
 
     def sign_next(self) -> bool:
-        """While there is a signer, the supervisor's loop signs what a long pause leaves waiting."""
-        if self._signer or not self._waiting:
+        """Once a signer is at work, the supervisor's loop signs what a long pause leaves waiting."""
+        if (self._signer and self._signer.has_answered) or not self._waiting:
             return False
         self._recorder.sign_next()
         return True
@@ -84,11 +84,11 @@ class _SignerProcess:
             os.set_blocking(fd, False)
             with suppress(OSError):
                 fcntl.fcntl(fd, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
-        self.has_job = False
+        self.has_job = self.has_answered = False
         self._unsent = self._received = b""
 
     def give(self, job: bytes) -> None:
-        self.has_job, self._unsent = True, job + b"\n"
+        self.has_job, self._unsent = True, job + b"\0"
         self._send()
 
     def result(self) -> bytes | None:
@@ -100,6 +100,7 @@ class _SignerProcess:
             return None
         if not piece:
             raise EOFError
+        self.has_answered = True
         done, end, _ = (self._received + piece).partition(b"\0")
         self.has_job, self._received = not end, b"" if end else done
         return done if end else None

@@ -35,12 +35,12 @@ class CallJournal(Protocol):
     def add(self, line: bytes) -> None:
         """Store one whole line or raise."""
 
-    def release_oldest(self) -> None:
-        """The oldest line that was still needed has reached the log, and its slot may be used again."""
+    def release_oldest(self, count: int) -> None:
+        """That many more lines have reached the log, and their slots may be used again."""
 
 
 class UnsignedCalls:
-    def __init__(self, signer: Signer, run: str, journal: CallJournal, entries: deque[JournalEntry]) -> None:
+    def __init__(self, signer: Signer, run: str, journal: CallJournal, entries: deque[bytes]) -> None:
         self._entries = entries
         self._keyed = _keyed_hash(signer, run)
         self._journal = journal
@@ -52,12 +52,13 @@ class UnsignedCalls:
         if len(line) > MAX_JOURNAL_LINE_BYTES:
             return False
         self._journal.add(line)
-        self._entries.append(entry)
+        self._entries.append(encoded)
         return True
 
-    def drop_oldest(self) -> None:
-        self._entries.popleft()
-        self._journal.release_oldest()
+    def drop_oldest(self, count: int) -> None:
+        for _ in range(count):
+            self._entries.popleft()
+        self._journal.release_oldest(count)
 
 
 def authentic_entries(lines: Iterable[bytes], signer: Signer, run: str) -> dict[int, JournalEntry]:

@@ -123,7 +123,7 @@ class Recorder:
         on_recorded: Callable[[int], None] = lambda count: None,
     ) -> None:
         self.chain = chain or Chain()
-        self.waiting: deque[JournalEntry] = deque()  # in the journal, and not yet in the log
+        self.waiting: deque[bytes] = deque()  # encoded entries that are in the journal, and not yet in the log
         self.changes_may_wait = False
         self._signer = signer
         self._append = append
@@ -165,17 +165,17 @@ class Recorder:
     def job(self, most: int) -> bytes:
         """The oldest waiting entries, for `do_job` in another process. It holds the signing key."""
         with self._lock:
-            return json.encode(_Job(self._signer.seed, self._names, self.chain, list(islice(self.waiting, most))))
+            start = json.encode((self._signer.seed, self._names, self.chain))
+            return b"\n".join((start, *islice(self.waiting, most)))
 
     def accept(self, done: bytes) -> None:
         """Append a job's lines. Ed25519 is deterministic, so any that were signed here meanwhile are the same."""
-        *lines, last = done.split(b"\n")
-        chain = json.decode(last, type=Chain)
+        lines, _, last = done.rpartition(b"\n")
+        chain, count = json.decode(last, type=tuple[Chain, int])
         with self._lock:
             if self._backlog and (missing := chain.lines - self.chain.lines) > 0:
-                self._append(b"\n".join(lines[-missing:]))
-                for _ in range(chain.receipts - self.chain.receipts):
-                    self._backlog.drop_oldest()
+                self._append(lines.split(b"\n", count - missing)[-1])
+                self._backlog.drop_oldest(chain.receipts - self.chain.receipts)
                 self.chain = chain
 
     def position(self) -> tuple[int, str]:
@@ -216,8 +216,8 @@ class Recorder:
     def _sign_waiting(self, count: int) -> None:
         if self._backlog:
             for _ in range(count):
-                self.sign(self.waiting[0])
-                self._backlog.drop_oldest()
+                self.sign(json.decode(self.waiting[0], type=JournalEntry))
+                self._backlog.drop_oldest(1)
 
     def _checkpoint(self, now: int) -> None:
         body = self.chain.checkpoint_body(self._signer.public_key, now)
@@ -226,17 +226,12 @@ class Recorder:
         self.chain.add_checkpoint(body)
 
 
-class _Job(Struct):
-    seed: bytes
-    names: Json
-    chain: Chain
-    entries: list[JournalEntry]
-
-
-def do_job(encoded: bytes) -> bytes:
-    """The log's next lines, and then one with the chain as they leave it."""
-    job, lines = json.decode(encoded, type=_Job), list[bytes]()
-    recorder = Recorder(Signer(job.seed), lines.append, chain=job.chain, **job.names)
-    for entry in job.entries:
-        recorder.sign(entry)
-    return b"\n".join((*lines, json.encode(job.chain)))
+def do_job(job: bytes) -> bytes:
+    """The log's next lines, and then one with their number and the chain as they leave it."""
+    start, *entries = job.split(b"\n")
+    seed, names, chain = json.decode(start, type=tuple[bytes, Json, Chain])
+    lines: list[bytes] = []
+    recorder = Recorder(Signer(seed), lines.append, chain=chain, **names)
+    for entry in entries:
+        recorder.sign(json.decode(entry, type=JournalEntry))
+    return b"\n".join((*lines, json.encode((chain, len(lines)))))
