@@ -230,9 +230,10 @@ class Kernel:
                 break
         if hold:
             notes["hold"] = {"id": hold.id, "amount": money.as_text(hold.amount)}
-        resources = [touch.path for touch in call.touches] or [resource_of(call)]
-        if consents := judge.consents.relied_on(resources, self._clock()):
-            notes["consents"] = consents
+        if judge.policy.private:
+            resources = [touch.path for touch in call.touches] or [resource_of(call)]
+            if consents := judge.consents.relied_on(resources, self._clock()):
+                notes["consents"] = consents
         return None, hold
 
     def _record_under_further(self, call: Call, notes: Json, hold: Hold | None) -> None:

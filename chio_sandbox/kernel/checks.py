@@ -236,8 +236,10 @@ class Judge:
 
     def tier_gated(self, call: Call, verdict: str) -> str | None:
         """The first of the call's tiers for which the gate says `verdict`."""
-        tiers = (profiles.tier_of(tool, self.policy.tiers) for tool in profiles.tools_of(call))
-        return next((tier for tier in tiers if profiles.verdict_on(tier, self.policy.gate) == verdict), None)
+        for tool in profiles.tools_of(call):
+            if profiles.verdict_on(tier := profiles.tier_of(tool, self.policy.tiers), self.policy.gate) == verdict:
+                return tier
+        return None
 
     @property
     def program_lists(self) -> dict[str, Collection[str]]:
