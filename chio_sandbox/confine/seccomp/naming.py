@@ -10,6 +10,7 @@ from chio_sandbox.brokers.files.operations.naming import NameOperations
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp.file_calls import harmless, less_umask, path_at, require_room_in
 from chio_sandbox.confine.seccomp.interfaces import Caller, Handler, Paths, Place
+from chio_sandbox.confine.seccomp.scratch import Scratch
 from chio_sandbox.kernel.paths import is_under, join
 from chio_sandbox.linux import files
 
@@ -17,8 +18,8 @@ _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW = 0x200, 0x400
 
 
 class Naming:
-    def __init__(self, service: FileService, paths: Paths) -> None:
-        self._paths = paths
+    def __init__(self, service: FileService, paths: Paths, scratch: Scratch) -> None:
+        self._paths, self._scratch = paths, scratch
         self._operations = NameOperations(service, paths)
         self.handlers: dict[str, Handler] = {
             "mkdir": self._mkdir,
@@ -39,6 +40,7 @@ class Naming:
             self._operations.mknod(directory, name, mode)
         else:
             os.mknod(name, harmless(mode), dir_fd=directory.pinned.fd)
+            self._scratch.add(directory, name)
         return self._made(caller, directory, name)
 
     def _mknod(self, caller: Caller, at: int, address: int, mode: int) -> int:
@@ -52,6 +54,7 @@ class Naming:
             self._operations.mkdir(directory, name, mode)
         else:
             os.mkdir(name, mode, dir_fd=directory.pinned.fd)
+            self._scratch.add(directory, name)
         return 0
 
     def _symlink(self, caller: Caller, at: int, address: int, text_address: int) -> int:
@@ -61,6 +64,7 @@ class Naming:
             self._operations.symlink(directory, name, text)
         else:
             os.symlink(text, name, dir_fd=directory.pinned.fd)
+            self._scratch.add(directory, name)
         return 0
 
     def _link(self, caller: Caller, old_at: int, old_address: int, at: int, address: int, flags: int) -> int:
@@ -79,6 +83,7 @@ class Naming:
             self._operations.link(existing, directory, name)
         else:
             files.link(existing.pinned.fd, directory.pinned.fd, name)
+            self._scratch.add(directory, name)
         with suppress(OSError):  # the link has been made, whatever the host has done since
             self._paths.note_link(existing, self._made(caller, directory, name))
         return 0
@@ -102,6 +107,7 @@ class Naming:
         if directory.kind == "served":
             self._operations.remove(directory, name, is_rmdir=is_dir)
         else:
+            self._scratch.watch(doomed)
             (os.rmdir if is_dir else os.unlink)(name, dir_fd=directory.pinned.fd)
         return 0
 
@@ -142,6 +148,8 @@ class Naming:
         for each in (moved, other if exchanges else None):
             if each and stat.S_ISDIR(each.mode) and source.shown != target.shown:  # its ".." is rewritten
                 self._paths.require_access(each, os.W_OK)
+        for each in (target, other or target):
+            self._scratch.watch(each)
         files.rename(source.pinned.fd, old_name, target.pinned.fd, name, flags)
         return 0
 
@@ -156,6 +164,7 @@ class Naming:
         if path.endswith("/") and not is_dir:
             raise error(errno.ENOENT)
         require_room_in(self._paths, directory)
+        self._scratch.watch(directory)
         return directory, name
 
     def _made(self, caller: Caller, directory: Place, name: str) -> Place:
