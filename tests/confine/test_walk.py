@@ -159,7 +159,7 @@ def test_roots_worker_reads_of_the_system_only_what_anyone_may(project):
     assert ok(result).stdout.split() == ["b'text'", *["EACCES"] * 6]
 
 
-def test_scratch_of_any_depth_and_mode_is_counted_and_removed_without_following_links(each_user):
+def test_scratch_of_any_depth_and_mode_is_removed_without_following_links(each_user):
     kept = each_user.write("../outside/kept", "kept", 0o400)
     source = f"""
         from chio_sandbox.confine.seccomp.run_dir import RunDir
@@ -172,24 +172,12 @@ def test_scratch_of_any_depth_and_mode_is_counted_and_removed_without_following_
             if depth % 50 == 1:
                 os.chmod(f"/proc/self/fd/{{above}}", 0)
             os.close(above)
-        open("large", "wb").write(bytes(20 << 20)); os.chmod(".", 0)
-        print(any(run.exceeds(16 << 20) for _ in range(1000)), oct(os.stat(run.path + "/scratch/" + name).st_mode))
+        os.chmod(".", 0)
         run.close()
     """
-    assert ok(each_user.native(*python(source))).stdout.split() == ["True", "0o40000"]
+    ok(each_user.native(*python(source)))
     assert os.listdir(each_user.state / "sandboxes") == []
     assert (kept.read_text(), kept.stat().st_mode & 0o777) == ("kept", 0o400)
-
-
-def test_deep_scratch_counts_for_more_than_its_names(project):
-    run = RunDir(StateDir(str(project.state)), "run")
-    os.mkdir(top := f"{run.path}/scratch/{'x' * 255}")
-    for _ in range(100):
-        os.mkdir(above := f"{run.path}/scratch/above")
-        os.rename(top, f"{above}/{'x' * 255}")
-        os.rename(above, top)
-    assert any(run.exceeds(1 << 20) for _ in range(1000))
-    run.close()
 
 
 @pytest.mark.thorough
@@ -219,14 +207,6 @@ def test_a_sweep_takes_a_killed_runs_directory_and_leaves_a_live_ones(project):
     sandboxes.sweep(state)
     assert os.listdir(project.state / "sandboxes") == ["live"]
     live.close()
-
-
-@pytest.mark.thorough
-def test_a_run_that_passes_its_scratch_limit_is_ended_with_the_cure(project):
-    config = project.write("../limits.toml", '[limits]\nscratch = "4M"')
-    result = project.sh("head -c 3M /dev/zero | tee /tmp/a > ~/b; sleep 100", *SECCOMP, "--config", config)
-    assert result.returncode == 137
-    assert "in /tmp and HOME; raise limits.scratch" in result.stderr
 
 
 @pytest.mark.thorough

@@ -16,6 +16,7 @@ from chio_sandbox.brokers.files.operations.attributes import AttributeOperations
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp import file_calls
 from chio_sandbox.confine.seccomp.interfaces import Caller, Handler, Paths, Place, Proceed
+from chio_sandbox.confine.seccomp.scratch import Scratch
 from chio_sandbox.confine.seccomp.writers import Writers
 from chio_sandbox.linux import files
 
@@ -25,8 +26,8 @@ _LONGEST_NAME, _LONGEST_VALUE = 255, 1 << 16
 
 
 class Attributes:
-    def __init__(self, service: FileService, paths: Paths, writers: Writers) -> None:
-        self._paths, self._writers = paths, writers
+    def __init__(self, service: FileService, paths: Paths, writers: Writers, scratch: Scratch) -> None:
+        self._paths, self._writers, self._scratch = paths, writers, scratch
         self._owner = service.host.owner
         self._operations = AttributeOperations(service, paths)
         self.handlers: dict[str, Handler] = {
@@ -183,6 +184,7 @@ class Attributes:
             raise error(errno.EROFS if place.kind == "read-only" else errno.EPERM)
         if access:
             self._paths.require_access(place, access)
+        self._scratch.watch(place)
 
 
 def _is_stream(place: Place) -> bool:

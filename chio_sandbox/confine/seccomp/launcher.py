@@ -35,6 +35,7 @@ from chio_sandbox.confine.seccomp.neighbours import Neighbours
 from chio_sandbox.confine.seccomp.opening import Opening
 from chio_sandbox.confine.seccomp.programs import Starts
 from chio_sandbox.confine.seccomp.run_dir import RunDir
+from chio_sandbox.confine.seccomp.scratch import Scratch
 from chio_sandbox.confine.seccomp.sockets import Sockets
 from chio_sandbox.confine.seccomp.walk import Walker
 from chio_sandbox.confine.seccomp.watches import Watches
@@ -119,9 +120,13 @@ class SeccompConfinement(InitLine):
         self._neighbours = neighbours = Neighbours(self._init, mounts.notes, self._queue)
         self._paths = paths = Walker(mounts, service, neighbours)
         rescued = f"{self._state.path}/rescued/{launch.variables['CHIO_RUN']}"
-        writers, naming = Writers(service, paths, neighbours, rescued, mounts.notes), Naming(service, paths)
+        writers = Writers(service, paths, neighbours, rescued, mounts.notes)
         self._held.callback(writers.close)
-        opening, attributes = Opening(service, paths, writers, run_dir), Attributes(service, paths, writers)
+        counted = {path for path, each in mounts.table.items() if each.source.startswith(f"{run_dir.path}/scratch/")}
+        self._scratch = scratch = Scratch(counted, launch.limits.scratch, neighbours)
+        self._held.callback(scratch.close)
+        opening, naming = Opening(service, paths, writers, scratch, run_dir), Naming(service, paths, scratch)
+        attributes = Attributes(service, paths, writers, scratch)
         self._sockets = sockets = Sockets(launch, run_dir.net, paths, naming, neighbours, mounts.notes)
         self._held.callback(sockets.close)
         for copying in (opening.handlers, naming.handlers, attributes.handlers):
@@ -220,7 +225,7 @@ class SeccompConfinement(InitLine):
         self._queued += happened
 
     def _watch_scratch(self) -> None:
-        if self._run_dir.exceeds(self._launch.limits.scratch):
+        if self._scratch.exceeds():
             self._queue(events.LimitMet("scratch", self._launch.limits.pids), events.LimitExceeded("disk"))
 
     def _take_connection(self, thread: int, registers: list[int], connection: int) -> int:

@@ -12,6 +12,7 @@ from chio_sandbox.confine.seccomp.file_calls import harmless, less_umask, path_a
 from chio_sandbox.confine.seccomp.interfaces import Caller, Give, Handler, Paths, Place, Wait
 from chio_sandbox.confine.seccomp.loans import Loans
 from chio_sandbox.confine.seccomp.run_dir import RunDir
+from chio_sandbox.confine.seccomp.scratch import Scratch
 from chio_sandbox.confine.seccomp.stand_ins import StandIns
 from chio_sandbox.confine.seccomp.writers import Writers
 from chio_sandbox.kernel.paths import join
@@ -22,8 +23,8 @@ _UNNAMED = os.O_TMPFILE & ~os.O_DIRECTORY
 
 
 class Opening:
-    def __init__(self, service: FileService, paths: Paths, writers: Writers, run_dir: RunDir) -> None:
-        self._paths, self._writers = paths, writers
+    def __init__(self, service: FileService, paths: Paths, writers: Writers, scratch: Scratch, run_dir: RunDir) -> None:
+        self._paths, self._writers, self._scratch = paths, writers, scratch
         self._kernel, self._owner = service.kernel, service.host.owner
         self._operations = OpenOperations(service, paths)
         self._stand_ins = StandIns(service, paths, run_dir.standins)
@@ -86,6 +87,8 @@ class Opening:
         access = min(flags & os.O_ACCMODE, os.O_RDWR)
         needs = (os.R_OK if access != os.O_WRONLY else 0) | (os.W_OK if opens_to_change(flags) else 0)
         self._paths.require_access(place, needs)
+        if needs & os.W_OK:
+            self._scratch.watch(place)
         return files.reopen(place.pinned.fd, access | flags & (HANDED_ON | os.O_TRUNC) | os.O_NONBLOCK)
 
     def _open_dir(self, place: Place, flags: int) -> int:
@@ -110,7 +113,7 @@ class Opening:
         require_room_in(self._paths, directory)
         opening = min(flags & os.O_ACCMODE, os.O_RDWR) | flags & HANDED_ON | os.O_CREAT | os.O_EXCL
         try:
-            return os.open(name, opening, harmless(mode), dir_fd=directory.pinned.fd)
+            return self._open_new(directory, name, opening, mode)
         except FileExistsError:  # another run shares the kept home
             raise error(errno.EEXIST if flags & os.O_EXCL else errno.ESTALE) from None
 
@@ -121,7 +124,12 @@ class Opening:
             raise error(errno.EOPNOTSUPP)
         require_room_in(self._paths, directory)
         opening = min(flags & os.O_ACCMODE, os.O_RDWR) | flags & (HANDED_ON | os.O_EXCL) | os.O_TMPFILE
-        return os.open(".", opening, harmless(mode), dir_fd=directory.pinned.fd)
+        return self._open_new(directory, ".", opening, mode)
+
+    def _open_new(self, directory: Place, name: str, flags: int, mode: int) -> int:
+        self._scratch.watch(directory)
+        self._scratch.add(directory, fd := os.open(name, flags, harmless(mode), dir_fd=directory.pinned.fd))
+        return fd
 
     def _hand_over(self, caller: Caller, path: str, opened: Opened, flags: int) -> int:
         caller.held.append(opened.fd)  # until it is sure to be given
