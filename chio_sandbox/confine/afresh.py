@@ -68,7 +68,8 @@ def _spawn(work: str, library_path: str) -> tuple[int, Channel]:
     ours, theirs = _pair()
     with closing(theirs):
         os.set_inheritable(fd := theirs.fileno(), True)
-        spawn = partial(os.posix_spawn, sys.executable, [*command, work, str(fd)], variables)  # noqa: TID251
+        command += work, str(fd), *map(str, process.spoilt_by_spawning())
+        spawn = partial(os.posix_spawn, sys.executable, command, variables)  # noqa: TID251
         try:
             return spawn(setsid=True), ours
         except NotImplementedError:  # conda's builds lack it, so the terminal's signals reach the child while it loads
@@ -89,4 +90,6 @@ def _await_launch(work: str, channel: Channel) -> None:
 
 
 def main() -> None:
+    for number in sys.argv[3:]:  # the worker inherits what we ignore
+        process.restore_default_action(int(number))
     _await_launch(sys.argv[1], Channel.of(int(sys.argv[2])))

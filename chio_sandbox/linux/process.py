@@ -7,7 +7,7 @@ import signal
 import struct
 from contextlib import suppress
 
-from chio_sandbox.linux.libc import checked, libc, prctl
+from chio_sandbox.linux.libc import checked, libc, prctl, syscall
 
 NEW_MOUNT = 0x00020000
 NEW_CGROUP = 0x02000000
@@ -23,6 +23,8 @@ _SET_PDEATHSIG, _SET_DUMPABLE, _CAPBSET_DROP, _SET_SECUREBITS, _SET_NO_NEW_PRIVS
 # NOROOT and NO_CAP_AMBIENT_RAISE, each locked, and KEEP_CAPS locked off: uid 0 regains nothing by exec.
 _SECUREBITS = 0b1110_0011
 _CAPABILITY_VERSION_3 = 0x20080522
+_RT_SIGACTION = {"x86_64": 13, "aarch64": 134}
+_SIGNALS_OF_LIBC = (32, 33)
 
 
 def unshare(namespaces: int) -> None:
@@ -36,6 +38,21 @@ def enter(namespace: int) -> None:
 def die_with_parent() -> None:
     """Set PR_SET_PDEATHSIG to SIGKILL. A change of uid or gid clears it, so call this again after one."""
     prctl(_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def spoilt_by_spawning() -> list[int]:
+    """The signals that have their default action here, and that glibc's posix_spawn makes a child ignore."""
+    return [number for number in _SIGNALS_OF_LIBC if not any(_sigaction(number, None)[:8])]
+
+
+def restore_default_action(number: int) -> None:
+    """The C library's own sigaction refuses those."""
+    _sigaction(number, bytes(32))
+
+
+def _sigaction(number: int, action: bytes | None) -> bytes:
+    syscall(_RT_SIGACTION[os.uname().machine], number, action, before := ctypes.create_string_buffer(32), 8)
+    return before.raw
 
 
 def be_killed_first() -> None:

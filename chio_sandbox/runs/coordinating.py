@@ -70,7 +70,7 @@ class _SubworkerCount:
 
 def programs(plan: Plan, environ: dict[str, str]) -> Table:
     """The plan is fixed here, before the worker starts, so a request can't add a path or a tool server to it."""
-    command = own_python.command("chio_sandbox.runs.spawned")
+    command = [*own_python.command("chio_sandbox.runs.subworker_start"), plan.spec.backend]
     at_once = _MAX_SUBWORKERS_IN_ALL  # they are counted before they are asked for
     environ = {**environ, "CHIO_LEDGER": os.environ.get("CHIO_LEDGER", "")}  # only a sub-worker's supervisor gets it
     row = Program(command, environ, None, encode(plan), takes_descriptors=True, at_once=at_once, seconds_to_end=0)

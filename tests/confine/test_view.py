@@ -29,6 +29,8 @@ def test_the_worker_is_unprivileged_in_namespaces_of_its_own(each_user):
             assert {int(status[f"Cap{kind}"][0], 16) for kind in ("Inh", "Bnd", "Amb")} == {0}
             assert int(status["CapPrm"][0], 16) == kept
             assert status["NoNewPrivs"] == ["1"]
+        for thread in map(status_of, os.listdir(f"/proc/{init}/task")):
+            assert (int(thread["CapPrm"][0], 16) & ~of_init, int(thread["CapBnd"][0], 16)) == (0, 0)
         assert int(status_of(worker)["Seccomp_filters"][0]) == int(status_of("self")["Seccomp_filters"][0]) + 2
         assert sorted(os.listdir(f"/proc/{worker}/fd")) == ["0", "1", "2"]
 

@@ -32,6 +32,9 @@ def run(channel: Channel, launch: Launch, supervisor: int) -> None:
     echoes, theirs = Channel.pair()
     channel.send(Unshared(fds=(theirs.fileno(),)))
     theirs.close()
+    with step("compile the system call filter"):  # for init, while the supervisor is still loading
+        seccomp.compiled()
+        seccomp.allowing_only(*syscall_policy.INIT)
     idmapped = {}
     while isinstance(message := channel.receive(), IdmappedMount):
         idmapped[os.fsdecode(message.path)] = message.fds[0]

@@ -47,9 +47,6 @@ class Init(FirstProcess):
             socket.sethostname(HOSTNAME)
             network.bring_up_loopback()
         root = rootfs.mount_broker(launch, self._channel)
-        with step("compile the system call filter"):
-            seccomp.compiled()  # now, while the supervisor is still loading
-            seccomp.allowing_only(*syscall_policy.INIT)
         taken = rootfs.gather(launch, self._channel, idmapped)
         broker = loopback.hand_over(launch, self._channel)
         sys.setswitchinterval(1e-4)  # or a thread that reads a long command line would starve the watchdog

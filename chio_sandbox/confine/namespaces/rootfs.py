@@ -33,7 +33,8 @@ from chio_sandbox.linux import files, landlock, mounts, network, process
 from chio_sandbox.linux.mounts import NO_EXEC, NO_SUID, READ_ONLY, UNPRIVILEGED
 from chio_sandbox.linux.splicing import MAX_PART_BYTES
 
-# The new root is assembled over a directory that surely exists, once we hold all that we need from it.
+# The new root is assembled over a directory that surely exists, once we hold all that we need from it. What we
+# mount there meanwhile piles up, and goes with the old root, since each unmount would wait for the other cores.
 _STAGE = "/dev"
 _READ_ONLY_IN_PROC = ("sys", "sysrq-trigger", "irq", "bus", "fs")
 _MASKED_IN_PROC = ("kcore", "keys", "key-users", "kallsyms", "kmsg", "timer_list", "sched_debug", "cmdline")
@@ -142,9 +143,7 @@ def _make_scratch(launch: Launch, channel: Channel, taken: dict[str, int]) -> di
             os.symlink(operation.target, link := f"{_STAGE}/{number}")
             made[operation.path] = mounts.clone(pinned := os.open(link, os.O_PATH | os.O_NOFOLLOW), READ_ONLY)
             os.close(pinned)
-    made |= runtime_mounts.add_layers(launch, taken, _STAGE, channel)
-    mounts.detach(_STAGE)
-    return made
+    return made | runtime_mounts.add_layers(launch, taken, _STAGE, channel)
 
 
 def _make_private(launch: Launch, channel: Channel) -> dict[str, int]:
@@ -162,12 +161,10 @@ def _make_private(launch: Launch, channel: Channel) -> dict[str, int]:
                 _stage_tmpfs()
                 channel.hand_over(RelayedSocket(fds=(network.listening(socket.AF_UNIX, f"{_STAGE}/socket"),)))
                 made[path] = bind(f"{_STAGE}/socket", READ_ONLY)
-                mounts.detach(_STAGE)
             case MountControl(path):
                 # Not in scratch: the supervisor's socket would keep all of that in memory after the worker has gone.
                 _stage_tmpfs()
                 made[path] = _make_control(f"{_STAGE}/control", operation, channel)
-                mounts.detach(_STAGE)
     return made
 
 

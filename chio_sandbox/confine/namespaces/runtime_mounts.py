@@ -26,17 +26,18 @@ def take_dirs(launch: Launch, idmapped: dict[str, int], stage: str) -> dict[str,
         with step(f"mount {directory.path}"):
             if directory.path not in idmapped:
                 sources[directory.path] = files.pin_exact(directory.source)
-    # A layer that is named by a path must be attached. Detaching is slow, so one empty layer serves all.
+    # A layer that is named by a path must be attached, so each is piled on `stage`.
     with ExitStack() as undo, step("mount the runtime"):
         empty = mounts.new("tmpfs", READ_ONLY | UNPRIVILEGED, mode="0755", uid=launch.who.uid, gid=launch.who.gid)
         undo.callback(os.close, empty)
         mounts.attach(empty, stage)
-        undo.callback(mounts.detach, stage)
         for directory in directories:
             path, source = directory.path, sources[directory.path]
             with step(f"mount {path}"):
                 if isinstance(directory, MountReadOnly):
-                    taken[path] = _read_only(source, empty, path, stage if path in idmapped else None)
+                    if path in idmapped:
+                        mounts.attach(source, stage)
+                    taken[path] = _read_only(source, empty, path)
                 else:
                     taken[path] = os.dup(source) if path in idmapped else mounts.clone(source, READ_ONLY | UNPRIVILEGED)
                 os.close(source)
@@ -120,17 +121,12 @@ def _part_of(directory: str, attributes: int = 0) -> int:
         os.close(source)
 
 
-def _read_only(source: int, empty: int, path: str, stage: str | None) -> int:
-    """`stage` is given for a source that is not attached yet."""
-    with ExitStack() as undo:
-        if stage:
-            mounts.attach(source, stage)
-            undo.callback(mounts.detach, stage)
-        with suppress(OSError):
-            return mounts.overlay(source, empty)
-        _require_no_channels(source, path)
-        plain_binds.append(path)
-        return mounts.clone(source, READ_ONLY | UNPRIVILEGED)
+def _read_only(source: int, empty: int, path: str) -> int:
+    with suppress(OSError):
+        return mounts.overlay(source, empty)
+    _require_no_channels(source, path)
+    plain_binds.append(path)
+    return mounts.clone(source, READ_ONLY | UNPRIVILEGED)
 
 
 def _cover(path: str, stand_in: str | None) -> None:
