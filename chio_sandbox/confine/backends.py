@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from chio_sandbox.confine import afresh, diagnosis
 from chio_sandbox.confine.launch import AUTO, NAMESPACES, SECCOMP
 from chio_sandbox.confine.streams import plan_streams
-from chio_sandbox.linux import mounts, seccomp, syscall_policy
+from chio_sandbox.linux import libc, mounts, seccomp, syscall_policy
 
 if TYPE_CHECKING:
     from chio_sandbox.confine.backend import Backend, LateSetup
@@ -38,7 +38,7 @@ def obstacle() -> "SandboxError | None":
 def start_early(asked: str) -> None:
     """Let the sandbox load while we plan. If no launch follows, call `afresh.discard_early`."""
     plan_streams()  # which fills any closed one
-    if choose(asked) == NAMESPACES:
+    if os.uname().machine in libc.SUPPORTED_MACHINES and choose(asked) == NAMESPACES:
         afresh.start_early(ANCHOR)
 
 

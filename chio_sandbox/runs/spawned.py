@@ -1,6 +1,5 @@
 """A supervisor that was given a job by `spawning.py`. What it has to say goes back in reports."""
 
-import gc
 import os
 import signal
 import sys
@@ -23,13 +22,6 @@ from chio_sandbox.supervisor.outcome import SANDBOX_FAILED, Outcome
 from chio_sandbox.text import shown
 
 _Send = Callable[[RunReport], None]
-
-
-def main() -> None:
-    """A sub-worker's supervisor is a new Python. The API's are forked by `fork_server.py`."""
-    gc.disable()
-    job_file, reports, wakeups = map(int, sys.argv[-3:])
-    os._exit(carry_out(spawning.decode(descriptors.take(job_file), SubworkerJob), reports, wakeups))
 
 
 def carry_out(job: spawning.Job, reports: int, wakeups: int, caller_gone: int = -1) -> int:
@@ -81,7 +73,7 @@ def _run_subworker(job: SubworkerJob, send: _Send) -> int:
     if os.getppid() != job.parent_pid:
         return SANDBOX_FAILED
     state = StateDir.from_environment(os.environ)
-    plan = narrowed_plan(spawning.decode(descriptors.take(int(sys.argv[1])), Plan), job.chosen)
+    plan = narrowed_plan(spawning.decode(descriptors.take(int(sys.argv[2])), Plan), job.chosen)
     outcome = supervised(plan, state, plan_streams(), lambda text: send(RunNotice(text)), lambda begun: None)
     send(_ended(outcome, ending := summary.ending(plan.spec, outcome)))
     if ending:

@@ -144,7 +144,7 @@ def test_a_sub_workers_supervisor_gets_no_variable_that_leads_to_a_workers_code(
     command = ("--allow", "/workspace:read,write,delegate", "--", "chio-run", "--", "sh", "-c", "echo; read line")
     with running(project.start("chio-run", *command, stdin=subprocess.PIPE)) as run:
         assert run.stdout.readline() == "\n", run.stderr.read()
-        inner = next(pid for pid in descendants(run.pid) if "runs.spawned" in Path(f"/proc/{pid}/cmdline").read_text())
+        inner = next(pid for pid in descendants(run.pid) if "runs.subwork" in Path(f"/proc/{pid}/cmdline").read_text())
         names = {entry.partition("=")[0] for entry in Path(f"/proc/{inner}/environ").read_text().split("\0")}
     assert names & {"KEPT", *leading} == {"KEPT"}
 
