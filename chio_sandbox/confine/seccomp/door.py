@@ -5,7 +5,7 @@ import os
 import select
 import threading
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from functools import cache, partial
 from time import monotonic
 from typing import TypeVar
 
@@ -17,7 +17,7 @@ from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp import calls
 from chio_sandbox.confine.seccomp.caller import Thread
 from chio_sandbox.confine.seccomp.file_calls import Latest
-from chio_sandbox.confine.seccomp.interfaces import Answer, Family, Give, Handler, Proceed, Wait
+from chio_sandbox.confine.seccomp.interfaces import Answer, Family, Give, Handler, Wait
 from chio_sandbox.kernel.calls import Refused, Undecided
 from chio_sandbox.linux import notifications, seccomp
 
@@ -59,10 +59,8 @@ class Door:
         self._handlers: dict[str, Handler] = {}
         for family in families:
             self.add(family)
-        self._rows = {
-            seccomp.number(call): (call, row.split()[0], row)
-            for call, row in (calls.PARKED | calls.PARKED_RARELY).items()
-        }
+        self._names = {seccomp.number(call): call for call in calls.PARKED | calls.PARKED_RARELY}
+        self._row_of = cache(self._read_row)
         self._epoll = select.epoll()
         self.readers = {self._epoll.fileno(): self._serve}
         self._pacer = Pacer(self._look, self._unsigned)
@@ -71,7 +69,7 @@ class Door:
         self._listeners: set[int] = set()
         self._others: dict[int, Callable[[], None]] = {}
         self._ticking: list[Callable[[], None]] = []
-        self._known = Latest[int, Thread](_MAX_KNOWN_THREADS, Thread.close)  # those between two calls
+        self._known = Latest[int, Thread](_MAX_KNOWN_THREADS, Thread.close)  # none of which is left waiting
         self._changing_hands: set[int] = set()
         self._waiting: dict[Thread, _Waiting] = {}
         self._worked: list[Thread] = []
@@ -199,51 +197,61 @@ class Door:
         self._epoll.unregister(listener)
         os.close(listener)
 
+    def _read_row(self, number: int) -> tuple[str, Handler, Callable[[bytes], Sequence[int]]]:
+        row = calls.PARKED.get(call := self._names[number]) or calls.PARKED_RARELY[call]
+        return call, self._handlers.get(row.split()[0], _unknown), calls.reader_of(row)
+
     def _take(self, listener: int) -> None:
         if not (call := notifications.take(listener)):
             return
         notification, thread, number, registers = call
-        name, handler, row = self._rows[number]
-        caller = self._known.pop(thread, None)
-        if caller and caller.is_alive():
+        name, handler, read = self._row_of(number)
+        if (caller := self._known.get(thread)) and caller.is_alive():
             caller.call, caller.listener, caller.notification = name, listener, notification
         else:
-            if caller:
-                caller.close()
+            self.forget_memory(thread, thread)
             try:
                 caller = Thread(thread, name, listener, notification)
             except OSError as failure:
                 notifications.answer(listener, notification, failure.errno or errno.EIO)
                 return
-        self._carry_out(self._handlers.get(handler, _unknown), caller, calls.reader_of(row)(registers))
+            if thread not in self._changing_hands:
+                self._known.keep(thread, caller)
+        self._carry_out(handler, caller, read(registers))
 
     def _carry_out(self, handler: Handler, caller: Thread, arguments: Sequence[int]) -> None:
         try:
             answer = self.attempt(handler, caller, arguments)
-            if isinstance(answer, Give):
+            if isinstance(answer, int):
+                if caller.call not in calls.REPEATABLE and caller.listener >= 0:
+                    notifications.keep_from_repeating(caller.listener, caller.notification, self._woken)
+            elif isinstance(answer, Give):
                 answer = _give(caller, answer)
-            elif isinstance(answer, int) and caller.call not in calls.REPEATABLE and caller.listener >= 0:
-                notifications.keep_from_repeating(caller.listener, caller.notification, self._woken)
         except Undecided as undecided:
-            self._waiting[caller] = _Waiting(undecided, partial(self._carry_out, handler, caller, arguments))
+            self._leave(caller, _Waiting(undecided, partial(self._carry_out, handler, caller, arguments)))
         except OSError as failure:
             self._answer(caller, failure.errno or errno.EIO)
         except BaseException:
             self._answer(caller, errno.EIO)
             raise
         else:
-            if isinstance(answer, Wait):
+            if isinstance(answer, int):
+                self._answer(caller, 0, answer)
+            elif isinstance(answer, Wait):
                 self._start_work(caller, answer)
             else:
-                self._answer(caller, 0, None if isinstance(answer, Proceed) else answer)
+                self._answer(caller, 0)
 
     def _answer(self, caller: Thread, code: int, result: int | None = None) -> None:
         if caller.listener >= 0:
             notifications.answer(caller.listener, caller.notification, code, result)
-        if caller.thread in self._changing_hands or caller.thread in self._known:
+        if self._known.get(caller.thread) is not caller:
             caller.close()
-        else:
-            self._known.keep(caller.thread, caller)
+
+    def _leave(self, caller: Thread, waiting: _Waiting) -> None:
+        self._waiting[caller] = waiting
+        if self._known.get(caller.thread) is caller:
+            del self._known[caller.thread]
 
     def _start_work(self, caller: Thread, wait: Wait) -> None:
         def finish(_: Thread) -> Answer:
@@ -259,7 +267,7 @@ class Door:
             self._worked.append(caller)
             os.write(self._waking, b".")
 
-        self._waiting[caller] = waiting = _Waiting(wait, partial(self._carry_out, finish, caller, ()))
+        self._leave(caller, waiting := _Waiting(wait, partial(self._carry_out, finish, caller, ())))
         try:
             threading.Thread(target=work, daemon=True).start()
         except RuntimeError:  # the host has no thread to spare, so the caller must try again

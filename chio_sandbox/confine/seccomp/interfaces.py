@@ -96,6 +96,9 @@ class Paths(Resolver[Place], Protocol):
     def entries(self, caller: Caller, directory: Place) -> Iterable[tuple[str, int, int]]:
         """As `host.list_dir` but lazy, with mounts and without masks. It admits the listing of what is served."""
 
+    def number_above(self, caller: Caller, directory: Place) -> int:
+        """The inode number of its ".."."""
+
     def open_special(self, caller: Caller, place: Place, flags: int) -> Give | Wait:
         """For a FIFO, a device, or anything in /proc or nameless."""
 

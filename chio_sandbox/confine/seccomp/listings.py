@@ -21,7 +21,6 @@ from chio_sandbox.confine.seccomp.caller import field_of, read_text
 from chio_sandbox.confine.seccomp.file_calls import Latest, share_of_descriptors
 from chio_sandbox.confine.seccomp.interfaces import Caller, Handler, Paths, Place
 from chio_sandbox.confine.seccomp.served import Entry
-from chio_sandbox.kernel.paths import split
 from chio_sandbox.linux import files
 
 _RECORD = struct.Struct("=QqHB")  # then the name, and zeros up to a multiple of 8 bytes
@@ -73,8 +72,8 @@ class Listings:
         return len(data)
 
     def _start(self, caller: Caller, directory: Place) -> int:
-        above, status = self._paths.find(caller, files.AT_FDCWD, split(directory.shown)[0]), directory.pinned.status
-        entries = chain([("..", above.pinned.status.st_ino, stat.S_IFDIR)], self._paths.entries(caller, directory))
+        above, status = self._paths.number_above(caller, directory), directory.pinned.status
+        entries = chain([("..", above, stat.S_IFDIR)], self._paths.entries(caller, directory))
         return self._leave(inode_of(status), (".", status.st_ino, stat.S_IFDIR), entries)
 
     def _records(self, directory: Place, position: int, room: int) -> list[bytes]:

@@ -7,10 +7,10 @@ and each file is pinned from the top of its mount. A descriptor counts only as t
 import errno
 import os
 import stat
-import time
 from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain
+from time import monotonic
 
 from msgspec.structs import replace
 
@@ -32,13 +32,15 @@ from chio_sandbox.linux import descriptors, files
 _MOST_SYMLINKS = 40
 _LONGEST_PATH = 1 << 15
 _MOST_BYTES_PINNED = 1 << 23  # in one walk, whose cost grows with the square of its depth
-_MOST_REMEMBERED = 1024
+_MOST_REMEMBERED, _MOST_ENTERED = 1024, 4096
 _FRESH_SECONDS = 1
+_CWD = files.AT_FDCWD
 _DELETED = " (deleted)"
 _UNREACHABLE = "(unreachable)"
 _ONLY_LOOKING = {"stat", "lstat", "newfstatat", "statx", "readlink", "readlinkat"}
 _ACCESS = {os.O_RDONLY: os.R_OK, os.O_WRONLY: os.W_OK, os.O_RDWR: os.R_OK | os.W_OK}
 
+_Spelling = tuple[str, str]  # the host path where a path starts, and all of it up to its last name
 _Found = tuple[str, str, Place | None]  # a directory's path, a name, and what has that name
 
 
@@ -56,7 +58,7 @@ class Walker(ServedFiles):
         # Directories that the walk has checked lately, and may pass unchecked. What is in one is still pinned from the
         # top of its mount, and judged by its whole path, so no stale entry can lead anywhere else.
         self._entered: dict[str, Place] = {}
-        self._by_host_path: dict[str, Place] = {}  # those of them that a path has started from
+        self._spelled: dict[_Spelling, Place | None] = {}  # the same, by how a path that needs no symlink names them
         self._fresh_until = 0.0
         self._last_names = Latest[Inode, str](_MOST_REMEMBERED)  # for files whose host paths don't tell
         self._stood_for = Latest[Inode, str](_MOST_REMEMBERED)
@@ -65,7 +67,7 @@ class Walker(ServedFiles):
 
     def follow_view(self) -> None:
         self._mounts.follow_view()
-        self._entered.clear()
+        self._forget()
 
     def find(self, caller: Caller, at: int, path: str, follows: bool = True) -> Place:
         found = self._resolve(caller, at, path, follows or path[-1] == "/")[2] if path else self._at(caller, at)
@@ -85,9 +87,11 @@ class Walker(ServedFiles):
             if name == ".":
                 return found, name, found
         if not (directory and directory.resource):
-            caller.held.append((directory := self._place(above)).pinned.fd)
+            if not (directory := self._place(above)):
+                raise error(errno.ENOENT)
+            caller.held.append(directory.pinned.fd)
         if not stat.S_ISDIR(directory.mode):
-            self._entered.clear()
+            self._forget()
             raise error(errno.ESTALE)
         return directory, name, found
 
@@ -131,6 +135,10 @@ class Walker(ServedFiles):
         table, listed = self._mounts.table, chain.from_iterable(scan_dir(directory.pinned))
         named = ((f"{directory.shown}/{each[0]}", each) for each in listed)
         return (each for path, each in named if not table[directory.mount].hides(path) or path in table)
+
+    def number_above(self, caller: Caller, directory: Place) -> int:
+        above = paths.split(directory.shown)[0]
+        return (self._entered.get(above) or self.find(caller, _CWD, above)).pinned.status.st_ino
 
     def open_special(self, caller: Caller, place: Place, flags: int) -> Give | Wait:
         def give(fd: int) -> Give:
@@ -191,8 +199,9 @@ class Walker(ServedFiles):
         if stat.S_ISDIR(place.mode):
             if caller.call.startswith(("rmdir", "unlink")):
                 self._entered.pop(place.shown, None)
+                self._spelled.clear()
             elif caller.call.startswith(("chmod", "fchmod", "rename")):
-                self._entered.clear()
+                self._forget()
         if place.kind != "nameless":
             self._last_names.keep(inode_of(place.pinned.status), place.shown)
         if place.kind == "writable" and not self._mounts.copies.fill(place.pinned):
@@ -202,60 +211,71 @@ class Walker(ServedFiles):
             raise error(errno.ESTALE)
         return place
 
-    def _resolve(self, caller: Caller, at: int, path: str, follows: bool) -> _Found:
-        if (now := time.monotonic()) > self._fresh_until or len(self._entered) > _MOST_REMEMBERED:
-            self._entered.clear()
-            self._by_host_path.clear()
-            self._fresh_until = now + _FRESH_SECONDS
-        if path[0] == "/":
-            here = "/"
-        elif (known := self._by_host_path.get(_host_path(_link_to(at), caller.proc))) and (
-            self._entered.get(known.shown) is known
-        ):
-            here = known.shown
-        else:
-            start = self._at(caller, at)
-            is_removed = start.kind == "nameless" and stat.S_ISDIR(start.mode) and start.shown.startswith("/")
-            if is_removed and path in (".", "./"):
-                return "", ".", start
-            if is_removed and path.partition("/")[0] == "..":
-                os.close(start.pinned.fd)
-                here, path = "/", paths.split(start.shown)[0] + (path[2:] or "/")
-            else:
-                on_host, here = _host_path(start.pinned.path), self._enter(start)
-                if on_host:
-                    self._by_host_path[on_host] = self._entered[here] = start
+    def _forget(self) -> None:
+        self._entered.clear()
+        self._spelled.clear()
+        self._fresh_until = monotonic() + _FRESH_SECONDS
+
+    def _resolve(self, caller: Caller | None, at: int, path: str, follows: bool) -> _Found:
+        """With no caller, the path is absolute and no symlink is followed."""
+        if monotonic() > self._fresh_until:
+            self._forget()
+        head, name = path[: (cut := path.rfind("/") + 1)], path[cut:]
+        start = "/" if not caller or path[0] == "/" else _link_text("cwd" if at == _CWD else f"fd/{at}", caller.proc)
         try:
-            return self._walk(caller, here, path, follows)
+            if (above := self._spelled.get((start, head))) and name not in ("", ".", ".."):
+                place = self._place(paths.join(above.shown, name), above, name)
+                if not (follows and place and stat.S_ISLNK(place.mode)):
+                    return above.shown, name, place
+                os.close(place.pinned.fd)
+            if len(self._entered) + len(self._spelled) > _MOST_ENTERED:
+                self._forget()
+            if not caller or path[0] == "/":
+                return self._walk(caller, "/", path, follows, (start, head))
+            if above := self._spelled.get((start, "")):
+                return self._walk(caller, above.shown, path, follows, (start, head))
+            place = self._at(caller, at)
+            if place.kind == "nameless" and stat.S_ISDIR(place.mode) and place.shown.startswith("/"):  # it was removed
+                if path in (".", "./"):
+                    return "", ".", place
+                if path.partition("/")[0] == "..":
+                    os.close(place.pinned.fd)
+                    return self._walk(caller, "/", paths.split(place.shown)[0] + (path[2:] or "/"), follows, None)
+            is_same = bool(start) and start == _link_text(place.pinned.path)  # a thread may have swapped it
+            here = self._enter(place)
+            if is_same:
+                self._spelled[start, ""] = place
+            return self._walk(caller, here, path, follows, (start, head) if is_same else None)
         except OSError as failure:
             if failure.errno == errno.ESTALE:
-                self._entered.clear()
+                self._forget()
             raise
 
-    def _walk(self, caller: Caller | None, here: str, path: str, follows: bool) -> _Found:
-        """`here` is a directory that has been entered. With no caller, no symlink is followed."""
-        above, _, name = (path if path[0] == "/" else f"{here}/{path}").rpartition("/")
-        here, pending = (above, [name]) if name and above in self._entered else (here, _names_in(path))
-        wants_dir, links, spent = not name, 0, 0
+    def _walk(self, caller: Caller | None, here: str, path: str, follows: bool, spelling: _Spelling | None) -> _Found:
+        """`here` is a directory that has been entered."""
+        pending, wants_dir, links, spent = _names_in(path), path[-1] == "/", 0, 0
         while pending:
-            if (name := pending.pop()) in (".", ".."):
+            name = pending.pop()
+            if spelling and not (pending or wants_dir):
+                self._spelled[spelling], spelling = self._entered.get(here), None
+            if name in (".", ".."):
                 here = here if name == "." else paths.split(here)[0]
                 continue
-            if (shown := f"{here}/{name}" if here != "/" else f"/{name}") in self._entered and pending:
+            if (shown := paths.join(here, name)) in self._entered and pending:
                 here = shown
                 continue
             if (spent := spent + len(shown)) > _MOST_BYTES_PINNED:
                 raise error(errno.ENAMETOOLONG)
-            try:
-                place = self._place(shown, self._entered.get(here), name)
-            except FileNotFoundError:
+            if not (place := self._place(shown, self._entered.get(here), name)):
                 if pending:
-                    raise
+                    raise error(errno.ENOENT)
                 return here, name, None
             if stat.S_ISLNK(place.mode) and (pending or follows):
                 with place.pinned:
                     if caller is None or (links := links + 1) > _MOST_SYMLINKS:
                         raise error(errno.ELOOP)
+                    if place.resource or not (place.entry and pending):  # the frame's own never change
+                        spelling = None
                     if place.kind != "proc" or self._procfs.plain_text(caller, shown):
                         text = os.fsdecode(self.link_text(caller, place))
                         here = "/" if text.startswith("/") else here
@@ -284,41 +304,47 @@ class Walker(ServedFiles):
         place.pinned.fd = -1
         return self._entered.setdefault(place.shown, place).shown
 
-    def _place(self, shown: str, above: Place | None = None, name: str = "") -> Place:
+    def _place(self, shown: str, above: Place | None = None, name: str = "") -> Place | None:
         """Every directory above `shown` has been entered. Most names lie in the mount and resource of the nearest."""
         if len(shown) > _LONGEST_PATH:
             raise error(errno.ENAMETOOLONG)
-        fixed, entry, resource, path = self._mounts.is_fixed(shown), None, None, shown
-        if above and not fixed and above.resource and not (above.entry and name in above.entry.children):
-            mount, resource, path = self._mounts.table[above.mount], above.resource, paths.join(above.path, name)
-            pinned = self._looking.pin_name(above, name)
-        elif above and not fixed and above.kind != "served":
-            pinned = self._pin_unserved(mount := self._mounts.table[above.mount], shown)
-        else:
+        try:
+            if above and not (above.is_fixed and self._mounts.is_fixed(shown)):
+                if above.kind != "served":
+                    return self._unserved(self._mounts.table[above.mount], shown, False)
+                if above.resource and not (above.entry and name in above.entry.children):
+                    pinned, path = self._looking.pin_name(above, name), paths.join(above.path, name)
+                    mode, top = pinned.status.st_mode, above.mount
+                    return Place(path, above.resource, None, mode, shown=shown, kind="served", mount=top, pinned=pinned)
             mount, target, is_late = self._mounts.locate(shown)
-            if mount.kind == "served":
-                pinned = self._pin_served(shown, target, is_late)
-                entry, resource, path = target.entry, target.resource, target.path
-            else:
-                pinned = self._pin_unserved(mount, shown)
-        kind, mode = mount.kind, pinned.status.st_mode
+            if mount.kind != "served":
+                return self._unserved(mount, shown, self._mounts.is_fixed(shown))
+            pinned = self._pin_served(shown, target, is_late)
+        except FileNotFoundError:
+            return None
+        named = target.path, target.resource, target.entry, pinned.status.st_mode
         return Place(
-            path, resource, entry, mode, shown=shown, kind=kind, mount=mount.path, pinned=pinned, is_fixed=fixed
+            *named, shown=shown, kind="served", mount=mount.path, pinned=pinned, is_fixed=self._mounts.is_fixed(shown)
         )
 
-    def _pin_unserved(self, mount: Mount, shown: str) -> Pinned:
+    def _unserved(self, mount: Mount, shown: str, is_fixed: bool) -> Place | None:
         try:
-            if mount.kind in ("proc", "device"):
-                return (self._procfs if mount.kind == "proc" else self._terminals).pin(shown)
-            return self._mounts.pin(mount, shown)
+            if (kind := mount.kind) in ("proc", "device"):
+                pinned = (self._procfs if kind == "proc" else self._terminals).pin(shown)
+            else:
+                pinned = mount.pin(shown) if kind == "read-only" else self._mounts.pin(mount, shown)
         except (FileNotFoundError, ProcessLookupError):
             if mount.watched and paths.split(shown)[0] in mount.watched:
                 self._service.late_entries.look_up(shown)
-            raise error(errno.ENOENT) from None
+            return None
+        mode = pinned.status.st_mode
+        return Place(
+            shown, None, None, mode, shown=shown, kind=kind, mount=mount.path, pinned=pinned, is_fixed=is_fixed
+        )
 
     def _at(self, caller: Caller, at: int) -> Place:
         try:
-            return self._behind(caller.proc, _link_to(at))
+            return self._behind(caller.proc, "cwd" if at == _CWD else f"fd/{at}")
         except FileNotFoundError:
             raise error(errno.EBADF) from None
 
@@ -376,9 +402,9 @@ class Walker(ServedFiles):
         last = [known[inode]] if inode in known and not originals else []
         for shown in last if is_stand_in else chain(self._mounts.shown_paths(on_host), last) if status.st_nlink else ():
             with suppress(OSError):
-                if place := self._walk(None, "/", shown, follows=False)[2]:
+                if place := self._resolve(None, _CWD, shown, follows=False)[2]:
                     if inode_of(place.pinned.status) == inode or (is_stand_in and stat.S_IFMT(place.mode) == kind):
-                        known.keep(inode, shown)
+                        known.keep(inode, place.shown)
                         return place
                     os.close(place.pinned.fd)
         for fd in (originals or self._heirs.of(inode)) if has_heirs else ():
@@ -389,12 +415,8 @@ class Walker(ServedFiles):
         return None
 
 
-def _link_to(at: int) -> str:
-    return "cwd" if at == files.AT_FDCWD else f"fd/{at}"
-
-
-def _host_path(link: str, directory: int | None = None) -> str:
-    """Empty unless that link in /proc spells one for certain."""
+def _link_text(link: str, directory: int | None = None) -> str:
+    """Empty unless that link in /proc spells a host path for certain."""
     try:
         text = os.readlink(link, dir_fd=directory)
     except OSError:
