@@ -31,6 +31,7 @@ class Supervisor:
 
     def take(self, fds: Sequence[int]) -> bool:
         """Hand it a job. False if it has ended, as Ctrl-C makes a spare one do."""
+        self.send_signal(signal.SIGCONT)  # it was stopped with our process group, if that ever was
         with suppress(ConnectionError):
             if not readable([self._pidfd, self._line.fileno()], 0):
                 return bool(socket.send_fds(self._line, [b"\n"], fds, socket.MSG_NOSIGNAL))

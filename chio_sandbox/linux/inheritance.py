@@ -4,7 +4,7 @@ import ctypes
 import os
 import re
 
-from chio_sandbox.linux.libc import libc, prctl
+from chio_sandbox.linux.libc import libc
 
 _OWN = "/proc/thread-self"
 _FILES = ("limits", "cgroup", "oom_score_adj", "coredump_filter", "loginuid", "attr/current", "attr/exec")
@@ -27,7 +27,7 @@ def of_this_thread() -> list[object]:
         [_read(f"{_OWN}/{name}") for name in _FILES],
         [_target(f"{_OWN}/ns/{name}") for name in _NAMESPACES],
         (root.st_dev, root.st_ino),
-        (prctl(_GET_SECUREBITS), prctl(_GET_TIMERSLACK), libc.personality(_ONLY_ASK)),
+        (libc.prctl(_GET_SECUREBITS), libc.prctl(_GET_TIMERSLACK), libc.personality(_ONLY_ASK)),
         libc.syscall(_IOPRIO_GET.get(os.uname().machine, -1), 1, 0),
     ]
 

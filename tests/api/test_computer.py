@@ -93,6 +93,7 @@ def test_run_is_shaped_like_subprocess_run(computer):
 
 @pytest.mark.thorough
 def test_a_run_outlives_whichever_thread_started_it(computer):
+    computer.run("true")  # which starts the fork server
     before = set(os.listdir("/proc/self/fd"))
 
     def start(number):

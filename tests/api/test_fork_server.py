@@ -17,11 +17,20 @@ CALLER = """if True:
     import os, psutil, resource, signal, sys
     from chio_sandbox import ChioError, Computer
     project = Computer.open()
+    used = set()
     def said(script):
-        return project.run(script, shell=True, capture_output=True, text=True, check=True).stdout.split()
+        with project.start(script, shell=True, stdout=-1, text=True) as process:
+            used.add(process.pid)
+            words = process.stdout.read().split()
+        assert process.returncode == 0
+        return words
     def server():
         (only,) = psutil.Process().children()
         return only.pid
+    def spare():
+        while not (unused := [each for each in psutil.Process(server()).children() if each.pid not in used]):
+            pass
+        return unused[0]
 """
 
 
@@ -165,15 +174,14 @@ def test_a_forked_caller_gets_its_own_server_and_closed_streams_stay_closed(proj
 def test_the_server_ends_with_a_killed_caller_and_a_run_that_is_not_owned_goes_on(project):
     source = """
     process = project.start("read word; echo $word", shell=True)
-    said("true")
-    print(process.pid, server(), *(each.pid for each in psutil.Process(server()).children()), flush=True)
+    used.add(process.pid)
+    print(server(), spare().pid, flush=True)
     signal.pause()
     """
     with project.start(sys.executable, "-c", CALLER + source, stdin=PIPE) as process:
-        run, *others = map(int, process.stdout.readline().split())
-        ending = [descriptors.of_process(pid) for pid in others if pid != run]
+        ending = [descriptors.of_process(int(pid)) for pid in process.stdout.readline().split()]
         process.kill()
-        assert all(map(has_gone, ending))
+        assert list(map(has_gone, ending)) == [True, True]
         assert process.communicate("still\n", TIMEOUT)[0] == "still\n"
 
 
@@ -195,16 +203,44 @@ def test_ctrl_c_between_runs_costs_no_server(project):
     os.setsid()
     signal.signal(signal.SIGINT, lambda *_: None)
     said("true")
-    first = psutil.Process(server())
-    while not (spares := first.children()):
-        pass
+    first, spares = server(), [spare()]
     while True:  # a spare that is only starting may miss it
         os.killpg(0, signal.SIGINT)
         if not psutil.wait_procs(spares, 0.1)[1]:
             break
-    assert (said("echo on"), server()) == (["on"], first.pid)
+    assert (said("echo on"), server()) == (["on"], first)
     """
     assert not caller(project, source).stderr
+
+
+@pytest.mark.thorough
+def test_a_later_run_has_the_callers_terminal_and_hears_its_ctrl_c(project):
+    source = """
+    import pty
+    said("true")
+    pid, terminal = pty.fork()
+    if not pid:
+        signal.signal(signal.SIGINT, lambda *_: None)
+        said("true")
+        script = "test -t 0 && trap 'exit 9' INT && echo ready > /dev/tty && while :; do sleep 0.1; done"
+        os._exit(project.run(script, shell=True).returncode)
+    shown = b""
+    while b"ready" not in shown:
+        shown += os.read(terminal, 100)
+    os.write(terminal, b"\\x03")
+    assert os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) == 9
+    """
+    caller(project, source)
+
+
+@pytest.mark.thorough
+def test_a_spare_that_was_stopped_takes_its_job(project):
+    source = """
+    said("true")
+    spare().suspend()
+    assert said("echo on") == ["on"]
+    """
+    caller(project, source)
 
 
 def test_a_server_that_cannot_start_says_why(computer, monkeypatch):
