@@ -56,9 +56,9 @@ def serve(
     store = until_sealed.enter_context(Store(state, may_use_spare=False))
     marks = WorkerMade(state.path)
     guards = [*selection.build_guards(plan, marks), LockNotes(plan)]
+    held = quarantine_policy.choose(plan)
     fill_caches(plan, until_sealed)
     sandbox.start()
-    held = quarantine_policy.choose(plan)
     gateways = Gateways(hooks)
     until_sealed.callback(gateways.close)  # for a run that is never launched
     gateways.start(plan)
