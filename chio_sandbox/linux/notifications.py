@@ -12,6 +12,7 @@ from msgspec import Struct
 RECEIVE, SEND, _IS_VALID, _ADD, SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082102, 0x40182103, 0x40082104
 _NOTIFICATION, _ANSWER, _ADDITION = struct.Struct("QI4xi12x48s"), struct.Struct("QqiI"), struct.Struct("QIIII")
 _FIRST_INNER_ERRNO = 512  # Linux's own, which NFS lets out; some would make it repeat the call
+MAY_REPEAT = int(os.uname().release.partition(".")[0]) < 7  # see `keep_from_repeating`; it was fixed late in 6
 _CONTINUE = _SYNC_WAKE_UP = _AT_NUMBER = 1
 
 
@@ -61,10 +62,12 @@ def is_waiting(listener: int, notification: int) -> bool:
 
 def answer(listener: int, notification: int, error: int, result: int | None = None) -> None:
     """End the call with `error` or `result`. With neither, Linux carries it out, and reads its memory afresh."""
-    error = error if error < _FIRST_INNER_ERRNO else errno.EIO
-    flags = 0 if error or result is not None else _CONTINUE
+    if error:
+        said = _ANSWER.pack(notification, 0, -error if error < _FIRST_INNER_ERRNO else -errno.EIO, 0)
+    else:
+        said = _ANSWER.pack(notification, result or 0, 0, _CONTINUE if result is None else 0)
     try:
-        _ask(listener, SEND, bytearray(_ANSWER.pack(notification, result or 0, -error, flags)))
+        _ask(listener, SEND, bytearray(said))
     except FileNotFoundError:  # its caller has been killed
         return
 

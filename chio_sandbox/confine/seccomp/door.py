@@ -223,7 +223,7 @@ class Door:
         try:
             answer = self.attempt(handler, caller, arguments)
             if isinstance(answer, int):
-                if caller.call not in calls.REPEATABLE and caller.listener >= 0:
+                if notifications.MAY_REPEAT and caller.call not in calls.REPEATABLE and caller.listener >= 0:
                     notifications.keep_from_repeating(caller.listener, caller.notification, self._woken)
             elif isinstance(answer, Give):
                 answer = _give(caller, answer)

@@ -96,6 +96,9 @@ class Paths(Resolver[Place], Protocol):
     def entries(self, caller: Caller, directory: Place) -> Iterable[tuple[str, int, int]]:
         """As `host.list_dir` but lazy, with mounts and without masks. It admits the listing of what is served."""
 
+    def is_runtime_dir(self, shown: str) -> bool:
+        """Whether a walk has just found that path to be a directory, where no worker can change it."""
+
     def number_above(self, caller: Caller, directory: Place) -> int:
         """The inode number of its ".."."""
 

@@ -55,9 +55,10 @@ class Looking:
         return 0
 
     def _readlink(self, caller: Caller, at: int, address: int, result: int, room: int) -> int:
-        if room <= 0:
+        # Most of a compiler's calls are these, as it resolves each directory above each header.
+        if room <= 0 or self._paths.is_runtime_dir(path := path_at(caller, at, address, 0)):
             raise error(errno.EINVAL)
-        link = find(self._paths, caller, at, address, AT_SYMLINK_NOFOLLOW)
+        link = self._paths.find(caller, at, path, follows=False)
         if not stat.S_ISLNK(link.mode):
             raise error(errno.EINVAL)
         caller.write(result, text := self._paths.link_text(caller, link)[:room])

@@ -132,9 +132,15 @@ class Walker(ServedFiles):
         self.require_access(directory, os.R_OK)
         if directory.kind in ("proc", "device"):
             return self._procfs.entries(directory) if directory.kind == "proc" else self._terminals.entries()
-        table, listed = self._mounts.table, chain.from_iterable(scan_dir(directory.pinned))
+        mount, listed = self._mounts.table[directory.mount], chain.from_iterable(scan_dir(directory.pinned))
+        if not mount.masked:
+            return listed
         named = ((f"{directory.shown}/{each[0]}", each) for each in listed)
-        return (each for path, each in named if not table[directory.mount].hides(path) or path in table)
+        return (each for path, each in named if not mount.hides(path) or path in self._mounts.table)
+
+    def is_runtime_dir(self, shown: str) -> bool:
+        known = self._entered.get(shown)
+        return known is not None and known.kind == "read-only" and monotonic() < self._fresh_until
 
     def number_above(self, caller: Caller, directory: Place) -> int:
         above = paths.split(directory.shown)[0]
@@ -228,6 +234,7 @@ class Walker(ServedFiles):
                 if not (follows and place and stat.S_ISLNK(place.mode)):
                     return above.shown, name, place
                 os.close(place.pinned.fd)
+                return self._walk(caller, above.shown, name, follows, None)
             if len(self._entered) + len(self._spelled) > _MOST_ENTERED:
                 self._forget()
             if not caller or path[0] == "/":
