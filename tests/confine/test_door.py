@@ -262,6 +262,28 @@ def test_a_directory_that_was_just_used_is_followed_when_the_host_moves_it(proje
         assert worker("read()") == "ENOENT"
 
 
+def test_a_directory_that_was_just_passed_is_not_trusted_once_it_has_changed(project):
+    project.write("../outside/file", "private")
+    for name in ("swapped", "locked", "remade", "moved", "other"):
+        project.write(f"{name}/file", name)
+    with puppet.confined(project, *SECCOMP) as worker:
+        worker.do(
+            "def read(name): return [attempt(Path(f'{up}{name}/file').read_text) for up in ('', 'other/../') * 2]"
+        )
+        assert worker("read('swapped')") == ["swapped"] * 4
+        shutil.rmtree(project.workspace / "swapped")
+        (project.workspace / "swapped").symlink_to(project.top / "outside")
+        assert worker("read('swapped')") == ["ENOENT"] * 4
+        assert worker("read('locked'), os.chmod('locked', 0o600), read('locked')")[2] == ["EACCES"] * 4
+        worker.do("os.chmod('locked', 0o700); read('moved'); os.rename('moved', 'away'); os.symlink('other', 'moved')")
+        assert worker("read('moved')") == ["other"] * 4
+        worker.do("os.unlink('moved'); os.symlink('away', 'moved')")
+        assert worker("read('moved')") == ["moved"] * 4
+        assert worker("read('remade/../other')") == ["other"] * 4
+        worker.do("os.unlink('remade/file'); os.rmdir('remade')")
+        assert worker("read('remade/../other')") == ["ENOENT"] * 4
+
+
 @pytest.mark.thorough
 def test_a_signal_ends_an_open_and_a_start_that_wait_for_the_user(project):
     file = project.write("../elsewhere/tool", "#!/bin/sh\n", mode=0o755)

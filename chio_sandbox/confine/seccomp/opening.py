@@ -6,7 +6,7 @@ import stat
 from contextlib import suppress
 
 from chio_sandbox.brokers.files.host import Pinned, error
-from chio_sandbox.brokers.files.operations.opening import HANDED_ON, Opened, OpenOperations, opens_to_change
+from chio_sandbox.brokers.files.operations.opening import HANDED_ON, Opened, OpenOperations, meaning_of, opens_to_change
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp.file_calls import harmless, less_umask, path_at, require_room_in
 from chio_sandbox.confine.seccomp.interfaces import Caller, Give, Handler, Paths, Place, Wait
@@ -84,8 +84,7 @@ class Opening:
                     self._loans.note(place.path, Opened(copy, os.O_RDONLY, lent.status, ()))
                     return os.dup(copy)
             return self._hand_over(caller, place.path, opened, flags)
-        access = min(flags & os.O_ACCMODE, os.O_RDWR)
-        needs = (os.R_OK if access != os.O_WRONLY else 0) | (os.W_OK if opens_to_change(flags) else 0)
+        needs, access, _, _ = meaning_of(flags, False)
         self._paths.require_access(place, needs)
         if needs & os.W_OK:
             self._scratch.watch(place)
@@ -111,7 +110,7 @@ class Opening:
             opened = self._operations.create(directory, name, flags, mode, self._writers.is_at_limit)
             return self._hand_over(caller, join(directory.path, name), opened, flags)
         require_room_in(self._paths, directory)
-        opening = min(flags & os.O_ACCMODE, os.O_RDWR) | flags & HANDED_ON | os.O_CREAT | os.O_EXCL
+        opening = meaning_of(flags, False)[1] | flags & HANDED_ON | os.O_CREAT | os.O_EXCL
         try:
             return self._open_new(directory, name, opening, mode)
         except FileExistsError:  # another run shares the kept home
@@ -123,7 +122,7 @@ class Opening:
         if directory.kind == "served":
             raise error(errno.EOPNOTSUPP)
         require_room_in(self._paths, directory)
-        opening = min(flags & os.O_ACCMODE, os.O_RDWR) | flags & (HANDED_ON | os.O_EXCL) | os.O_TMPFILE
+        opening = meaning_of(flags, False)[1] | flags & (HANDED_ON | os.O_EXCL) | os.O_TMPFILE
         return self._open_new(directory, ".", opening, mode)
 
     def _open_new(self, directory: Place, name: str, flags: int, mode: int) -> int:

@@ -33,7 +33,7 @@ class OpenOperations(Operations[T]):
         self, target: T, flags: int, executes: bool = False, is_at_limit: bool = False, pinned: Pinned | None = None
     ) -> Opened:
         """A back end that has just pinned the target may pass that as `pinned`."""
-        needs, access, actions, details = _meaning_of(flags, executes)
+        needs, access, actions, details = meaning_of(flags, executes)
         path = self._name_of(target)
         call = file_call("open", *[Touch(action, path) for action in actions], **details)
         if is_at_limit:
@@ -58,7 +58,7 @@ class OpenOperations(Operations[T]):
 
     def create(self, directory: T, name: str, flags: int, mode: int, is_at_limit: bool = False) -> Opened:
         """For a name that was absent when it was looked up."""
-        needs, access, _, _ = _meaning_of(flags, False)
+        needs, access, _, _ = meaning_of(flags, False)
         path, mode = self._name_of(directory, name), stat.S_IMODE(mode)
         reading = [Touch(Action.READ, path)] if needs & os.R_OK else []
         placing = Touch(Action.PLACE, path, "file", mode)
@@ -128,7 +128,7 @@ def _reopen(pinned: Pinned, flags: int) -> int:
 
 
 @lru_cache(maxsize=64)
-def _meaning_of(flags: int, executes: bool) -> tuple[int, int, list[Action], dict[str, object]]:
+def meaning_of(flags: int, executes: bool) -> tuple[int, int, list[Action], dict[str, object]]:
     """The permission that an open needs, its access mode, what it does to the file, and what its receipt says."""
     access = min(flags & os.O_ACCMODE, os.O_RDWR)
     needs = (os.R_OK if access != os.O_WRONLY else 0) | (os.W_OK if opens_to_change(flags) else 0)
