@@ -71,7 +71,7 @@ def accept(tracee: Tracee, stop: Stop) -> Steps[None]:
     connection = yield from _result(tracee)
     tracing.set_argument(tracee.thread, 1, stop.arguments[1])
     if connection >= 0:
-        yield Paused(tracee.thread, stop.value, _unsigned(stop.arguments), connection)
+        yield Paused(tracee.thread, stop.value, unsigned(stop.arguments), connection)
         if tracee.answer.error:
             saved = _hold_signals(tracee)
             yield from _make(tracee, saved, _number("close"), connection)
@@ -93,7 +93,7 @@ def execute(tracee: Tracee, stop: Stop) -> Steps[None]:
     is_relative = stop.value == _number("execveat")
     if is_relative and stop.arguments[4] & _AT_EXECVE_CHECK:  # as before Linux 6.14
         return refuse(tracee, errno.EINVAL)
-    yield Paused(tracee.thread, stop.value, _unsigned(stop.arguments))
+    yield Paused(tracee.thread, stop.value, unsigned(stop.arguments))
     if tracee.answer.error:
         refuse(tracee, tracee.answer.error)
     elif tracee.answer.program:
@@ -192,5 +192,5 @@ def _litter_of(child: Tracee | None) -> list[int]:
     return child.litter if child else []
 
 
-def _unsigned(registers: list[int]) -> list[int]:
+def unsigned(registers: list[int]) -> list[int]:
     return [each % (1 << 64) for each in registers]

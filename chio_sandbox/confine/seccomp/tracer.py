@@ -180,7 +180,7 @@ class Tracer:
             case None:  # a filter of the worker's own asks for a tracer of its own
                 detours.refuse(tracee, errno.ENOSYS)
             case _ if name in AIMED:
-                self._aim(tracee, self._aims.judge(tracee.thread, name, stop.arguments))
+                self._aim(tracee, self._aims.judge(tracee.thread, name, detours.unsigned(stop.arguments)))
             case _ if self._is_full():
                 self._on_full()
                 detours.refuse(tracee, errno.EAGAIN)
