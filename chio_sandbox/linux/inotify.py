@@ -17,6 +17,7 @@ CHANGES = MODIFY | ATTRIB | CLOSE_WRITE | NAMES
 _ONLY_DIR, _NOT_UNLINKED = 0x100_0000, 0x400_0000
 _WANTED = CHANGES | _ONLY_DIR | _NOT_UNLINKED
 _HEADER = struct.Struct("=iIII")
+LARGEST_EVENT = _HEADER.size + 256
 _LIMITS = ("/proc/sys/fs/inotify/max_user_watches", "/proc/sys/user/max_inotify_watches")
 
 

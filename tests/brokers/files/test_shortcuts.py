@@ -194,14 +194,15 @@ UNHEARD = "from chio_sandbox.linux import inotify; inotify.decode = lambda recor
 
 def test_a_leased_file_is_not_asked_about_until_it_changes_unheard(project, tmp_path):
     file, other = project.write("directory/file"), project.write("directory/other")
-    project.write("directory/gone")
+    gone, link = project.write("directory/gone"), project.write("directory/link")
     with noting(project, tmp_path, LEASING + UNHEARD) as (worker, requests):
         worker.do("os.chdir('directory'); [os.stat(name) for name in os.listdir()]")
         assert requests(f"time.sleep({tree.CACHE_SECONDS + 0.2}); os.stat('file')", Op.LOOKUP, Op.GETATTR) == 0
         file.write_text("longer")
-        other.unlink(), project.write("directory/other/inside"), (file.parent / "gone").unlink()
+        other.unlink(), project.write("directory/other/inside"), gone.unlink()
+        link.unlink(), link.symlink_to("other")
         assert worker.eventually("os.stat('file').st_size == 6")
-        assert worker.eventually("os.path.exists('other/inside') and not os.path.exists('gone')")
+        assert worker.eventually("os.path.exists('link/inside') and not os.path.exists('gone')")
         file.parent.chmod(0o600)
         assert worker.eventually("attempt(os.stat, 'other/inside') == 'EACCES'")
         file.parent.chmod(0o700)

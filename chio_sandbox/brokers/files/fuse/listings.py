@@ -154,11 +154,13 @@ class Listings:
 
     def _worth_looking_up(self, directory: Node, entries: list[_Entry]) -> set[str]:
         """The names worth a READDIRPLUS look-up. Skip recent ones: git lists a directory right after statting it."""
-        known, long_ago = directory.children or {}, monotonic() - FRESH_SECONDS
+        known, now, lasts_until = directory.children or {}, monotonic(), self._tree.leases.lasts_until
+        long_ago, next_listing = now - FRESH_SECONDS, now + KEPT_SECONDS
         names = {
             name
             for name, _ in entries
-            if name not in known or (known[name].looked_up_at <= long_ago and not known[name].just_closed)
+            if (node := known.get(name)) is None
+            or not (node.looked_up_at > long_ago or node.just_closed or lasts_until(node, next_listing))
         }
         return names.difference((".", ".."), directory.entry.children if directory.entry else ())
 

@@ -161,11 +161,12 @@ class Tree:
                 with self.pin(directory) as pinned:
                     self.host.require_mode(pinned.status, os.X_OK)
                     return self.status_at(pinned, directory, name)
-            pinned = self.host.pin(path, directory.resource)
         except FileNotFoundError:
             return None
-        os.close(pinned.fd)
-        return pinned.status
+        if (found := self.host.find(path, directory.resource)) is None:
+            return None
+        os.close(found.fd)
+        return found.status
 
     def status_if_any(self, directory: Node, name: str) -> os.stat_result | None:
         """Like `status_in`, but for the broker's own use: it checks no permission, and any error gives None."""

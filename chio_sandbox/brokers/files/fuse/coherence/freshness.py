@@ -14,7 +14,7 @@ from time import monotonic, sleep, time_ns
 
 from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.fuse.coherence.echoes import Dentry, Echoes, HostEvent
-from chio_sandbox.brokers.files.fuse.coherence.leases import LONGEST_SECONDS, Told
+from chio_sandbox.brokers.files.fuse.coherence.leases import LONGEST_SECONDS, Told, told_by
 from chio_sandbox.brokers.files.fuse.nodes import Node
 from chio_sandbox.brokers.files.fuse.tree import CACHE_SECONDS, COARSEST_TICK_NS, Tree
 from chio_sandbox.brokers.files.quarantine.layer import SIDECAR
@@ -89,11 +89,13 @@ class Freshness:
                     status = tree.status_at(pinned, directory, node.name)
                 except OSError:
                     continue
-                if status == leased[node]:
+                if told_by(status) == leased[node]:
                     del leased[node]
-                elif stat.S_ISDIR(status.st_mode) and status.st_mode != node.mode:  # Linux walks by the name alone
-                    action = "attrib" if stat.S_ISDIR(node.mode) else "make"
-                    self._echoes.add(HostEvent(action, (directory, node.name), stat.S_IFDIR))
+                # Linux walks through a name without asking for its attributes, so these two need an echo.
+                elif (kind := stat.S_IFMT(status.st_mode)) != stat.S_IFMT(node.mode):
+                    self._echoes.add(HostEvent("make", (directory, node.name), kind))
+                elif kind == stat.S_IFDIR and status.st_mode != node.mode:
+                    self._echoes.add(HostEvent("attrib", (directory, node.name)))
         for node in leased:
             tree.connection.expire_attributes(node.id)
 

@@ -1,22 +1,26 @@
 """Letting Linux keep a quiet file's name and attributes for longer than we promise that they are fresh.
 
-Inotify misses some changes. So we look at each such file ourselves as often as Linux would have asked, which costs a
-twentieth of a request.
+Inotify misses some changes. So we look at each such file ourselves as often as Linux would have asked, which costs far
+less than a request.
 """
 
 import os
 from collections import defaultdict
 from collections.abc import Callable
+from operator import attrgetter
 from time import monotonic
 
 from chio_sandbox.brokers.files.fuse.nodes import Node
 
 # The seconds, and how many leases there may be. Most files are never asked about a second time.
-_FIRST, _RENEWED = (4, 4096), (30, 16384)
+_FIRST, _RENEWED = (4, 4096), (30, 8192)
 LONGEST_SECONDS = _RENEWED[0]
 _LATE_SECONDS = 1  # Linux counts from when it takes the answer
 
-Told = tuple[float, ...]  # a status, with its times in whole seconds
+Told = tuple[int, ...]
+told_by: Callable[[os.stat_result], Told] = attrgetter(
+    "st_ino", "st_mode", "st_nlink", "st_size", "st_atime_ns", "st_mtime_ns", "st_ctime_ns"
+)
 
 
 class Leases:
@@ -24,12 +28,15 @@ class Leases:
         self._held: dict[Node, tuple[Told, float]] = {}
 
     def grant(self, node: Node, status: os.stat_result) -> int:
-        """The lease's seconds, or 0. The ctime must be settled, so that any change shows in the whole seconds."""
+        """The lease's seconds, or 0. The ctime must be settled, so that any change shows in it."""
         seconds, most = _RENEWED if node.lookups > 1 else _FIRST
         if len(self._held) >= most and node not in self._held:
             return 0
-        self._held[node] = status[:], monotonic() + seconds + _LATE_SECONDS
+        self._held[node] = told_by(status), monotonic() + seconds + _LATE_SECONDS
         return seconds
+
+    def lasts_until(self, node: Node, moment: float) -> bool:
+        return node in self._held and self._held[node][1] - _LATE_SECONDS >= moment
 
     def by_directory(self, expire: Callable[[int], None]) -> dict[Node, dict[Node, Told]]:
         """What Linux may still have. A node that has lost its name can't be looked at, so it is expired."""

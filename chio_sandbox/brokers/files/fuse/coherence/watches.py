@@ -12,6 +12,7 @@ from chio_sandbox.linux import inotify, pipes
 
 # Use only a quarter of the inotify watch limit, which the user's editor and the worker's watchers share.
 _SHARE = 4
+_FEW_EVENTS = 448  # bytes: room for the events of one request, in a buffer that Python makes cheaply
 
 
 class Watches:
@@ -54,7 +55,13 @@ class Watches:
 
     def read(self) -> list[inotify.Event]:
         """All that has happened so far, and no more, however busy the host is."""
-        return inotify.decode(os.read(self.fd, size)) if (size := self.unread_bytes()) else []
+        try:
+            records = os.read(self.fd, _FEW_EVENTS)
+        except BlockingIOError:
+            return []
+        if len(records) > _FEW_EVENTS - inotify.LARGEST_EVENT and (size := self.unread_bytes()):
+            records += os.read(self.fd, size)
+        return inotify.decode(records)
 
     def close(self) -> None:
         """Close the inotify descriptor in a background thread, since that takes Linux milliseconds."""
