@@ -68,8 +68,10 @@ def plan_lines(plan: Plan) -> Iterator[str]:
 
 
 def backend(name: str) -> str:
-    obstacle = backends.obstacle() if name == SECCOMP else None
-    return f"{name}; the namespaces back end {obstacle.cause}" if obstacle else name
+    if name != SECCOMP:
+        return name
+    obstacle, chosen = backends.obstacle(), f"{name}, {backends.second_wall()}"
+    return f"{chosen}; the namespaces back end {obstacle.cause}" if obstacle else chosen
 
 
 def _system_lines(system: SystemLimits) -> Iterator[str]:

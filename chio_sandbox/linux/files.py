@@ -27,6 +27,7 @@ _GETDENTS = {"x86_64": 217, "aarch64": 61}
 _MACHINE = os.uname().machine
 _RESOLVE_NO_SYMLINKS = 0x04
 _RESOLVE_BENEATH = 0x08
+_RESOLVE_IN_ROOT = 0x10
 _PATH_MAX = 4096
 _PIN = os.O_PATH | os.O_NOFOLLOW | os.O_CLOEXEC
 _HOW_BENEATH = struct.pack("QQQ", _PIN, 0, _RESOLVE_BENEATH | _RESOLVE_NO_SYMLINKS)
@@ -73,6 +74,12 @@ def pin_beneath(directory: int, path: str, may_be_absent: bool = False) -> int:
 def pin_exact(path: str) -> int:
     """An O_PATH descriptor for a path that was resolved earlier, failing if a symlink has come into it since."""
     return syscall(_OPENAT2, AT_FDCWD, os.fsencode(path), _HOW_EXACT, len(_HOW_EXACT), subject=path)
+
+
+def pin_in_root(root: int, path: str) -> int:
+    """An O_PATH descriptor for what a process with that root would find. No link in /proc/PID is followed."""
+    how = struct.pack("QQQ", _PIN & ~os.O_NOFOLLOW, 0, _RESOLVE_IN_ROOT)
+    return syscall(_OPENAT2, root, os.fsencode(path), how, len(how))
 
 
 def by_descriptor(fd: int) -> str:

@@ -93,13 +93,26 @@ def stop_propagation() -> None:
 
 def bind_privately(source: str, target: str) -> None:
     """In a new mount namespace, with the mounts beneath it. The host's unmounts still reach us."""
+    only_follow_host()
+    bind_tree(source, target)
+
+
+def only_follow_host() -> None:
     checked(libc.mount(None, b"/", None, _MS_REC | _MS_SLAVE, None))
+
+
+def bind_tree(source: str, target: str) -> None:
     checked(libc.mount(os.fsencode(source), os.fsencode(target), None, _MS_REC | _MS_BIND, None), target)
+
+
+def move_root_to(place: str) -> None:
+    """Make the working directory the root, with the old one at that place in it."""
+    checked(libc.pivot_root(b".", os.fsencode(place)))
 
 
 def make_root_here() -> None:
     """Make the working directory the root, and drop the old root altogether."""
-    checked(libc.pivot_root(b".", b"."))
+    move_root_to(".")
     detach(".")
     os.chdir("/")
 

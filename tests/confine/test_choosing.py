@@ -12,7 +12,7 @@ UNSET = {"CHIO_BACKEND": ""}
 def planned(project, *flags, **options):
     result = ok(project.run("--plan", *flags, "--", "true", **options))
     [line] = (line for line in result.stdout.splitlines() if line.startswith("back end"))
-    return line.split()[2].rstrip(";"), result.stderr
+    return line.split()[2].rstrip(","), result.stderr
 
 
 def test_the_option_beats_the_variable_and_that_beats_a_file(project):

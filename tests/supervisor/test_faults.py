@@ -17,8 +17,8 @@ from types import SimpleNamespace
 import pytest
 
 from chio_sandbox.linux import descriptors
-from support.launching import CHIO_RUN, descendants, on_altered_host, running
-from support.project import BACKEND, IS_THOROUGH, REPOSITORY, TIMEOUT, ok
+from support.launching import CHIO_RUN, HELPERS, descendants, on_altered_host, running
+from support.project import IS_THOROUGH, REPOSITORY, TIMEOUT, ok
 
 # Every effect leaves a name of its own behind, so the final tree tells which of them happened.
 WORKLOAD = """
@@ -143,7 +143,7 @@ def test_sigkill_takes_workers_that_wait_on_the_broker(each_user):
     with running(each_user.start_python(source)) as run:
         assert run.stdout.readline() == "ready\n"
         tree = [descriptors.of_process(pid) for pid in descendants(run.pid)]
-        assert len(tree) == 3 + (BACKEND == "namespaces")  # which has an anchor
+        assert len(tree) == 2 + len(HELPERS)
     for process in tree:
         assert select.select([process], [], [], TIMEOUT)[0]
         os.close(process)

@@ -7,7 +7,7 @@ import pytest
 
 from support.cgroups import small_cgroup
 from support.launching import descendants, ending, limits, running
-from support.project import BACKEND, TIMEOUT, ok
+from support.project import HAS_NAMESPACES, TIMEOUT, ok
 
 LEAK = "held = [b'x' * (1 << 20) for _ in range(600)]"
 RUNAWAYS = {
@@ -25,7 +25,7 @@ def box():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("kind", RUNAWAYS if BACKEND == "namespaces" else ["leak", "hidden"])  # /tmp is on the disk
+@pytest.mark.parametrize("kind", RUNAWAYS if HAS_NAMESPACES else ["leak", "hidden"])  # /tmp is on the disk
 def test_a_runaway_is_ended_with_a_sealed_log(each_user, box, kind):
     result = each_user.sh(RUNAWAYS[kind], preexec_fn=box.enter)
     assert result.returncode == 137, result.stderr
@@ -104,7 +104,7 @@ def test_a_fork_bomb_leaves_the_enclosing_cgroup_some_processes(project):
 
 def test_a_full_tmp_is_named(project):
     result = project.sh("head -c 20M /dev/zero > /tmp/file && sleep 100", *limits(project, scratch="8M"))
-    assert result.returncode == (1 if BACKEND == "namespaces" else 137)  # which can only measure it, and end the run
+    assert result.returncode == (1 if HAS_NAMESPACES else 137)  # a disk can only be measured, and the run ended
     assert re.search("8M (that|in) /tmp and HOME.*; raise limits.scratch", result.stderr)
 
 

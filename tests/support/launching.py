@@ -8,10 +8,10 @@ import textwrap
 import time
 from pathlib import Path
 
-from support.project import BACKEND, BIN, TIMEOUT, needs_namespaces
+from support.project import BIN, HAS_NAMESPACES, TIMEOUT, needs_namespaces
 
 CHIO_RUN = BIN / "chio-run"
-HELPERS = ["anchor", "init"] if BACKEND == "namespaces" else ["init"]  # between the supervisor and the command
+HELPERS = ["anchor", "init"] if HAS_NAMESPACES else ["init"]  # between the supervisor and the command
 
 
 def on_altered_host(project, setup, *command, **options):

@@ -21,6 +21,14 @@ TIMEOUT = 120
 IS_THOROUGH = bool(os.environ.get("CHIO_TEST_ALL"))
 BACKEND = backends.choose(os.environ.get("CHIO_BACKEND") or "auto")  # the one that the tests run on
 HAS_NAMESPACES = not backends.obstacle()
+_FORBIDDING = """
+import os, signal, sys
+from chio_sandbox.linux import process, seccomp
+process.forbid_new_privileges()
+seccomp.forbid(["unshare"])
+signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
 
 
 def needs_namespaces(purpose):
@@ -48,6 +56,7 @@ class Project:
     def __init__(self, top, uid=None):
         self.top, self.uid = Path(top), uid
         self.workspace, self.home, self.state = (self.top / name for name in ("workspace", "home", "state"))
+        self._prefix = []
         self.workspace.mkdir()
         self.home.mkdir()
         self.env = {
@@ -57,6 +66,10 @@ class Project:
             "LANG": "C.UTF-8",
             "CHIO_BACKEND": BACKEND,
         }
+
+    def forbid_namespaces(self):
+        """To every later command, as a container does. The seccomp back end then has only its door."""
+        self._prefix = [sys.executable, "-Pc", _FORBIDDING]
 
     def write(self, path, content="", mode=None):
         """`path` is relative to the workspace."""
@@ -72,7 +85,7 @@ class Project:
 
     def start(self, *command, cwd=None, env=None, **options):
         """Start any command natively, as the project's user."""
-        command = [os.fspath(word) for word in command]
+        command = [*self._prefix, *map(os.fspath, command)]
         if self.uid is not None:
             self._give_to_user()
             reach = map(os.path.realpath, (self.top, *OUR_CODE))

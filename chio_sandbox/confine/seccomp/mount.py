@@ -19,6 +19,7 @@ class Mount(Struct, eq=False):
     idmapped: bool = True  # whether root's worker gets root's access to root's files
     masked: frozenset[str] = frozenset()  # paths in the view, with their case folded, as some file systems do
     watched: tuple[str, ...] = ()  # the directories in which a missing name may explain a failure
+    is_in_memory: bool = False  # then `source` is only in the sandbox's root, whose size is limited
     anchor: int = -1
 
     def pin(self, shown: str) -> Pinned:

@@ -7,22 +7,27 @@ from contextlib import suppress
 from functools import partial
 from itertools import count
 
+from msgspec.structs import replace
+
 from chio_sandbox.brokers.files.host import Pinned
 from chio_sandbox.brokers.files.operations.target import Target
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.brokers.files.view import ViewEntry
 from chio_sandbox.confine import launch as steps
 from chio_sandbox.confine.events import CacheChanges
+from chio_sandbox.confine.seccomp import builder
 from chio_sandbox.confine.seccomp.copies import Copies, write_file
+from chio_sandbox.confine.seccomp.interfaces import Place
 from chio_sandbox.confine.seccomp.mount import Mount
 from chio_sandbox.confine.seccomp.run_dir import RunDir
+from chio_sandbox.confine.seccomp.spaces import Spaces
 from chio_sandbox.kernel import paths
 from chio_sandbox.linux import files
 
 
 class Mounts:
-    def __init__(self, launch: steps.Launch, service: FileService, run_dir: RunDir) -> None:
-        self.run_dir = run_dir
+    def __init__(self, launch: steps.Launch, service: FileService, run_dir: RunDir, spaces: Spaces) -> None:
+        self.run_dir, self.spaces = run_dir, spaces
         self.notes: list[str] = []
         self.first_events: list[CacheChanges] = []
         self._host = service.host
@@ -66,12 +71,24 @@ class Mounts:
         for top in (host_path, *paths.ancestors(host_path)) if host_path.startswith("/") else ():
             yield from (paths.rebase(host_path, top, shown) for shown in self._tops.get(top, ()))
 
-    def executable(self) -> list[str]:
-        """The host paths beneath which Linux may start a worker's programs."""
+    def open_dir(self, directory: Place) -> int:
+        """Every directory that a worker holds comes from here, or is in /proc, or is a stand-in."""
+        if not self.spaces.root:
+            return files.reopen(directory.pinned.fd, os.O_RDONLY)
+        pairs = ((top, shown) for top, each in self._first_tops.items() for shown in each)
+        guesses = (paths.rebase(directory.shown, at, top) for top, at in pairs if paths.is_under(directory.shown, at))
+        return self.spaces.open_dir(directory.pinned, guesses)
+
+    def fill_root(self) -> list[str]:
+        """Returns the host paths beneath which Linux may start a worker's programs."""
         private = {mount.source for mount in self.table.values() if mount.kind in ("device", "proc")}
         drafts = {os.path.dirname(changes.run.new_draft()) for changes, _ in self._host.layers.values()}
         uppers = {files.path_of(changes.layer.upper) for changes, _ in self._host.layers.values()}
-        return [top for top in paths.outermost({*self._tops, *drafts, *uppers} - private) if os.path.exists(top)]
+        tops = paths.outermost(map(os.path.realpath, filter(os.path.exists, {*self._tops, *drafts, *uppers} - private)))
+        self._first_tops = self._tops
+        symlinks = {path: entry.content for path, entry in self._host.view.entries() if entry.kind == "link"}
+        self.spaces.fill([*tops, self.run_dir.standins, *filter(os.path.exists, ["/dev/pts"])], symlinks)
+        return tops + [mount.source for mount in self.table.values() if mount.is_in_memory]
 
     def keep_as_they_are(self, programs: Iterable[str]) -> None:
         """In a directory that takes changes, a worker could write another program into a listed one."""
@@ -84,6 +101,7 @@ class Mounts:
 
     def follow_view(self) -> None:
         """Show what the view has gained, also where scratch space or the runtime covers it."""
+        self.spaces.has_grown = True
         for path, entry in self._host.view.entries():
             is_new = path not in self._known
             if is_new and entry.kind == "link":
@@ -107,7 +125,7 @@ class Mounts:
             case steps.BindDevice(path) | steps.MountPrivate(path, "devpts"):
                 self._add(Mount(path, "device", path))
             case steps.MountPrivate(path, "proc"):
-                self._add(Mount(path, "proc", path))
+                self._add(Mount(path, "proc", builder.PROC if self.spaces.root else path))
             case steps.BindHome(path, source):
                 self._add(Mount(path, "writable", source))
             case steps.BindSocket(path):
@@ -123,7 +141,7 @@ class Mounts:
                     write_file(f"{top}/{name}", content, 0o755)
             case steps.MountScratch(path, mode, watched):
                 initial = () if watched is None else (path, *watched)
-                self._add(Mount(path, "writable", self._new_dir("scratch", mode), watched=initial))
+                self._add(self._scratch(Mount(path, "writable", watched=initial), mode))
                 for directory in initial[1:]:
                     self._make(directory, partial(os.mkdir, mode=0o700))
             case steps.MountOverlay():
@@ -175,6 +193,14 @@ class Mounts:
             with suppress(OSError), self.pin(mount, above) as directory:
                 (_make_dir if left else make)(name, dir_fd=directory.fd)
             above += f"/{name}"
+
+    def _scratch(self, mount: Mount, mode: int) -> Mount:
+        if not self.spaces.root:
+            return replace(mount, source=self._new_dir("scratch", mode))
+        source = f"{builder.OWN}/{next(self._numbers)}"
+        os.mkdir(path := self.spaces.root + source)
+        os.chmod(path, mode)
+        return replace(mount, source=source, anchor=os.open(path, os.O_PATH), is_in_memory=True)
 
     def _new(self, part: str) -> str:
         return f"{self.run_dir.path}/{part}/{next(self._numbers)}"

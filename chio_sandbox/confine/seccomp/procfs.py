@@ -1,11 +1,13 @@
-"""The worker's /proc: a list of names in the host's, with the sandbox's own processes only."""
+"""The worker's /proc: a list of names in Linux's, with the sandbox's own processes only."""
 
 import errno
 import os
 import re
 import stat
+from collections.abc import Callable
 
 from chio_sandbox.brokers.files.host import Pinned, error, list_dir
+from chio_sandbox.confine.seccomp import builder
 from chio_sandbox.confine.seccomp.interfaces import Caller, Place, Processes
 from chio_sandbox.confine.seccomp.mounts import Mounts
 from chio_sandbox.kernel import paths
@@ -38,41 +40,41 @@ _MAPPED_FILE = re.compile(rb"(?<= )/.*")
 class Procfs:
     def __init__(self, mounts: Mounts, processes: Processes) -> None:
         self._mounts = mounts
-        self._processes = processes
+        root = mounts.spaces.root
+        self._top = root + builder.PROC if root else "/proc"
+        self._is_ours: Callable[[int], bool] = (lambda pid: pid > 1) if root else processes.is_ours
 
     def pin(self, shown: str) -> Pinned:
         """A symlink is not followed."""
         if shown in _OF_THE_MACHINE:
-            return Pinned(os.open(shown, os.O_PATH | os.O_NOFOLLOW))
+            return Pinned(os.open(self._top + shown.removeprefix("/proc"), os.O_PATH | os.O_NOFOLLOW))
         if not (match := _OF_A_PROCESS.fullmatch(shown)):
             raise error(errno.ENOENT)
         # Pinned before it is judged, so that the pid can't pass to another process in between.
-        with Pinned(os.open(f"/proc/{match[1]}", os.O_PATH)) as process:
-            if not self._processes.is_ours(int(match[1])):
+        with Pinned(os.open(f"{self._top}/{match[1]}", os.O_PATH)) as process:
+            if not self._is_ours(int(match[1])):
                 raise error(errno.ENOENT)
             return Pinned(files.pin_beneath(process.fd, f".{shown[match.end(1) :]}"))
 
     def require_inspectable(self, caller: Caller, shown: str) -> None:
         """Linux would keep a run's commands apart, and each from our own processes. It sees only the door, though."""
         match = _OF_A_PROCESS.fullmatch(shown)
-        if not (match and (match[2] or "").startswith(_PRIVATE)) or match[1] in (
-            str(caller.thread),
-            caller.status("Tgid"),
-        ):
+        if not (match and (match[2] or "").startswith(_PRIVATE)) or match[1] in _ids_of(caller):
             return
-        facts = facts_of(pid := int(match[1]))
+        facts = facts_of(pid := int(match[1]), self._top)
         while int(facts[6]) & _HAS_NOT_EXECUTED:  # so it may be a copy of init
-            if not self._processes.is_ours(parent := int(facts[1])):
+            if not self._is_ours(parent := int(facts[1])):
                 raise error(errno.EACCES)
-            facts = facts_of(parent)
-        if _tag_of(pid) != _tag_of(caller.thread):
+            facts = facts_of(parent, self._top)
+        if _tag_of(pid, self._top) != _tag_of(caller.thread, "/proc"):
             raise error(errno.EACCES)
 
     def entries(self, directory: Place) -> list[tuple[str, int, int]]:
         if directory.shown == "/proc":
-            ours = set(map(str, self._processes.pids()))
             return [
-                each for each in list_dir(directory.pinned) if each[0] in ours or f"/proc/{each[0]}" in _OF_THE_MACHINE
+                each
+                for each in list_dir(directory.pinned)
+                if (self._is_ours(int(each[0])) if each[0].isdigit() else f"/proc/{each[0]}" in _OF_THE_MACHINE)
             ]
         listed = {f"{directory.shown}/{each[0]}": each for each in list_dir(directory.pinned)}
         return [each for path, each in listed.items() if path in _OF_THE_MACHINE or _OF_A_PROCESS.fullmatch(path)]
@@ -81,7 +83,7 @@ class Procfs:
         """What a symlink says. None for one that stands for a process's open file."""
         name = paths.split(shown)[1]
         if name in ("self", "thread-self"):
-            return caller.status("Tgid") + ("" if name == "self" else f"/task/{caller.thread}")
+            return ("{}" if name == "self" else "{}/task/{}").format(*_ids_of(caller))
         return {"mounts": "self/mounts", "root": "/"}.get(name)
 
     def made_up(self, place: Place) -> bytes | None:
@@ -106,15 +108,20 @@ class Procfs:
         return os.fsencode(next(self._mounts.shown_paths(path := os.fsdecode(match[0])), path))
 
 
-def facts_of(pid: int) -> list[bytes]:
+def _ids_of(caller: Caller) -> list[str]:
+    """Those of its process and its thread, as it knows them."""
+    return [caller.status(field).split()[-1] for field in ("NStgid", "NSpid")]
+
+
+def facts_of(pid: int, top: str = "/proc") -> list[bytes]:
     """The fields of its `stat` that follow the name."""
-    with open(f"/proc/{pid}/stat", "rb") as file:
+    with open(f"{top}/{pid}/stat", "rb") as file:
         return file.read().rpartition(b")")[2].split()
 
 
-def _tag_of(pid: int) -> list[bytes]:
+def _tag_of(pid: int, top: str) -> list[bytes]:
     """The limit by which a command's processes are known."""
-    with open(f"/proc/{pid}/limits", "rb") as file:
+    with open(f"{top}/{pid}/limits", "rb") as file:
         return [line for line in file if line.startswith(b"Max file locks")]
 
 
