@@ -51,6 +51,10 @@ class Confinement(Protocol):
     def has_cgroup(self) -> bool: ...
 
     @property
+    def namespaces(self) -> Sequence[str]:
+        """The worker's own, as /proc names them."""
+
+    @property
     def gone(self) -> int:
         """A descriptor that is readable once every process in the sandbox has ended."""
 

@@ -55,6 +55,13 @@ def load(name: str, state: "StateDir") -> "Backend":
     return NamespacesBackend()
 
 
+def second_wall() -> str:
+    """Which namespaces the seccomp back end gets on this host."""
+    from chio_sandbox.confine.seccomp import launcher
+
+    return launcher.try_namespaces()
+
+
 def preload() -> None:
     """For a process that forks supervisors: load what each would, and choose nothing."""
     from chio_sandbox.confine.namespaces import anchor, file_server, launcher  # noqa: F401

@@ -11,8 +11,8 @@
 Any child may send Failed in place of its next message. The process that mounts a fork uses Unshared, Proceed
 and Mounted. No worker ever holds a channel.
 
-The seccomp back end has no anchor. Its init waits for Arguments and Runnable, sends Filtered for each command, and
-holds a thread from each Paused until its Resume.
+The seccomp back end's init waits for Arguments, Unshared and Runnable, sends Filtered for each command, and holds a
+thread from each Paused until its Resume. `seccomp/builder.py` has the messages that make its namespaces.
 """
 
 from chio_sandbox.confine.events import Event, Message

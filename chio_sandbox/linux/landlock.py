@@ -59,9 +59,9 @@ def set_apart() -> None:
     _enforce({"/": REFER}, REFER, scopes=0)
 
 
-def restrict_connecting(reachable: Iterable[str]) -> None:
+def restrict_connecting(reachable: Iterable[str], other_root: str = "/") -> None:
     """Deny TCP from Linux 6.7, others' abstract sockets from 6.12, and named ones but beneath those paths from 7.1."""
-    rights = {"/": REFER, **dict.fromkeys(reachable, RESOLVE_UNIX)}
+    rights = {"/": REFER, other_root: REFER, **dict.fromkeys(reachable, RESOLVE_UNIX)}
     enter(make_ruleset(rights, RESOLVE_UNIX | REFER, _SCOPE_SOCKETS, _BIND_AND_CONNECT))
 
 

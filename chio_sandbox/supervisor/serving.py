@@ -83,7 +83,7 @@ def serve(
     outcome.grant_id = authority.kernel.judge.token.id
     outcome.memory_limiter = "cgroup" if sandbox.has_cgroup else "watchdog"
     try:
-        authority.admit_launch(outcome.memory_limiter)
+        authority.admit_launch(outcome.memory_limiter, sandbox.namespaces)
     except Refused as refused:
         outcome.term, outcome.detail = refused.refusal.term, refused.refusal.reason
         has_not_ended = outcome.term == "host scope" or outcome.detail == NOT_YET_VALID

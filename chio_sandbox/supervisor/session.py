@@ -102,7 +102,7 @@ class Authority:
         self.signing = DeferredSigning(self.recorder, self.log)
         self._syncing = Syncing(self.recorder, self.log, self._length, self._tell_ledger)
 
-    def admit_launch(self, memory_limiter: str) -> None:
+    def admit_launch(self, memory_limiter: str, namespaces: Sequence[str]) -> None:
         """The launch receipt holds the grant and the policy, so that a log can be understood on its own."""
         plan, spec = self.plan, self.plan.spec
         limits = {**asdict(spec.limits), "budget_cents": spec.budget_cents}
@@ -116,6 +116,7 @@ class Authority:
             **({"labels": dict(spec.labels)} if spec.labels else {}),
             "cwd": spec.cwd,
             "backend": spec.backend,
+            "namespaces": sorted(namespaces),
             "runtime": sorted((*plan.runtime.directories, *plan.runtime.files)),
             "variables": sorted(plan.all_variables),
             "limits": {name: value for name, value in limits.items() if value is not None},

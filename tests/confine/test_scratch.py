@@ -1,4 +1,4 @@
-"""The seccomp back end counts scratch space at the door."""
+"""With no mount namespace, the seccomp back end counts scratch space at the door."""
 
 import pytest
 
@@ -42,6 +42,7 @@ os.write(written, os.urandom(MIB)); os.write(unnamed, os.urandom(MIB)); ctypes.m
 
 
 def limited(project, size):
+    project.forbid_namespaces()
     return confined(
         project, "--backend", "seccomp", "--config", project.write("../l.toml", f'[limits]\nscratch = "{size}"')
     )

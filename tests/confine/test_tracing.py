@@ -98,6 +98,7 @@ tracing.resume, Tracer.changes = resume_late, changes_and_resume
 @pytest.mark.thorough
 def test_a_pid_stays_in_use_from_its_check_to_the_end_of_the_call(project):
     needs_own_processes("seccomp")
+    project.forbid_namespaces()
     with puppet.patched(project, puppet.for_init(DAWDLING), *SECCOMP) as worker:
         worker.do("""
             import ctypes
@@ -118,6 +119,7 @@ def test_a_pid_stays_in_use_from_its_check_to_the_end_of_the_call(project):
 
 @pytest.mark.parametrize("killed", ["supervisor", "init"])
 def test_no_process_outlives_a_sigkill(project, killed):
+    project.forbid_namespaces()
     source = """
         import os, signal
         if not os.fork():
@@ -167,6 +169,7 @@ def test_a_terminal_cannot_be_made_to_stop_init(project):
 
 def test_no_thread_runs_while_chio_run_is_suspended(project):
     """A worker can have a timer send it SIGCONT, and would then use its open files after a revocation."""
+    project.forbid_namespaces()  # so that its pids are the host's
     source = """
         import os, signal, threading
         os.mkfifo("/tmp/fifo")

@@ -21,7 +21,7 @@ from chio_sandbox.supervisor.launcher_process import LauncherProcess
 from support import loopback
 from support.launching import descendants, ending, running, status_of, wait_until
 from support.model_bench import CLIENT, KEY, Raw, provider_of, settings
-from support.project import BACKEND, REPOSITORY, TIMEOUT, ok
+from support.project import BACKEND, REPOSITORY, TIMEOUT, needs_namespaces, ok
 
 INSIDER = (sys.executable, "-P", REPOSITORY / "tests/support/insider.py")
 ASK_ALL = 'for url in $CHIO_MODELS_URL $CHIO_TOOL_IDLE_URL $http_proxy; do curl -s --noproxy "*" $url; done'
@@ -191,6 +191,7 @@ def test_init_only_reads_in_the_workers_view(each_user):
 @pytest.mark.thorough
 def test_the_tracer_has_a_workers_allow_list_and_what_landlock_can_deny(each_user, attempts):
     """It starts within the supervisor's bounds, which take in the run's own sockets."""
+    each_user.forbid_namespaces()
     first = (
         f"import glob, socket; (net,) = glob.glob('{each_user.state}/sandboxes/*/net'); "
         "os.dup2(os.open(net, os.O_PATH), 90); "
@@ -203,6 +204,13 @@ def test_the_tracer_has_a_workers_allow_list_and_what_landlock_can_deny(each_use
     attempts["dial"] = "with socket.socket(socket.AF_UNIX) as s: s.connect('/proc/self/fd/90/own')"
     kept = kept_by(each_user, "tracer", attempts, "--backend", "seccomp", first=first, report="report")
     assert kept == ["read outside", *["dial"] * (landlock.version() < 9)]
+
+
+@pytest.mark.thorough
+def test_in_namespaces_the_tracer_reads_nothing_outside_the_grant(each_user, attempts):
+    needs_namespaces("which are what it tests")
+    attempts = {name: attempts[name] for name in ("read outside", "write the state")}
+    assert kept_by(each_user, "tracer", attempts, "--backend", "seccomp", report="report") == []
 
 
 @pytest.mark.thorough

@@ -19,7 +19,7 @@ PLACES = {
     "supervisor's thread": ("supervisor.serving:confine_supervisor", "supervisor.log_sync:Syncing._sync_until_stopped"),
     "anchor": ("confine.namespaces.anchor:os.chroot", "confine.namespaces.echoing:serve"),
     "init": ("confine.namespaces.init:_confine_init", "confine.namespaces.init:Init._reap_until_exit"),
-    "tracer": ("confine.seccomp.init:Wall", "confine.seccomp.init:Init._reap_until_exit"),
+    "tracer": ("confine.seccomp.init:inside.enter", "confine.seccomp.init:Init._reap_until_exit"),
     "launcher": ("brokers.launcher:_confine", "brokers.launcher:_serve"),
     **{name: ("brokers.http.main:_confine", f"brokers.{name}.server:serve") for name in ("models", "tools", "net")},
 }

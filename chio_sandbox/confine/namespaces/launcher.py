@@ -46,6 +46,7 @@ class NamespacesBackend:
 
 
 class NamespacesConfinement(InitLine):
+    namespaces = ("user", "pid", "mnt", "net", "ipc", "uts", "cgroup")
     writable: Sequence[str] = ()
     forbidden = syscall_policy.NOT_FOR_THE_SUPERVISOR
 

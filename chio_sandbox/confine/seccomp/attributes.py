@@ -10,13 +10,13 @@ import stat
 import struct
 
 from chio_sandbox.brokers.files import host
-from chio_sandbox.brokers.files.disk_reserve import DISK_RESERVE
 from chio_sandbox.brokers.files.host import Pinned, error
 from chio_sandbox.brokers.files.operations.attributes import AttributeOperations, NewAttributes
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp import file_calls
 from chio_sandbox.confine.seccomp.interfaces import Caller, Handler, Paths, Place, Proceed
 from chio_sandbox.confine.seccomp.scratch import Scratch
+from chio_sandbox.confine.seccomp.spaces import Spaces
 from chio_sandbox.confine.seccomp.writers import Writers
 from chio_sandbox.linux import files
 
@@ -26,8 +26,8 @@ _LONGEST_NAME, _LONGEST_VALUE = 255, 1 << 16
 
 
 class Attributes:
-    def __init__(self, service: FileService, paths: Paths, writers: Writers, scratch: Scratch) -> None:
-        self._paths, self._writers, self._scratch = paths, writers, scratch
+    def __init__(self, service: FileService, paths: Paths, writers: Writers, scratch: Scratch, spaces: Spaces) -> None:
+        self._paths, self._writers, self._scratch, self._spaces = paths, writers, scratch, spaces
         self._owner = service.host.owner
         self._operations = AttributeOperations(service, paths)
         self.handlers: dict[str, Handler] = {
@@ -87,7 +87,7 @@ class Attributes:
         with host.made_writable(place.pinned):
             caller.held.append(opened := files.reopen(place.pinned.fd, os.O_WRONLY | os.O_NONBLOCK))
         _require_size(caller, offset + length)
-        DISK_RESERVE.require_to_allocate(opened, status, offset, length)
+        self._spaces.require_to_allocate(opened, status, offset, length)
         files.allocate(opened, how, offset, length)
         return 0
 

@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import cache
 
 from msgspec import Struct
@@ -17,13 +17,12 @@ from chio_sandbox.confine.channel import Channel, step
 from chio_sandbox.confine.first_process import FirstProcess
 from chio_sandbox.confine.launch import Launch
 from chio_sandbox.confine.messages import AnyMessage, Filtered, Resume, Runnable
+from chio_sandbox.confine.seccomp import builder, inside
+from chio_sandbox.confine.seccomp.inside import END
 from chio_sandbox.confine.seccomp.lease import Lease
 from chio_sandbox.confine.seccomp.tracer import Tracer
 from chio_sandbox.confine.seccomp.wall import Wall
 from chio_sandbox.linux import cgroup, descriptors, landlock, memory, orphans, process
-
-END = signal.SIGTERM  # on which it kills and reaps every process
-_NAMESPACES = process.NEW_NET | process.NEW_IPC | process.NEW_UTS
 
 
 class Inherited(Struct, frozen=True):
@@ -33,10 +32,12 @@ class Inherited(Struct, frozen=True):
     cgroups: cgroup.Hierarchy
 
 
-def run(channel: Channel, launch: Launch, supervisor: int, has_cgroup: bool, inherited: Inherited) -> None:
+def run(
+    channel: Channel, launch: Launch, supervisor: int, has_cgroup: bool, inherited: Inherited, spaces: list[str]
+) -> None:
     process.die_with_parent()
     if os.getppid() == supervisor:
-        Init(launch, channel, inherited.open_files).run(has_cgroup, inherited.cgroups)
+        Init(launch, channel, inherited.open_files).run(has_cgroup, inherited.cgroups, spaces)
 
 
 class Init(FirstProcess):
@@ -44,7 +45,7 @@ class Init(FirstProcess):
         super().__init__(launch, channel)
         self._open_files = open_files
 
-    def run(self, has_cgroup: bool, cgroups: cgroup.Hierarchy) -> None:
+    def run(self, has_cgroup: bool, cgroups: cgroup.Hierarchy, spaces: list[str]) -> None:
         # We lead the terminal's session, so a worker could have the user's keys, or a hang-up, signal us.
         self._mask = signal.pthread_sigmask(signal.SIG_SETMASK, signal.valid_signals() - {signal.SIGCHLD, END})
         if signal.getsignal(signal.SIGINT) is not signal.SIG_IGN:
@@ -57,21 +58,24 @@ class Init(FirstProcess):
             cgroup.remove_abandoned(cgroups)
             pools = memory.pools(cgroups)
             process.be_killed_first()
-        with step("make namespaces"):
-            has_own_ipc = _enter_namespaces()
-        self._prepare(pools, has_cgroup, scratch=None, kept_home=self._launch.kept_home)
+        with step("enter the namespaces"):
+            root = inside.enter(self._channel, "pid" in spaces)
+        self._prepare(pools, has_cgroup, scratch=builder.OWN if root else None, kept_home=self._launch.kept_home)
         self._joined.hears_of_starts = True
         if not isinstance(runnable := self._channel.receive(), Runnable):
             return
+        if root:
+            with step("enter the worker's root"):
+                inside.enter_root(*root)
         self._tracer = Tracer(
-            self._channel,
+            inside.Line.of(os.dup(self._channel.fileno())) if root else self._channel,
             Lease(*runnable.fds[1:]),
             self._pids + (not self._launch.command),  # and a keeper
             on_full=cache(lambda: self._channel.send(events.LimitMet("pids", self._pids))),
             before_start=self._joined.announcement,
         )
-        self._on_end = signal.signal(END, self._end)
-        self._wall = Wall(descriptors.unpacked(runnable.fds[0]), has_own_ipc)
+        self._on_end = signal.signal(END, signal.SIG_DFL if root else self._end)  # or workers could send it
+        self._wall = Wall(descriptors.unpacked(runnable.fds[0]), "ipc" in spaces, "pid" in spaces)
         with step("confine the sandbox's first process"):
             process.drop_last_capability()
             process.forbid_new_privileges()
@@ -136,26 +140,3 @@ class Init(FirstProcess):
     def _take(self, message: AnyMessage) -> None:
         assert isinstance(message, Resume)
         self._tracer.take(message)
-
-
-def _enter_namespaces() -> bool:
-    """A second wall, where the host allows one."""
-    with suppress(OSError):
-        process.unshare(_NAMESPACES)
-        return True
-    # A child tries first, since AppArmor lets a process into a user namespace and then denies it an id there.
-    if not (trial := os.fork()):
-        try:
-            _enter_user_namespace()
-            os._exit(0)
-        finally:
-            os._exit(1)
-    if is_possible := not os.waitpid(trial, 0)[1]:
-        _enter_user_namespace()
-    return is_possible
-
-
-def _enter_user_namespace() -> None:
-    uid, gid = os.geteuid(), os.getegid()
-    process.unshare(process.NEW_USER | _NAMESPACES)
-    process.map_own_ids(uid, gid)

@@ -90,6 +90,9 @@ class Paths(Resolver[Place], Protocol):
 
     def note_link(self, existing: Place, made: Place) -> None: ...
 
+    def open_dir(self, directory: Place) -> int:
+        """A descriptor that the worker may hold."""
+
     def admit_listing(self, directory: Place) -> None:
         """At the open of one that is served, ahead of one call of `entries`."""
 

@@ -1,6 +1,6 @@
 """The supervisor's side of this back end: it starts init, and joins the parts of the door.
 
-    supervisor -- init -- each command
+    supervisor -- anchor, if there is a pid namespace -- init -- each command
 
 Init dies with the supervisor, and Linux kills all that init traces when init dies.
 """
@@ -13,15 +13,15 @@ import signal
 import socket
 from collections import deque
 from collections.abc import Callable, Collection
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
 
 from chio_sandbox.brokers.files.layers import Layers
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine import afresh, diagnosis, events, kept_home
 from chio_sandbox.confine.init_line import InitLine
 from chio_sandbox.confine.launch import BindDevice, Launch
-from chio_sandbox.confine.messages import Failed, Filtered, Paused, Resume, Runnable, Swapped
-from chio_sandbox.confine.seccomp import calls, init
+from chio_sandbox.confine.messages import Failed, Filtered, Paused, Resume, Runnable, Started, Swapped
+from chio_sandbox.confine.seccomp import builder, calls, init, inside
 from chio_sandbox.confine.seccomp.attributes import Attributes
 from chio_sandbox.confine.seccomp.caller import Thread
 from chio_sandbox.confine.seccomp.door import Door
@@ -37,6 +37,7 @@ from chio_sandbox.confine.seccomp.programs import Starts
 from chio_sandbox.confine.seccomp.run_dir import RunDir
 from chio_sandbox.confine.seccomp.scratch import Scratch
 from chio_sandbox.confine.seccomp.sockets import Sockets
+from chio_sandbox.confine.seccomp.spaces import Spaces
 from chio_sandbox.confine.seccomp.walk import Walker
 from chio_sandbox.confine.seccomp.watches import Watches
 from chio_sandbox.confine.seccomp.writers import Writers
@@ -79,6 +80,8 @@ class SeccompConfinement(InitLine):
         self._neighbours: Neighbours | None = None
         self._listed: tuple[Collection[str], Collection[str]] | None = None
         self._held = ExitStack()
+        self._spaces = Spaces(launch.limits.scratch)
+        self._held.callback(self._spaces.close)
         self._sources = self._held.enter_context(select.epoll())
         self._queued: deque[events.Event] = deque()  # those that arise in this process
         self._bell, self._ringing = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)  # it holds a byte while any is queued
@@ -89,7 +92,9 @@ class SeccompConfinement(InitLine):
     def start(self) -> None:
         self._run_dir = RunDir(self._state, self._launch.variables["CHIO_RUN"])
         self._held.callback(self._run_dir.close)
-        self._limit_memory(self._launch.limits.memory)
+        self.namespaces = self._spaces.await_built()
+        self._limit_memory(self._launch.limits.memory, *filter(None, [self._spaces.builder]))
+        self._spaces.has_cgroup = self.has_cgroup
         if home := self._launch.kept_home:
             try:
                 kept_home.prepare(home, os.geteuid(), os.getegid())
@@ -97,25 +102,27 @@ class SeccompConfinement(InitLine):
                 raise diagnosis.explain("make the kept home", error.errno or 0, error.strerror or "") from None
 
     def await_ready(self) -> None:
-        pass
+        if self._spaces.root:  # Landlock finds no state directory above these, in the sandbox's root
+            self.writable += self._spaces.root + builder.OWN, self._run_dir.standins
 
     def begin(self) -> None:
         """Only now, since Landlock lets us read the memory of no process that began outside our domain."""
-        landlock.restrict_connecting([f"{self._run_dir.path}/net"])
-        arguments = os.getpid(), self.has_cgroup, self._inherited
+        landlock.restrict_connecting([f"{self._run_dir.path}/net"], self._spaces.root or "/")
+        arguments = os.getpid(), self.has_cgroup, self._inherited, self.namespaces
         self._init, self._channel = afresh.start(init.__name__, self._launch, *arguments)
         self._held.callback(self._channel.close)
         self.gone = descriptors.of_process(self._init)
         self._sources.register(self._channel.fileno(), select.EPOLLIN)
         if self._cgroup:
             self._cgroup.admit(self._init)
+        self._spaces.hand_over(self._channel)
 
     def serve_files(self, service: FileService, after_receipt: Callable[[], None]) -> Door:
         launch, run_dir = self._launch, self._run_dir
-        mounts = Mounts(launch, service, run_dir)
+        mounts = Mounts(launch, service, run_dir, self._spaces)
         mounts.keep_as_they_are(path for paths in self._listed or () for path in paths)
         lender = Lender(lease := self._held.enter_context(descriptors.holding("lease", b"")))
-        with descriptors.packed(map(os.fsencode, executable := mounts.executable())) as listed:
+        with descriptors.packed(map(os.fsencode, executable := mounts.fill_root())) as listed:
             self._send(Runnable(fds=(listed, lease, run_dir.suspended)))
         self._neighbours = neighbours = Neighbours(self._init, mounts.notes, self._queue)
         self._paths = paths = Walker(mounts, service, neighbours)
@@ -125,8 +132,8 @@ class SeccompConfinement(InitLine):
         counted = {path for path, each in mounts.table.items() if each.source.startswith(f"{run_dir.path}/scratch/")}
         self._scratch = scratch = Scratch(counted, launch.limits.scratch, neighbours)
         self._held.callback(scratch.close)
-        opening, naming = Opening(service, paths, writers, scratch, run_dir), Naming(service, paths, scratch)
-        attributes = Attributes(service, paths, writers, scratch)
+        opening = Opening(service, paths, writers, scratch, self._spaces.root + run_dir.standins)
+        naming, attributes = Naming(service, paths, scratch), Attributes(service, paths, writers, scratch, self._spaces)
         self._sockets = sockets = Sockets(launch, run_dir.net, paths, naming, neighbours, mounts.notes)
         self._held.callback(sockets.close)
         for copying in (opening.handlers, naming.handlers, attributes.handlers):
@@ -145,7 +152,7 @@ class SeccompConfinement(InitLine):
         door.each_tick(opening.tick)
         door.each_tick(lambda: self._queue(events.LimitExceeded("disk")) if writers.has_filled_a_disk() else None)
         self._held.callback(door.close)
-        self._starts = Starts(door, service, paths, self._send, executable, run_dir.standins)
+        self._starts = Starts(door, service, paths, self._resume, executable, run_dir.standins)
         self._starts.listed = self._listed
         door.each_tick(lambda: self._queue(*self._starts.retry()))
         door.each_tick(self._watch_scratch)
@@ -163,15 +170,19 @@ class SeccompConfinement(InitLine):
             if len(self._queued) == 1:
                 os.read(self._bell, 1)
             return self._queued.popleft()
-        match message := self._channel.receive():
+        message = self._channel.receive()
+        match message := self._spaces.from_init(message) if isinstance(message, Paused) else message:
             case None:
                 self._sources.unregister(self._channel.fileno())
+            case Started(fds=(token,)) if self._neighbours:
+                self._neighbours.init = inside.owner_of(token)
             case Filtered(fds=(listener,)):
+                self._spaces.dismiss_builder()
                 self._door.listen(listener)
             case Paused(result=None):
                 return self._starts.take(message)
             case Paused(thread, _, arguments, int(connection)):
-                self._send(Resume(thread, self._take_connection(thread, arguments, connection)))
+                self._resume(Resume(thread, self._take_connection(thread, arguments, connection)))
             case Swapped(program):
                 self._note_swap(program)
             case Failed():
@@ -203,7 +214,7 @@ class SeccompConfinement(InitLine):
     def kill(self) -> None:
         with suppress(ProcessLookupError):
             if self.gone >= 0:
-                descriptors.send_signal(self.gone, init.END)
+                descriptors.send_signal(self.gone, inside.END)
 
     def close(self) -> None:
         if self._init:
@@ -224,6 +235,9 @@ class SeccompConfinement(InitLine):
             os.write(self._ringing, b".")
         self._queued += happened
 
+    def _resume(self, answer: Resume) -> None:
+        self._send(self._spaces.for_init(answer))
+
     def _watch_scratch(self) -> None:
         if self._scratch.exceeds():
             self._queue(events.LimitMet("scratch", self._launch.limits.pids), events.LimitExceeded("disk"))
@@ -241,6 +255,14 @@ class SeccompConfinement(InitLine):
     def _note_swap(self, program: bytes) -> None:
         if not any(note.endswith(_SWAPPED) for note in self._door.notes):
             self._door.notes.append(f"a process was killed as it started {shown(os.fsdecode(program))}, {_SWAPPED}")
+
+
+def try_namespaces() -> str:
+    with closing(Spaces(1)) as spaces:
+        kinds = " ".join(sorted(spaces.await_built()))
+    if not kinds:
+        return "with no namespaces"
+    return f"with the namespaces {kinds}" + (spaces.obstacle and f" only, since it {spaces.obstacle}")
 
 
 def _not_for_the_door() -> Calls:

@@ -21,7 +21,6 @@ from chio_sandbox.confine.seccomp.caller import field_of, read_text
 from chio_sandbox.confine.seccomp.file_calls import Latest, share_of_descriptors
 from chio_sandbox.confine.seccomp.interfaces import Caller, Handler, Paths, Place
 from chio_sandbox.confine.seccomp.served import Entry
-from chio_sandbox.linux import files
 
 _RECORD = struct.Struct("=QqHB")  # then the name, and zeros up to a multiple of 8 bytes
 _INDEX_BITS = 11  # a position is a page's number, and an index into that page
@@ -58,7 +57,7 @@ class Listings:
             is_admitted = directory.resource is not None and self._kernel.ways_through(directory.path) is None
             self._looking.require_listable(directory, is_admitted)
         # Opened first, so that no page is used up by a call that fails.
-        caller.held.append(ours := files.reopen(directory.pinned.fd, os.O_RDONLY))
+        caller.held.append(ours := self._paths.open_dir(directory))
         records = self._records(directory, position or self._start(caller, directory), room := room % 2**32)
         if not (fitting := bisect(list(accumulate(map(len, records))), room)):
             raise error(errno.EINVAL)

@@ -28,7 +28,7 @@ _SHARING = (
 
 class Neighbours:
     def __init__(self, init: int, notes: list[str], tell: Callable[[NestingRefused], None]) -> None:
-        self._init, self._notes, self._tell = init, notes, tell
+        self.init, self._notes, self._tell = init, notes, tell
         self._nesting: set[bytes] = set()
         self._withheld: set[str] = set()
         self.handlers: dict[str, Callable[..., Answer]] = {
@@ -44,10 +44,10 @@ class Neighbours:
         """Whether that process or thread is a worker's."""
         try:
             status = read_text(f"/proc/{pid}/status")
-            if int(field_of(status, "TracerPid")) == self._init:
+            if int(field_of(status, "TracerPid")) == self.init:
                 return True
             parent = int(field_of(status, "PPid"))  # init lets go of a zombie, for its parent to reap
-            return field_of(status, "State").startswith("Z") and (parent == self._init or self.is_ours(parent))
+            return field_of(status, "State").startswith("Z") and (parent == self.init or self.is_ours(parent))
         except OSError:
             return False
 
@@ -56,7 +56,7 @@ class Neighbours:
 
     def _open_process(self, caller: Caller, pid: int, flags: int) -> Give:
         if pid > 0 and not self.is_ours(pid):
-            raise error(errno.EPERM if pid == self._init else errno.ESRCH)
+            raise error(errno.EPERM if pid == self.init else errno.ESRCH)
         caller.held.append(process := descriptors.of_process(pid, flags))
         if not self.is_ours(pid):
             raise error(errno.ESRCH)
@@ -71,7 +71,7 @@ class Neighbours:
         if result:
             if version not in _CAPABILITY_BYTES or pid < 0:
                 raise error(errno.EINVAL)
-            if pid not in (0, self._init) and not self.is_ours(pid):
+            if pid not in (0, self.init) and not self.is_ours(pid):
                 raise error(errno.ESRCH)
             caller.write(result, bytes(_CAPABILITY_BYTES[version]))
         return 0

@@ -11,7 +11,6 @@ from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp.file_calls import harmless, less_umask, path_at, require_room_in
 from chio_sandbox.confine.seccomp.interfaces import Caller, Give, Handler, Paths, Place, Wait
 from chio_sandbox.confine.seccomp.loans import Loans
-from chio_sandbox.confine.seccomp.run_dir import RunDir
 from chio_sandbox.confine.seccomp.scratch import Scratch
 from chio_sandbox.confine.seccomp.stand_ins import StandIns
 from chio_sandbox.confine.seccomp.writers import Writers
@@ -23,11 +22,11 @@ _UNNAMED = os.O_TMPFILE & ~os.O_DIRECTORY
 
 
 class Opening:
-    def __init__(self, service: FileService, paths: Paths, writers: Writers, scratch: Scratch, run_dir: RunDir) -> None:
+    def __init__(self, service: FileService, paths: Paths, writers: Writers, scratch: Scratch, standins: str) -> None:
         self._paths, self._writers, self._scratch = paths, writers, scratch
         self._kernel, self._owner = service.kernel, service.host.owner
         self._operations = OpenOperations(service, paths)
-        self._stand_ins = StandIns(service, paths, run_dir.standins)
+        self._stand_ins = StandIns(service, paths, standins)
         self._loans = Loans(service.kernel)
         self.handlers: dict[str, Handler] = {"open": self._open}
 
@@ -96,13 +95,13 @@ class Opening:
             if place.kind == "served":
                 self._paths.admit_listing(place)
             self._paths.require_access(place, os.R_OK)
-            return files.reopen(place.pinned.fd, os.O_RDONLY)
+            return self._paths.open_dir(place)
         # Linux checks an fchdir itself, by the worker's own rights. Root's has none to other users' directories.
         status = place.pinned.status
         if self._owner[0] != 0 or status.st_uid == 0 or status.st_mode & stat.S_IXOTH:
             with suppress(PermissionError):
                 self._paths.require_access(place, os.X_OK)
-                return files.reopen(place.pinned.fd, os.O_RDONLY)
+                return self._paths.open_dir(place)
         return self._stand_ins.empty(place)
 
     def _create(self, caller: Caller, directory: Place, name: str, flags: int, mode: int) -> int:

@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from msgspec import Struct
 
-from chio_sandbox.brokers.files.host import error
+from chio_sandbox.brokers.files.host import Pinned, error
 from chio_sandbox.brokers.files.operations.opening import OpenOperations
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.events import Starting
@@ -128,9 +128,9 @@ class Starts:
             if not (line := executables.interpreter_words(head)):
                 if not executables.is_native(head):  # on ENOEXEC, a shell would read it as a script
                     raise self._refusal(file, _FOREIGN) if head.startswith(b"\x7fELF") else error(errno.ENOEXEC)
-                mapped = [self._mappable(file)]
+                mapped = [self._mappable(caller, file)]
                 if (loader_path := executables.loader_of(fd, head)) is not None:
-                    mapped.append(self._mappable(loader := self._loader(caller, file, loader_path)))
+                    mapped.append(self._mappable(caller, loader := self._loader(caller, file, loader_path)))
                     is_listed &= self.listed is None or _is_among(loader, self.listed[1])
                 if file.kind == "nameless" or (not depth and _leads_to(mapped[0], caller, at, path)):
                     return _Start(path if depth else "", words, mapped, is_listed)
@@ -183,14 +183,14 @@ class Starts:
             raise self._refusal(program, cause, errno.ENOENT)
         return loader
 
-    def _mappable(self, file: Place) -> str:
+    def _mappable(self, caller: Caller, file: Place) -> str:
         """Its path on the host, where the worker itself must be able to open it."""
         on_host = _on_host(file)
         if file.kind != "nameless" and not is_under_any(on_host, self._executable):
             raise self._refusal(file, "it was allowed after the launch; give it with -r at the launch")
         if not os.geteuid() and file.kind != "nameless":  # we may have capabilities, which the worker lacks
             for step, access in ((on_host, os.R_OK | os.X_OK), *((each, os.X_OK) for each in ancestors(on_host))):
-                if not _mode_permits(os.stat(step), access):
+                if not _mode_permits(os.stat(f"root{step}", dir_fd=caller.proc), access):
                     raise self._refusal(file, f"only another user may use {shown(step)}; run as that user, or chmod it")
         return on_host
 
@@ -227,12 +227,10 @@ def _leads_to(on_host: str, caller: Caller, at: int, path: str) -> bool:
     """Whether Linux finds that very file by the worker's own path, so that the call can stay as it is."""
     if ".." in path.split("/"):  # the answer would tell which directories the host has
         return False
-    start = "cwd" if at == AT_FDCWD else f"fd/{at}"
-    try:
-        pinned = os.open(os.path.join(start, path) if path else start, os.O_PATH, dir_fd=caller.proc)
-    except OSError:
-        return False
-    try:
-        return files.path_of(pinned) == on_host
-    finally:
-        os.close(pinned)
+    with suppress(OSError), Pinned(os.open("root", os.O_PATH, dir_fd=caller.proc)) as root:
+        if not path.startswith("/"):
+            start = os.readlink("cwd" if at == AT_FDCWD else f"fd/{at}", dir_fd=caller.proc)
+            path = f"{start}/{path}" if path else start
+        with Pinned(files.pin_in_root(root.fd, path)) as found:
+            return files.path_of(found.fd) == on_host
+    return False

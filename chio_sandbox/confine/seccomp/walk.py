@@ -146,6 +146,9 @@ class Walker(ServedFiles):
         above = paths.split(directory.shown)[0]
         return (self._entered.get(above) or self.find(caller, _CWD, above)).pinned.status.st_ino
 
+    def open_dir(self, directory: Place) -> int:
+        return self._mounts.open_dir(directory)
+
     def open_special(self, caller: Caller, place: Place, flags: int) -> Give | Wait:
         def give(fd: int) -> Give:
             os.set_blocking(fd, not flags & os.O_NONBLOCK)

@@ -17,29 +17,31 @@ CLONE_UNTRACED = 0x00800000
 # The door has no handler for these. Programs do without them, as on an older Linux or on Arm.
 _WITHHELD = ("fchmodat2", "futimesat", "getdents", "utime", "utimes")
 _IPC = [call for call in syscall_policy.ALLOWED if call.startswith(("mq_", "msg", "sem", "shm"))]
+_BY_PID = ["capget", "pidfd_open"]
 
 # Duplicating, flags, locks, the owner, pipe sizes and seals. Not leases or F_NOTIFY, which reach the host's programs,
 # nor F_SETOWN_EX, whose pid is in memory.
 _FCNTLS = (*range(12), 16, 36, 37, 38, 1025, 1027, 1028, *range(1030, 1035))
 _TERMINAL_IOCTLS, _DEVICE_IOCTLS, _TIOCGPTPEER = ord("T") << 8, 0x8900, 0x5441
-_SET_DUMPABLE, _SCHED_CORE = 4, 62
+_SET_DUMPABLE, _SCHED_CORE, _SET_OWNER = 4, 62, 15
 _SO_PASSPIDFD, _SO_PEERPIDFD = 76, 77
 _LAST_PLAIN_OPTION = socket.SO_SNDTIMEO
 _CLOCK_KIND, _PROCESS_CLOCK = 0x80000004, 0x80000000
 
 
 class Wall:
-    def __init__(self, executable: Iterable[str], has_own_ipc: bool = False) -> None:
+    def __init__(self, executable: Iterable[str], has_own_ipc: bool = False, has_own_pids: bool = False) -> None:
         """Init makes it before any worker runs, who could otherwise change where those paths lead."""
         with step("apply Landlock"):
             self._ruleset = landlock.make_ruleset(dict.fromkeys(executable, landlock.EXECUTE | landlock.READ_FILE))
         with step("apply the system call filter"):
             if os.getsid(0) != os.getpid():  # a worker can join any process group of its session, and signal it
                 raise OSError(errno.EPERM, "init has no session of its own")
-            parked = calls.PARKED.keys() - set(_IPC if has_own_ipc else ())
-            self._parking = seccomp.build(ALLOW, (*_parking(parked), *_aiming()))
+            parked = calls.PARKED.keys() - {*_IPC * has_own_ipc, *_BY_PID * has_own_pids}
+            aiming = _aiming_at_init() if has_own_pids else _aiming()
+            self._parking = seccomp.build(ALLOW, (*_parking(parked), *aiming))
             self._refusals = seccomp.build(ALLOW, (*_refusals(), *(Rule(TRACE, call) for call in calls.TRACED)))
-            self._allow_list = seccomp.build(ERRNO | errno.ENOSYS, _allow_list(parked, has_own_ipc))
+            self._allow_list = seccomp.build(ERRNO | errno.ENOSYS, _allow_list(parked, has_own_ipc, has_own_pids))
 
     def enter_partly(self) -> None:
         """For init. Commands inherit it, so it can refuse no call that they park or that init must trace."""
@@ -58,12 +60,12 @@ class Wall:
             return seccomp.apply_with_listener(self._parking)
 
 
-def _allow_list(parked: Collection[str], has_own_ipc: bool) -> Iterator[Rule]:
+def _allow_list(parked: Collection[str], has_own_ipc: bool, has_own_pids: bool) -> Iterator[Rule]:
     """It has the parked calls too, since a refusal here would win over their parking."""
     native = {*syscall_policy.ALLOWED, *syscall_policy.ALLOWED_BY_NUMBER, "socketpair"}
     native -= {*_WITHHELD, "fcntl", *(() if has_own_ipc else _IPC)}
     yield from seccomp.allowing(native.union(parked))
-    yield from (Rule(ALLOW, "fcntl", (equal(1, command),)) for command in _FCNTLS)
+    yield from (Rule(ALLOW, "fcntl", (equal(1, command),)) for command in (*_FCNTLS, *[_SET_OWNER] * has_own_pids))
 
 
 def _parking(parked: Iterable[str]) -> Iterator[Rule]:
@@ -102,6 +104,13 @@ def _aiming() -> Iterator[Rule]:
                 yield Rule(TRACE, call, (equal(1, fcntl.F_SETOWN),))
             case _:
                 yield Rule(TRACE, call)
+
+
+def _aiming_at_init() -> Iterator[Rule]:
+    """In a pid namespace only init needs guarding. Linux keeps signals from it, but would let these change it."""
+    yield from (rule for rule in _aiming() if rule.call in ("setpriority", "ioprio_set"))
+    yield from (Rule(TRACE, call, (equal(0, 1),)) for call in calls.AIMED if call.startswith(("sched_set", "prlimit")))
+    yield Rule(TRACE, "setpgid", (equal(1, 1),))
 
 
 def _either(call: str, *conditions: seccomp.Comparison, action: int = NOTIFY) -> list[Rule]:
