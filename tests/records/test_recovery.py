@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from chio_sandbox.errors import StateError
+from chio_sandbox.kernel.calls import Call
 from chio_sandbox.kernel.receipts import chain
 from chio_sandbox.kernel.receipts.chain import Recorder
 from chio_sandbox.records.recovery import recover
@@ -79,6 +80,16 @@ def test_signing_may_be_deferred_for_a_change_but_not_for_a_refusal(store):
     run.crash()
     recover(store, "run-1")
     assert run.names() == "abc"
+
+
+def test_a_programs_start_waits_as_a_change_does_and_is_recovered(store):
+    run, start = Run(store), Call("process", "exec", {"path": "/workspace/a"})
+    run.record(start)
+    run.recorder.changes_may_wait = True
+    run.record(start)
+    assert run.crash().names() == "a"
+    recover(store, "run-1")
+    assert run.names() == "aa"
 
 
 @pytest.mark.parametrize("torn", [0, 1, 500], ids=["whole", "no line end", "half a line"])
@@ -157,9 +168,9 @@ def test_a_read_that_cannot_be_journalled_fails_and_leaves_no_gap(store):
 def test_a_read_keeps_its_receipt_when_the_supervisor_is_killed_before_signing(project):
     project.write("file", "read\n")
     never_signs = """
-from chio_sandbox.brokers.files.pacing import Pacer
 from chio_sandbox.kernel.receipts.chain import Recorder
-Pacer.await_request = Recorder.sign_all = lambda self: False
+from chio_sandbox.supervisor.signing import DeferredSigning
+DeferredSigning.sign_next = Recorder.sign_all = lambda self: False
 from chio_sandbox.cli.start import main
 main()
 """

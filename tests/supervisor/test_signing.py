@@ -68,7 +68,7 @@ def busy_run(project, patch="", *flags):
         yield BusyRun(project, process)
 
 
-UNPACED = "from chio_sandbox.brokers.files.pacing import Pacer; Pacer.await_request = lambda self: False\n"
+UNPACED = "from chio_sandbox.supervisor import signing; signing.DeferredSigning.sign_next = lambda self: False\n"
 NEVER_PAUSES = (
     UNPACED + "from chio_sandbox.kernel.receipts.chain import Recorder; Recorder.sign_all = lambda self: None\n"
 )
@@ -91,8 +91,9 @@ signing._BUSY_SECONDS = signing._IDLE_SECONDS = 1e9
 
 
 def test_a_busy_run_has_its_receipts_signed_by_another_process_which_ends_with_it(each_user):
-    only_there = "from chio_sandbox.kernel.receipts import chain; chain.MAX_UNSIGNED = 1e9"
-    with busy_run(each_user, NEVER_PAUSES + WITH_SIGNER + only_there) as run:
+    only_there = "from chio_sandbox.kernel.receipts import chain; chain.MAX_UNSIGNED = 1e9\n"
+    in_pieces = "signing._PIPE_BYTES = 4096"
+    with busy_run(each_user, NEVER_PAUSES + WITH_SIGNER + only_there + in_pieces) as run:
         (signer,) = wait_until(run.signers)
         before = run.made
         assert wait_until(lambda: run.make(8) or run.signed() > before)
