@@ -146,6 +146,7 @@ def test_a_sub_workers_supervisor_gets_no_variable_that_leads_to_a_workers_code(
         assert run.stdout.readline() == "\n", run.stderr.read()
         inner = next(pid for pid in descendants(run.pid) if "runs.subwork" in Path(f"/proc/{pid}/cmdline").read_text())
         names = {entry.partition("=")[0] for entry in Path(f"/proc/{inner}/environ").read_text().split("\0")}
+        run.communicate("\n", timeout=TIMEOUT)  # a sub-worker's supervisor would outlast a kill for a moment
     assert names & {"KEPT", *leading} == {"KEPT"}
 
 
