@@ -25,7 +25,7 @@ _LIKE_A_SECRET = re.compile(rb"(\xef\xbb\xbf)?(\s|#.*+)*+((export +)?[\w.]++ ?=|
 _MARK = b"secrets\0"  # sets these notes apart from others about the same path
 _MADE_A_LINK = b"a link with a telling name"
 _MAX_REMEMBERED = 1000  # in one run
-_ENTRIES_FOR_A_LOOK = 50  # searching these takes about as long as looking into one file
+_ENTRIES_A_LOOK, _BYTES_AN_ENTRY = 5, 25  # how much of the search takes about as long as looking into a file
 
 
 class SecondNames(Protocol):
@@ -58,7 +58,8 @@ class SecretsGuard(Guard):
 
     def objection(self, touch: Touch, files: Files) -> str | None:
         path, second_names = touch.path, self._second_names
-        if not paths.is_under(path, paths.WORKSPACE):
+        is_listing = touch.kind == "folder" and touch.action is Action.READ
+        if is_listing or not paths.is_under(path, paths.WORKSPACE):
             return None
         shut = None if second_names.is_complete else self._search_for(touch, files)
         if (
@@ -111,14 +112,10 @@ class SecretsGuard(Guard):
 
     def _search_for(self, touch: Touch, files: Files) -> str | None:
         """Complete the search if the touch justifies that, and return any directory that could not be searched."""
-        path, second_names = touch.path, self._second_names
+        search = self._second_names
         if self._always_searches:
-            second_names.complete()
-        if path.rpartition(".")[2] in CODE or "/.git/" in path or is_in_package(path):
-            return None
-        # Looking into files ends with the search, so a run that reads many pays for the search and little more.
-        second_names.advance(_ENTRIES_FOR_A_LOOK)
-        return None if second_names.is_complete or not _may_be_linked(touch, files) else second_names.complete()
+            search.complete()
+        return search.complete() if _may_be_linked(touch, files, search) else None
 
     def _suspicion_of(self, path: str) -> Suspicion:
         return max(_by_own_name(path), self._second_names.suspicion_of(path))
@@ -172,27 +169,33 @@ def _credentials(content: bytes, suspicion: Suspicion) -> set[bytes]:
     return found.union(random_values_in(content)) if suspicion is Suspicion.VAULT else found
 
 
-def _may_be_linked(touch: Touch, files: Files) -> bool:
+def _may_be_linked(touch: Touch, files: Files, search: SecondNames) -> bool:
     """Whether the touch justifies searching a large workspace for hard links and symlinks."""
     path = touch.path
+    if path.rpartition(".")[2] in CODE or "/.git/" in path or is_in_package(path):
+        return False
+    search.advance(_ENTRIES_A_LOOK)  # these looks end with the search, so in all they cost about what it does
     if touch.kind is None:
         with suppress(OSError):  # most are regular files, so don't ask first what it is
-            return _looks_like_a_secret(path, files)
+            return _looks_like_a_secret(path, files, search)
     kind = files.kind(path)
     if "link" in (kind, touch.kind):
         return touch.access == "write"
     try:
-        return kind == "file" and _looks_like_a_secret(path, files)
+        return kind == "file" and _looks_like_a_secret(path, files, search)
     except PermissionError:
         return True  # the worker may be about to change its mode
 
 
-def _looks_like_a_secret(path: str, files: Files) -> bool:
+def _looks_like_a_secret(path: str, files: Files, search: SecondNames) -> bool:
     from chio_sandbox.guards.secret_text import holds_credential
 
     content = files.piece(path, 0, SMALL + 1)
     is_text = len(content) <= SMALL and b"\0" not in content
-    return is_text and bool(_LIKE_A_SECRET.match(content) or holds_credential(content)) and not files.is_own(path)
+    search.advance(len(content) // _BYTES_AN_ENTRY if is_text else 0)
+    if search.is_complete or not is_text:
+        return False
+    return bool(_LIKE_A_SECRET.match(content) or holds_credential(content)) and not files.is_own(path)
 
 
 def _leaves_a_way_in(touch: Touch, files: Files, suspicion: Suspicion) -> bool:

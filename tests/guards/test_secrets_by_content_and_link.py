@@ -116,6 +116,15 @@ def test_a_start_does_not_search_a_large_tree(project):
     assert (search.complete(), search.is_complete) == (None, True)
 
 
+def test_reading_other_files_completes_the_search_of_a_large_tree(project):
+    for number in range(1200):
+        project.write(f"pad/{number}")
+    project.write("notes.txt", "plain words\n" * 2000)
+    project.write("notes.py", "password = 'word'\n")
+    on_host(project, "mkdir -p a/b; ln -s ../../notes.py a/b/prod.tfvars")
+    attempt(project, ["cat notes.txt", Denied("cat notes.py")])
+
+
 def test_shutting_the_directory_of_a_link_does_not_free_its_target(ordinary_project):
     project = ordinary_project
     project.write("conf/prod", "TOKEN=1\n")

@@ -189,7 +189,10 @@ class Host:
 
     def require_access(self, pinned: Pinned, access: int) -> None:
         """As `require_mode`, where no host call follows that would make the ordinary user's check."""
-        self.require_mode(pinned.status, access)
+        status = pinned.status
+        if access == os.R_OK and status.st_uid == self.owner[0] and status.st_mode & stat.S_IRUSR:
+            return  # no access list or mount option takes that from the owner
+        self.require_mode(status, access)
         if not os.access(pinned.path, access):
             raise error(errno.EACCES)
 

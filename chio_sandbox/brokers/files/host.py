@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import chain
 from types import TracebackType
 
@@ -103,13 +103,14 @@ def replace_with_copy(original: Pinned, directory: Pinned, name: str, require_li
         raise
 
 
-@contextmanager
-def temporary_chmod(pinned: Pinned, bits: int) -> Iterator[None]:
+def temporary_chmod(pinned: Pinned, bits: int) -> AbstractContextManager[None]:
     """Add these owner mode bits for the length of the block, and then restore the mode."""
+    return nullcontext() if pinned.status.st_mode & bits == bits or os.geteuid() == 0 else _with_bits(pinned, bits)
+
+
+@contextmanager
+def _with_bits(pinned: Pinned, bits: int) -> Iterator[None]:
     mode = pinned.status.st_mode
-    if mode & bits == bits or os.geteuid() == 0:
-        yield
-        return
     os.chmod(pinned.path, stat.S_IMODE(mode) | bits)
     try:
         yield

@@ -1,7 +1,7 @@
 """What this run has done to each inode: which it has open, wrote last, or linked."""
 
 import os
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable
 
 from chio_sandbox.brokers.files.host import Inode, inode_of
@@ -12,7 +12,8 @@ class Provenance:
         self.writers: Counter[Inode] = Counter()
         self.lost_names: dict[Inode, str] = {}  # the paths of the deleted files among those
         self.locked: set[Inode] = set()  # the files that the broker holds a lock on, for the worker
-        self.kept_by_link: set[Inode] = set()  # deleted files whose only name is now among undo's originals
+        # The latest deleted files whose only name is now among undo's originals. None was open but with O_PATH.
+        self.kept_by_link: deque[Inode] = deque(maxlen=1024)
         self.on_written: Callable[[os.stat_result], None] = lambda status: None
         self.on_deleted: Callable[[os.stat_result], None] = lambda status: None
         self._written: dict[Inode, tuple[int, int]] = {}

@@ -6,6 +6,7 @@ import os
 import signal
 import stat
 import time
+from collections import deque
 from collections.abc import Callable, Container
 from contextlib import nullcontext, suppress
 from itertools import count
@@ -35,7 +36,7 @@ class UndoRecorder:
         """`prepare` makes the directory of `log`, and the directory `kept`."""
         self.history = undo_log.UndoHistory()
         self._open_for_writing: Container[Inode] = ()
-        self._linked: set[Inode] = set()
+        self._linked: deque[Inode] = deque(maxlen=0)
         self._require_live: Callable[[], None] = lambda: None
         self.add_roots: Callable[[list[str]], None] = lambda roots: None  # for what is granted during the run
         self.on_refusal: Callable[[str, OSError], None] = lambda path, failure: None
@@ -69,6 +70,8 @@ class UndoRecorder:
         self._awaited = path, pinned.status
 
     def removed(self) -> None:
+        if self.history.originals and isinstance(self._awaited, tuple):
+            self.history.compact(self._awaited[0])
         self._awaited = None
 
     def moving(self, old: str, new: str, moved: Pinned, replaced: Pinned | None, exchanges: bool) -> None:
@@ -200,7 +203,7 @@ class UndoRecorder:
                 files.link(pinned.fd, kept.fd, slot)
         except OSError:
             return False
-        self._linked.add(host.inode_of(pinned.status))
+        self._linked.append(host.inode_of(pinned.status))
         return True
 
     def _copy(self, pinned: Pinned, slot: str, room: float) -> int:

@@ -9,6 +9,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import chain
 from typing import NamedTuple
 
 import msgspec
@@ -120,6 +121,8 @@ class TrackedPath:
 class UndoHistory:
     def __init__(self) -> None:
         self.originals: dict[str, Kept] = {}  # by origin
+        # For each original that `compact` has dropped, the hash of its origin, and whether the user would miss it.
+        self.compacted: dict[int, bool] = {}
         self.interims: list[Kept] = []  # what someone else saved during the run, and the run then replaced
         self.written: set[Stamp] = set()
         self.restored: dict[Stamp, Stamp] = {}
@@ -169,10 +172,27 @@ class UndoHistory:
         if stamp := self._latest.pop(inode, None):
             self.written.discard(stamp)
 
+    def compact(self, path: str) -> None:
+        """After a removal that worked. The log has the original, and the run need only know that it has gone."""
+        directory, name = paths.split(path)
+        holder = self.place(directory)
+        if holder.origin and (place := holder.children.get(name)) and place.is_removed and not place.children:
+            origin = paths.join(holder.origin, name)
+            if place.origin == origin and not self.lacks_content(place):
+                self.compacted[hash(origin)] = _would_be_missed(origin, self.originals.pop(origin))
+                del holder.children[name]
+
+    def count_deleted(self) -> int:
+        """A file that was moved, or replaced by another, is not missed."""
+        left = ((path, place.origin) for path, place in self.touched() if not place.is_removed)
+        present = {hash(name) for names in left for name in names}
+        whole = ((hash(origin), _would_be_missed(origin, kept)) for origin, kept in self.originals.items())
+        return sum(is_missed and key not in present for key, is_missed in chain(whole, self.compacted.items()))
+
     def place(self, path: str) -> TrackedPath:
         place = self._top
         for name in filter(None, path.split("/")):
-            place = place.children.get(name) or place.child(name)
+            place = place.children.get(name) or self._add_child(place, name)
         return place
 
     def touched(self) -> Iterator[tuple[str, TrackedPath]]:
@@ -194,6 +214,12 @@ class UndoHistory:
         original = self.originals.get(place.origin or "")
         return place.origin is not None and (original is None or (not original.slot and has_content(original.stamp)))
 
+    def _add_child(self, holder: TrackedPath, name: str) -> TrackedPath:
+        child = holder.child(name)
+        if hash(child.origin) in self.compacted:  # so what has the name now is not what the run found
+            child.origin = None
+        return child
+
     def _add_kept(self, kept: Kept) -> None:
         place = self.place(paths.from_wire(kept.path))
         place.is_removed = False
@@ -208,7 +234,7 @@ class UndoHistory:
     def _remove(self, directory: str, name: str) -> None:
         """A name that the run made and removed is forgotten, since it may go through millions."""
         holder = self.place(directory)
-        place = holder.child(name)
+        place = holder.children.get(name) or self._add_child(holder, name)
         place.is_removed = True
         hides_original = holder.origin is not None and paths.join(holder.origin, name) in self.originals
         if not (place.origin or place.children or hides_original):
@@ -221,6 +247,10 @@ class UndoHistory:
 
 def has_content(stamp: Stamp) -> bool:
     return stat.S_ISREG(stamp.mode) or stat.S_ISLNK(stamp.mode)
+
+
+def _would_be_missed(origin: str, kept: Kept) -> bool:
+    return has_content(kept.stamp) and "/.git/" not in origin
 
 
 def encoded(event: Event) -> bytes:

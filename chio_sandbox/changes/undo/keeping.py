@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from chio_sandbox.brokers.files.undo import UndoRecorder
-from chio_sandbox.brokers.files.undo_log import UndoHistory, has_content
 from chio_sandbox.config import units
 from chio_sandbox.config.settings import error_context
 from chio_sandbox.errors import ChioError
@@ -58,7 +57,7 @@ def keeping(spec: RunSpec, run: str, store: Store, say: Callable[[str], None]) -
         recorder.close(is_last=not spec.parent_run)
         if not spec.parent_run and os.path.exists(directory.log):
             with suppress(OSError):
-                directory.count(_count_deleted(recorder.history))
+                directory.count(recorder.history.count_deleted())
 
 
 def afterwards(state: StateDir, run: str, quiet: bool) -> list[str]:
@@ -93,12 +92,3 @@ def _why(failure: OSError, bound: int) -> str:
     if failure.errno == errno.ENOSPC:
         return f"the state directory's disk has no room for a copy; free some with 'chioctl gc', or {off}"
     return f"no copy can be made ({failure.strerror}); change it yourself, or {off}"
-
-
-def _count_deleted(history: UndoHistory) -> int:
-    """A file that was moved, or replaced by another, is not missed."""
-    present = {name for path, place in history.touched() if not place.is_removed for name in (path, place.origin)}
-    return sum(
-        has_content(kept.stamp) and origin not in present and "/.git/" not in origin
-        for origin, kept in history.originals.items()
-    )

@@ -155,6 +155,16 @@ def test_what_the_user_saves_during_the_run_is_not_lost(project):
         assert saved.read() == "mine\n"
 
 
+def test_what_the_user_saves_in_place_of_a_deleted_file_is_not_taken_for_the_original(project):
+    project.write("out/again", "first\n"), project.write("out/rebuilt"), project.write("out/gone")
+    with paused(project, "rm out/again; pause; mv out/again moved; rm -r out; mkdir out; echo > out/rebuilt") as run:
+        native(project, "echo mine > out/again")
+        assert "deleted 2 files of yours" in run.communicate("\n")[1]
+    assert {file.read_text() for file in kept_files(project)} >= {"first\n", "mine\n"}
+    undone(project, "--force")
+    assert project.read("out/again") == "first\n"
+
+
 def test_a_file_that_is_open_elsewhere_is_copied_not_linked(project):
     with project.write("log", "early\n").open("a") as log:
         ran(project, "rm log")

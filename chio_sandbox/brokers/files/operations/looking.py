@@ -84,7 +84,7 @@ class LookupOperations(Operations[T]):
             for name in ways:
                 self._kernel.annotator.found(paths.join(directory.path, name))
             return False, None
-        call = file_call("list", Touch(Action.READ, directory.path))
+        call = file_call("list", Touch(Action.READ, directory.path, "folder"))
         if is_at_limit:
             self._refuse(call, TOO_MANY_OPEN, errno.ENFILE)
         self._admit(call)

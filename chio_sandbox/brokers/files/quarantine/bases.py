@@ -13,7 +13,7 @@ from hashlib import sha256
 
 import msgspec
 
-from chio_sandbox.brokers.files.quarantine.layer import Layer, dir_of, is_dir
+from chio_sandbox.brokers.files.quarantine.layer import SIDECAR, Layer, dir_of, is_dir
 from chio_sandbox.guards.quarantine import names
 from chio_sandbox.guards.quarantine.zone import Zone, ZoneRule
 from chio_sandbox.guards.swept_paths import SweptPaths
@@ -22,6 +22,7 @@ from chio_sandbox.kernel import paths
 Stamp = tuple[int, ...]  # empty if nothing is there
 # Tools write these caches in an environment during normal use, so they don't indicate an install.
 _CACHES = (names.BYTECODE, ".cache", ".vite", ".vite-temp", ".tmp", ".lock")
+_MOST_UNSWEPT = 10_000
 
 
 class Base(msgspec.Struct, frozen=True, array_like=True):
@@ -115,12 +116,16 @@ class Bases:
 
     def read(self) -> list[Base]:
         found: dict[tuple[str, str | None, bool], Base] = {}
+        most = _MOST_UNSWEPT
         with suppress(FileNotFoundError), open(self._path, "rb") as lines:
             decoder = msgspec.json.Decoder(Base)
             for line in lines:
                 with suppress(msgspec.DecodeError, UnicodeDecodeError):
                     base = decoder.decode(line)
                     found[base.root if base.path is None else "", base.path, base.is_listing] = base
+                if len(found) > most:  # a run may have made and removed millions
+                    found = {key: base for key, base in found.items() if not self._has_come_and_gone(base)}
+                    most = 2 * len(found) + _MOST_UNSWEPT
         # If a root was created again where the host had nothing, ignore the older records beneath it.
         began = {base.root: base.at for base in found.values() if base.path == base.root and not base.stamp}
         return [base for base in found.values() if base.path is None or base.at >= began.get(base.root, 0)]
@@ -134,6 +139,10 @@ class Bases:
         with open(f"{self._path}.new", "wb") as file:
             file.write(_encoded(entries))
         os.rename(file.name, self._path)
+
+    def _has_come_and_gone(self, base: Base) -> bool:
+        path = paths.from_wire(base.path or base.root)
+        return not (base.stamp or self._layer.has_say(path) or self._layer.has_say(path + SIDECAR))
 
 
 def stamp_of(layer: Layer, path: str) -> Stamp:

@@ -151,5 +151,7 @@ def _is_as_on_host(layer: Layer, path: str) -> bool:
         if stat.S_ISLNK(ours.st_mode):
             return os.readlink(b"", dir_fd=held.fd) == os.readlink(b"", dir_fd=present.fd)
         with facts.open_file(held) as one, facts.open_file(present) as other:
-            pieces = range(0, ours.st_size, _PIECE_BYTES)
-            return all(os.pread(one.fd, _PIECE_BYTES, at) == os.pread(other.fd, _PIECE_BYTES, at) for at in pieces)
+            size = min(ours.st_size + 1, _PIECE_BYTES)  # a large buffer costs more than a small file's bytes
+            return all(
+                os.pread(one.fd, size, at) == os.pread(other.fd, size, at) for at in range(0, ours.st_size, size)
+            )

@@ -11,6 +11,8 @@ from chio_sandbox.brokers.files.host import Pinned
 from chio_sandbox.brokers.files.quarantine.layer import MIRROR, Layer, dir_of, name_of
 from chio_sandbox.linux import files
 
+_WHITEOUT = stat.S_IFIFO | stat.S_ISUID
+
 
 def prepare(path: str) -> None:
     """Create a layer's root as a mirror directory, with zero timestamps so that the host's show through."""
@@ -56,9 +58,12 @@ def copy_in(layer: Layer, path: str, original: Pinned, require_live: Callable[[]
 
 
 def hide(layer: Layer, path: str) -> None:
-    drop(layer, path)
     with writing_in(layer, dir_of(path)) as directory:
-        os.mknod(name_of(path), stat.S_IFIFO | stat.S_ISUID, dir_fd=directory.fd)
+        try:
+            os.mknod(name_of(path), _WHITEOUT, dir_fd=directory.fd)
+        except FileExistsError:
+            remove_tree(directory.fd, f"/{name_of(path)}")
+            os.mknod(name_of(path), _WHITEOUT, dir_fd=directory.fd)
 
 
 def write_mark(layer: Layer, path: str, content: bytes) -> None:
