@@ -1,78 +1,77 @@
-"""The broker's work and memory follow what the worker uses, not what it has used or could."""
+"""The supervisor forgets the files that a run has made and removed, and only those."""
 
 import os
 
-import pytest
+from chio_sandbox.brokers.files.quarantine import bases
+from chio_sandbox.brokers.files.quarantine.layer import SIDECAR, Layer
+from chio_sandbox.guards.quarantine.zone import Zone, ZoneRule
+from support.project import ok
+from support.puppet import patched
 
-from support.puppet import confined, patched
+# At a mkdir of "count", it notes how many entries the tables of these classes have.
+COUNTING = """
+import gc
+from chio_sandbox.brokers.files.operations.naming import NameOperations
+from chio_sandbox.guards import swept_paths
+swept_paths._SPARE = swept_paths.SweptPaths._most = 0
+notes = open({notes!r}, "a", 1)
+KEEPERS = "Provenance UndoRecorder UndoHistory TrackedPath Host Changes Bases SecretsGuard".split()
 
-COUNTING_ENTRIES = """
-from chio_sandbox.linux import files
-def read_dir(fd, read_dir=files.read_dir, notes=open({notes!r}, "ab", 0)):
-    for batch in read_dir(fd):
-        notes.write(bytes(len(batch)))
-        yield batch
-files.read_dir = read_dir
-"""
-# At each statfs, notes how many of the FUSE code's allocations are alive.
-COUNTING_BLOCKS = """
-import tracemalloc
-from chio_sandbox.brokers.files.fuse import lookups, tree
-def statfs(*arguments, statfs=lookups.Lookups.statfs, notes=open({notes!r}, "a")):
-    tracemalloc.start()
-    ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/files/fuse/*")])
-    print(len(ours.traces), file=notes, flush=True)
-    return statfs(*arguments)
-lookups.Lookups.statfs = statfs
+def counting(self, directory, name, mode, mkdir=NameOperations.mkdir):
+    if name == "count":
+        gc.unfreeze()
+        keepers = [each for each in gc.get_objects() if type(each).__name__ in KEEPERS]
+        assert {{type(each).__name__ for each in keepers}} == set(KEEPERS)
+        tables = [getattr(each, name) for each in keepers for name in getattr(each, "__slots__", None) or vars(each)]
+        print(sum(len(table) for table in tables if isinstance(table, (set, dict, list))), file=notes)
+    return mkdir(self, directory, name, mode)
+
+NameOperations.mkdir = counting
 """
 CHURN = """
-def churn(names):
-    for name in map(str, names):
-        os.mkdir(name), open(f'{name}/a', 'w').close(), os.link(f'{name}/a', f'{name}/b'), os.listdir(name)
-        os.rename(f'{name}/a', f'{name}/b'), os.stat(f'{name}/a')  # to Linux, a new name
-        os.unlink(f'{name}/a'), os.rename(f'{name}/b', f'{name}.b'), os.unlink(f'{name}.b'), os.rmdir(name)
-    os.statvfs('.')
+def churn(numbers):
+    for number in numbers:
+        os.unlink(f'users/{number}')
+        for place in ('.', 'node_modules', 'node_modules/new'):
+            os.makedirs(top := f'{place}/{number}')
+            open(f'{top}/draft.json', 'x').close()
+            os.rename(top, top := f'{top}-moved')
+            os.rename(f'{top}/draft.json', f'{number}.json')
+            os.rename(f'{number}.json', f'{number}.pyc')
+            os.unlink(f'{number}.pyc')
+            os.rmdir(top)
+    os.mkdir('count')
+    os.rmdir('count')
 """
 
 
-def crowded(project, count):
-    first = project.write("queue/0")
-    for name in range(1, count):
-        os.link(first, f"{first.parent}/{name}")
-    return sorted(map(str, range(count)))
+def test_no_table_grows_with_the_files_that_come_and_go(project, tmp_path):
+    project.write("node_modules/same.js", "same")
+    for number in range(65):
+        project.write(f"users/{number}")
+    with patched(project, COUNTING.format(notes=str(tmp_path / "counts"))) as worker:
+        worker.do("open('.env', 'w').write('TOKEN=its own'); open('node_modules/same.js', 'w').write('same')")
+        worker.do(CHURN + "churn(range(5)); churn(range(5, 65))")
+        worker.process.stdin.close()
+        worker.process.wait()
+    before, after = map(int, (tmp_path / "counts").read_text().split())
+    assert after - before < 60 + 30, "each of 60 rounds may leave only the hash of the user's file"
+    # What stayed is still known at the end: the secret as the worker's own, and the file as no change.
+    assert ok(project.sh("cat .env")).stdout == "TOKEN=its own"
+    assert not list(project.state.rglob("same.js"))
 
 
-def test_the_first_entry_costs_a_small_part_of_a_large_directory(project, tmp_path):
-    crowded(project, 10_000)
-    notes = tmp_path / "entries"
-    with patched(project, COUNTING_ENTRIES.format(notes=str(notes))) as worker:
-        worker.do("pass")
-        before = notes.stat().st_size
-        worker.do("next(os.scandir('queue'))")
-        assert 0 < notes.stat().st_size - before < 4000
-
-
-def test_a_large_directory_that_changes_as_it_is_read_gives_each_lasting_name_once(project):
-    names = crowded(project, 2500)
-    with confined(project) as worker:
-        seen = worker("entries = os.scandir('queue'); [next(entries).name for _ in range(50)]")
-        for name in seen:
-            (project.workspace / "queue" / name).unlink()
-        assert sorted(seen + worker("[entry.name for entry in entries]")) == names
-
-
-@pytest.mark.only_on("namespaces", "the other's positions are of its own making")
-def test_a_position_far_past_the_end_lists_nothing(project):
-    with confined(project) as worker:
-        worker.do("import ctypes; fd = os.open('.', os.O_RDONLY); os.lseek(fd, 1 << 62, os.SEEK_SET)")
-        assert worker("ctypes.CDLL(None).getdents64(fd, ctypes.create_string_buffer(4096), 4096)") == 0
-
-
-@pytest.mark.only_on("namespaces", "these are the tables of FUSE")
-def test_nothing_is_kept_for_a_removed_name(project, tmp_path):
-    notes = tmp_path / "blocks"
-    with patched(project, COUNTING_BLOCKS.format(notes=str(notes))) as worker:
-        worker.do(CHURN + "churn([]); churn(range(20)); churn(range(20, 140))")
-    *_, before, after = map(int, notes.read_text().split())
-    assert before > 0
-    assert after - before < 60
+def test_reading_the_bases_keeps_only_those_that_may_count(tmp_path, monkeypatch):
+    monkeypatch.setattr(bases, "_MOST_UNSWEPT", 0)
+    for path in ("host/replaced", "upper/made", f"upper/config{SIDECAR}"):
+        (tmp_path / path).parent.mkdir(exist_ok=True)
+        (tmp_path / path).touch()
+    descriptors = [os.open(tmp_path / name, os.O_PATH) for name in ("host", "upper")]
+    noted = bases.Bases(Layer(*descriptors), str(tmp_path / "bases"))
+    for path in ("/replaced", "/made", "/config", *(f"/gone-{number}" for number in range(100))):
+        noted.note(path, Zone(ZoneRule.HELD, path))
+    read = [base.path for base in noted.read()]
+    for fd in descriptors:
+        os.close(fd)
+    assert read[:3] == ["/replaced", "/made", "/config"]
+    assert len(read) < 10
