@@ -173,6 +173,14 @@ def _listing(action: int, calls: Iterable[str | syscall_policy.When]) -> Iterato
 
 
 def build(default: int, rules: Iterable[Rule]) -> Program:
+    return program_of(instructions_for(default, rules))
+
+
+def program_of(instructions: bytes) -> Program:
+    return Program(len(instructions) // _INSTRUCTION_BYTES, instructions)
+
+
+def instructions_for(default: int, rules: Iterable[Rule]) -> bytes:
     """Rules with different actions must not overlap, since libseccomp keeps no order among them."""
     context = library().seccomp_init(default)
     if not context:
@@ -188,10 +196,9 @@ def build(default: int, rules: Iterable[Rule]) -> Program:
         with open(descriptors.memory_file("filter"), "rb") as exported:
             _checked(library().seccomp_export_bpf(context, exported.fileno()))
             exported.seek(0)
-            instructions = exported.read()
+            return exported.read()
     finally:
         library().seccomp_release(context)
-    return Program(len(instructions) // _INSTRUCTION_BYTES, instructions)
 
 
 def equal(argument: int, value: int, mask: int = _LOW_32_BITS) -> Comparison:
