@@ -54,6 +54,7 @@ class Runnable(Message, frozen=True):
     """If programs are limited, it carries their paths, as `descriptors.packed`."""
 
     loaders: tuple[bytes, ...] = ()
+    filters: tuple[bytes, ...] = ()  # for the seccomp back end's wall
 
 
 class Signal(Message, frozen=True):

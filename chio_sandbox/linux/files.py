@@ -96,9 +96,9 @@ def read_dir(fd: int) -> Iterator[list[tuple[str, int, int]]]:
 
     os.scandir needs a stat to tell a FIFO from a socket, which a directory without its search bit refuses.
     """
-    buffer, call = _Records(), ctypes.c_long(_GETDENTS[_MACHINE])
-    while length := checked(libc.syscall(call, fd, buffer, len(buffer))):
-        records, at, entries = bytes(memoryview(buffer)[:length]), 0, []
+    buffer, call, room = _Records(), ctypes.c_long(_GETDENTS[_MACHINE]), 5000  # the first few may be all that is wanted
+    while length := checked(libc.syscall(call, fd, buffer, room)):
+        records, at, entries, room = bytes(memoryview(buffer)[:length]), 0, [], len(buffer)
         while at < length:
             number, size, kind = _DIRENT.unpack_from(records, at)
             start = at + _DIRENT.size

@@ -10,7 +10,7 @@ from support.project import HAS_NAMESPACES
 
 TRIALS = """
 import errno, json, os, socket, sys, threading
-from chio_sandbox.confine.seccomp.wall import Wall
+from chio_sandbox.confine.seccomp.wall import Wall, filters_for
 from chio_sandbox.linux import libc, notifications, process, seccomp
 
 def outcome(call, *arguments):
@@ -21,7 +21,7 @@ def outcome(call, *arguments):
 
 trials = json.load(sys.stdin)
 os.setsid()
-wall, (ours, theirs) = Wall([]), socket.socketpair()
+wall, (ours, theirs) = Wall([], filters_for()), socket.socketpair()
 process.forbid_new_privileges()
 wall.enter_partly()
 if not os.fork():

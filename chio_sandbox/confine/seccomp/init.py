@@ -75,7 +75,7 @@ class Init(FirstProcess):
             before_start=self._joined.announcement,
         )
         self._on_end = signal.signal(END, signal.SIG_DFL if root else self._end)  # or workers could send it
-        self._wall = Wall(descriptors.unpacked(runnable.fds[0]), "ipc" in spaces, "pid" in spaces)
+        self._wall = Wall(descriptors.unpacked(runnable.fds[0]), runnable.filters)
         with step("confine the sandbox's first process"):
             process.drop_last_capability()
             process.forbid_new_privileges()

@@ -21,7 +21,7 @@ from chio_sandbox.confine import afresh, diagnosis, events, kept_home
 from chio_sandbox.confine.init_line import InitLine
 from chio_sandbox.confine.launch import BindDevice, Launch
 from chio_sandbox.confine.messages import Failed, Filtered, Paused, Resume, Runnable, Started, Swapped
-from chio_sandbox.confine.seccomp import builder, calls, init, inside
+from chio_sandbox.confine.seccomp import builder, calls, init, inside, wall
 from chio_sandbox.confine.seccomp.attributes import Attributes
 from chio_sandbox.confine.seccomp.caller import Thread
 from chio_sandbox.confine.seccomp.door import Door
@@ -123,7 +123,8 @@ class SeccompConfinement(InitLine):
         mounts.keep_as_they_are(path for paths in self._listed or () for path in paths)
         lender = Lender(lease := self._held.enter_context(descriptors.holding("lease", b"")))
         with descriptors.packed(map(os.fsencode, executable := mounts.fill_root())) as listed:
-            self._send(Runnable(fds=(listed, lease, run_dir.suspended)))
+            filters = wall.filters_for("ipc" in self.namespaces, "pid" in self.namespaces)
+            self._send(Runnable(filters=filters, fds=(listed, lease, run_dir.suspended)))
         self._neighbours = neighbours = Neighbours(self._init, mounts.notes, self._queue)
         self._paths = paths = Walker(mounts, service, neighbours)
         rescued = f"{self._state.path}/rescued/{launch.variables['CHIO_RUN']}"

@@ -24,7 +24,7 @@ from chio_sandbox.confine.seccomp.served import Entry
 
 _RECORD = struct.Struct("=QqHB")  # then the name, and zeros up to a multiple of 8 bytes
 _INDEX_BITS = 11  # a position is a page's number, and an index into that page
-_PAGE_BYTES = 1 << 15
+_PAGE_BYTES, _FIRST_PAGE_BYTES = 1 << 15, 1 << 12  # many a program wants only the first entry
 _ENCODING = sys.getfilesystemencoding()
 _END = (1 << 31) - 2  # every file system takes a position up to this
 _MOST_UNREAD, _MOST_READ = 256, 128
@@ -58,7 +58,8 @@ class Listings:
             self._looking.require_listable(directory, is_admitted)
         # Opened first, so that no page is used up by a call that fails.
         caller.held.append(ours := self._paths.open_dir(directory))
-        records = self._records(directory, position or self._start(caller, directory), room := room % 2**32)
+        room = min(room % 2**32, _PAGE_BYTES if position else _FIRST_PAGE_BYTES)
+        records = self._records(directory, position or self._start(caller, directory), room)
         if not (fitting := bisect(list(accumulate(map(len, records))), room)):
             raise error(errno.EINVAL)
         caller.write(result, data := b"".join(records[:fitting]))
@@ -79,7 +80,7 @@ class Listings:
         """From that position to the end of its page."""
         (number, index), inode = divmod(position, 1 << _INDEX_BITS), inode_of(directory.pinned.status)
         if number in self._unread and self._unread[number][0] == inode:
-            self._read.keep(number, (inode, self._fill(number, min(room, _PAGE_BYTES), *self._unread.pop(number))))
+            self._read.keep(number, (inode, self._fill(number, room, *self._unread.pop(number))))
         owner, records = self._read.get(number, (None, []))
         if owner != inode or index >= len(records):
             raise error(errno.ESTALE)

@@ -29,19 +29,25 @@ _LAST_PLAIN_OPTION = socket.SO_SNDTIMEO
 _CLOCK_KIND, _PROCESS_CLOCK = 0x80000004, 0x80000000
 
 
+def filters_for(has_own_ipc: bool = False, has_own_pids: bool = False) -> tuple[bytes, ...]:
+    """The supervisor compiles them while init loads."""
+    parked = calls.PARKED.keys() - {*_IPC * has_own_ipc, *_BY_PID * has_own_pids}
+    return (
+        seccomp.instructions_for(ALLOW, (*_parking(parked), *(_aiming_at_init() if has_own_pids else _aiming()))),
+        seccomp.instructions_for(ALLOW, (*_refusals(), *(Rule(TRACE, call) for call in calls.TRACED))),
+        seccomp.instructions_for(ERRNO | errno.ENOSYS, _allow_list(parked, has_own_ipc, has_own_pids)),
+    )
+
+
 class Wall:
-    def __init__(self, executable: Iterable[str], has_own_ipc: bool = False, has_own_pids: bool = False) -> None:
+    def __init__(self, executable: Iterable[str], filters: Iterable[bytes]) -> None:
         """Init makes it before any worker runs, who could otherwise change where those paths lead."""
         with step("apply Landlock"):
             self._ruleset = landlock.make_ruleset(dict.fromkeys(executable, landlock.EXECUTE | landlock.READ_FILE))
         with step("apply the system call filter"):
             if os.getsid(0) != os.getpid():  # a worker can join any process group of its session, and signal it
                 raise OSError(errno.EPERM, "init has no session of its own")
-            parked = calls.PARKED.keys() - {*_IPC * has_own_ipc, *_BY_PID * has_own_pids}
-            aiming = _aiming_at_init() if has_own_pids else _aiming()
-            self._parking = seccomp.build(ALLOW, (*_parking(parked), *aiming))
-            self._refusals = seccomp.build(ALLOW, (*_refusals(), *(Rule(TRACE, call) for call in calls.TRACED)))
-            self._allow_list = seccomp.build(ERRNO | errno.ENOSYS, _allow_list(parked, has_own_ipc, has_own_pids))
+        self._parking, self._refusals, self._allow_list = map(seccomp.program_of, filters)
 
     def enter_partly(self) -> None:
         """For init. Commands inherit it, so it can refuse no call that they park or that init must trace."""
