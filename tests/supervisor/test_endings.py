@@ -120,6 +120,7 @@ def test_stopping_chio_run_stops_every_worker(project):
 
 
 @pytest.mark.thorough
+@pytest.mark.only_on("namespaces", "the other holds the command meanwhile")
 def test_a_command_that_keeps_stopping_cannot_block_init_while_chio_run_is_stopped(project):
     source = """
         import ctypes, os, signal, struct

@@ -36,6 +36,7 @@ class Tracee(Struct, eq=False):
     is_leader: bool
     detour: Steps[None] | None = None
     is_asking: bool = False
+    is_suspended: bool = False  # by a signal
     answer: Resume = Resume(0)
     words: bytes | None = None  # those of the program that it may start now, as /proc spells them
     mask: int | None = None  # its own, while we block every signal

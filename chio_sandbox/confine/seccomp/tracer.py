@@ -95,7 +95,8 @@ class Tracer:
     def _hold_if_unwatched(self) -> None:
         if (has_lapsed := self._lease.has_lapsed()) and not self._is_holding:
             self._is_holding = True
-            for thread in self._tracees:  # a newborn starts in a stop
+            # A newborn starts in a stop, and a suspended thread comes to one before it goes on.
+            for thread in (each.thread for each in self._tracees.values() if not each.is_suspended):
                 with suppress(ProcessLookupError):
                     tracing.interrupt(thread)
         self._is_holding = self._is_holding and not self._lease.lets_go(has_lapsed)
@@ -136,7 +137,8 @@ class Tracer:
     def _serve(self, tracee: Tracee, number: int, event: int) -> bool:
         """Returns whether its process has been suspended."""
         thread = tracee.thread
-        if event == tracing.STOP and number != signal.SIGTRAP:
+        tracee.is_suspended = event == tracing.STOP and number != signal.SIGTRAP
+        if tracee.is_suspended:
             tracing.leave_stopped(thread)
             return True
         if event == tracing.EXEC:
