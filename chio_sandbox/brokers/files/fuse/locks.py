@@ -10,7 +10,7 @@ from functools import partial
 from msgspec import Struct
 
 from chio_sandbox.brokers.files import host
-from chio_sandbox.brokers.files.fuse.coherence.echoes import Echoes
+from chio_sandbox.brokers.files.fuse.coherence.echoes import Answer, Echoes
 from chio_sandbox.brokers.files.fuse.nodes import Handle, Node
 from chio_sandbox.brokers.files.fuse.tree import Tree
 from chio_sandbox.brokers.files.fuse.wal_claims import WalClaims
@@ -104,8 +104,8 @@ class Locks:
                 raise host.error(errno.EINTR) from None
             self.parked[request.unique] = attempt
 
-    def holds_up(self, request: Request, then: Callable[[], None]) -> bool:
-        """Whether mappings must be saved first. If so, `then` is called later. Such requests keep their order."""
+    def holds_up(self, request: Request, answer: Answer) -> bool:
+        """Whether mappings must be saved first. Such requests keep their order."""
         if (handle := self._handles.get(request.arguments[0])) is None:
             return False
         if not (self._held_up or handle.writing_process):  # as for nearly every close
@@ -116,7 +116,7 @@ class Locks:
             return False
 
         def resume() -> None:
-            then()
+            answer(request)
             del self._held_up[request.unique]
 
         handle.is_closing = request.op == fuse.Op.RELEASE

@@ -2,7 +2,6 @@
 
 import errno
 from collections.abc import Callable
-from functools import partial
 from time import monotonic
 
 from chio_sandbox.brokers.files.fuse.attributes import Attributes
@@ -27,15 +26,15 @@ _Handler = Callable[..., bytes | memoryview | None]
 
 _BURST_SECONDS = 0.005  # how long signals and messages can be kept waiting
 
+_RENAMING = frozenset((Op.RENAME, Op.RENAME2))
 # Which of a request's arguments are names in a directory.
 _NAMES_IN: dict[int, slice] = {
     **dict.fromkeys((Op.LOOKUP, Op.MKNOD, Op.MKDIR, Op.UNLINK, Op.RMDIR, Op.LINK, Op.CREATE), slice(-1, None)),
-    **dict.fromkeys((Op.RENAME, Op.RENAME2), slice(-2, None)),
+    **dict.fromkeys(_RENAMING, slice(-2, None)),
     Op.SYMLINK: slice(1),
 }
 _CHANGING = frozenset((*_NAMES_IN, Op.WRITE, Op.FALLOCATE, Op.SETATTR, Op.SETXATTR, Op.REMOVEXATTR)) - {Op.LOOKUP}
 _ABOUT_LOCKS = frozenset((Op.GETLK, Op.SETLK, Op.SETLKW, Op.FLUSH, Op.RELEASE))
-_MAY_WAIT = _ABOUT_LOCKS | {Op.OPEN, Op.ACCESS}
 _MAY_RAISE_EVENTS = _CHANGING | _ABOUT_LOCKS | {Op.OPEN}
 
 
@@ -94,6 +93,12 @@ class FileBroker:
             Op.RELEASE: contents.release,
             Op.RELEASEDIR: listings.releasedir,
         }
+        # Each says whether the anchor has to finish something first. If so, it has the request answered later.
+        self._gates: dict[int, Callable[[Request, echoes.Answer], bool]] = {
+            **dict.fromkeys(_ABOUT_LOCKS, locks.holds_up),
+            Op.OPEN: self.echoes.holds_up_opening,
+            Op.ACCESS: self.echoes.holds_up_entering,
+        }
 
     def serve(self, after_receipt: Callable[[], None]) -> None:
         """Answer requests for as long as they follow each other closely, but for one burst at most.
@@ -101,10 +106,10 @@ class FileBroker:
         Raises EOFError once unmounted. Any other error has failed its request, and must end the run.
         """
         kernel, receive, await_request = self._tree.kernel, self._tree.connection.receive, self._pacer.await_request
-        receipts, end = kernel.receipts, monotonic() + _BURST_SECONDS
+        gates, answer, receipts, end = self._gates, self._answer, kernel.receipts, monotonic() + _BURST_SECONDS
         while await_request():
-            if (request := receive()) and not (request.op in _MAY_WAIT and self._is_held_up(request)):
-                self._answer(request)
+            if (request := receive()) and not (request.op in gates and gates[request.op](request, answer)):
+                answer(request)
             if kernel.receipts != receipts:
                 receipts = kernel.receipts
                 self._unsigned.keep_bounded()
@@ -133,27 +138,17 @@ class FileBroker:
         else:
             self.locks.interrupt(request, unique)
 
-    def _is_held_up(self, request: Request) -> bool:
-        """Whether the anchor has to finish something first."""
-        if request.op in _ABOUT_LOCKS:
-            return self.locks.holds_up(request, partial(self._answer, request))
-        if not (node := self._tree.nodes.by_id.get(request.node)):
-            return False
-        if request.op == Op.ACCESS:
-            return self.echoes.holds_up_entering(node, partial(self._answer, request))
-        return bool(request.pid) and self.echoes.holds_up(node, request.arguments[0], partial(self._answer, request))
-
     def _events_raised_by(self, request: Request) -> int:
-        """The inotify events that this request may raise on the host. Any other is the host's own change."""
+        """The inotify events that one of `_MAY_RAISE_EVENTS` may raise. Any other is the host's own change."""
         op = request.op
-        if op in _CHANGING or (op == Op.OPEN and opens_to_change(request.arguments[0])):
+        if op not in _ABOUT_LOCKS:
+            return inotify.CHANGES if op in _CHANGING or opens_to_change(request.arguments[0]) else 0
+        if (handle := self._handles.get(request.arguments[0])) is None:
+            return 0
+        if handle.writes and op == Op.RELEASE:  # the quarantine may let the file through
             return inotify.CHANGES
-        if op in _ABOUT_LOCKS and (handle := self._handles.get(request.arguments[0])):
-            if op == Op.RELEASE and handle.writes:  # the quarantine may let the file through
-                return inotify.CHANGES
-            if handle.writes or handle.inode in self._tree.provenance.locked:  # a lock has a descriptor of its own
-                return inotify.CLOSE_WRITE
-        return 0
+        # A lock has a descriptor of its own.
+        return inotify.CLOSE_WRITE if handle.writes or handle.inode in self._tree.provenance.locked else 0
 
     def _changed_by(self, request: Request) -> list[echoes.Dentry]:
         """The names on which the host's events are this request's doing."""
@@ -162,8 +157,10 @@ class FileBroker:
             return []
         if op not in _NAMES_IN:
             return [(node, ""), (node.parent or node, node.name)]
-        directories = (node, nodes.get(request.arguments[0], node)) if op in (Op.RENAME, Op.RENAME2) else (node,)
-        return list(zip(directories, request.arguments[_NAMES_IN[op]], strict=True))
+        names = request.arguments[_NAMES_IN[op]]
+        if op in _RENAMING:
+            return [(node, names[0]), (nodes.get(request.arguments[0], node), names[1])]
+        return [(node, names[0])]
 
     def _answer(self, request: Request) -> None:
         tree, op = self._tree, request.op

@@ -19,6 +19,7 @@ from chio_sandbox.kernel import paths
 from chio_sandbox.linux import fuse
 from chio_sandbox.linux.fuse import Op, Request
 
+Answer = Callable[[Request], None]
 Dentry = tuple[Node, str]  # a directory, and a name in it
 
 _MAKING = (Op.MKNOD, Op.MKDIR, Op.SYMLINK)
@@ -88,9 +89,11 @@ class Echoes:
         self._errands.append(_Errand(pid, locked, drops, then))
         self.send_next()
 
-    def holds_up(self, node: Node, flags: int, then: Callable[[], None]) -> bool:
-        """Whether a worker's open must wait for the anchor. If so, `then` is called later."""
-        now, changes = self._now, node.host_changes
+    def holds_up_opening(self, request: Request, answer: Answer) -> bool:
+        """Whether a worker's open must wait for the anchor."""
+        if not request.pid or not (node := self._tree.nodes.by_id.get(request.node)):
+            return False
+        now, changes, flags = self._now, node.host_changes, request.arguments[0]
         is_open = isinstance(now, HostEvent) and now.action == "close" and now.place == (node.parent, node.name)
         # An open that truncates holds the file's lock, which an echo may be waiting for.
         if flags & os.O_TRUNC or not (changes or (is_open and flags & fuse.OPEN_FOR_EXEC)):
@@ -99,18 +102,19 @@ class Echoes:
         def resume() -> None:
             if node.host_changes == changes:
                 node.host_changes = 0
-            then()
+            answer(request)
 
         # Running a file fails while the anchor has it open for writing. And Linux may have an old size, at which
         # sendfile would stop: it ignores an answer that crosses an expiry, and may take an echo's answer late.
         self.sync_mappings(0, node, drops=False, then=resume)
         return True
 
-    def holds_up_entering(self, node: Node, then: Callable[[], None]) -> bool:
+    def holds_up_entering(self, request: Request, answer: Answer) -> bool:
         """Whether chdir must wait. A new directory has no dentry until its echo ends, so getcwd would fail."""
-        if not self._coming or not paths.is_under(node.path, paths.join(self._coming[0].path, self._coming[1])):
+        node, coming = self._tree.nodes.by_id.get(request.node), self._coming
+        if not (node and coming and paths.is_under(node.path, paths.join(coming[0].path, coming[1]))):
             return False
-        self.sync_mappings(0, node, drops=False, then=then)
+        self.sync_mappings(0, node, drops=False, then=lambda: answer(request))
         return True
 
     def tick(self) -> None:
