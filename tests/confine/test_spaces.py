@@ -1,13 +1,17 @@
 """Where the host allows, the seccomp back end has namespaces behind its door. The host looks at them from outside."""
 
+import errno
 import os
 import select
+import sys
+import textwrap
+from pathlib import Path
 
 import pytest
 
 from chio_sandbox.linux import descriptors
 from support import puppet
-from support.launching import descendants, limits
+from support.launching import CHIO_RUN, descendants, limits, on_altered_host
 from support.project import HAS_NAMESPACES, TIMEOUT, ok
 
 SECCOMP = ("--backend", "seccomp")
@@ -108,3 +112,42 @@ def test_no_process_outlives_a_sigkill(project, victim):
         assert worker.process.wait(TIMEOUT) == 125
     for fd in tree:
         os.close(fd)
+
+
+@pytest.mark.thorough
+def test_a_program_that_is_granted_alone_and_then_replaced_does_not_start_as_it_was(project):
+    program = project.write("../tools/program", Path("/bin/true").read_bytes(), 0o755)
+    with puppet.confined(project, *SECCOMP, "-r", program) as worker:
+        assert worker(f"subprocess.call('{program}')") == 0
+        project.write("../tools/new", Path("/bin/false").read_bytes(), 0o755).rename(program)
+        assert worker(f"subprocess.call('{program}')") == "EACCES"
+        assert "replaced or mounted after the launch" in worker.process.communicate(timeout=TIMEOUT)[1]
+
+
+@pytest.mark.thorough
+def test_a_file_system_that_the_host_mounts_later_can_be_entered_and_listed(project):
+    (project.workspace / "disk").mkdir()
+    host = """
+        import subprocess, sys
+        with subprocess.Popen(sys.argv[1:], stdin=-1, stdout=-1) as run:
+            run.stdout.readline()
+            subprocess.run("mount -t tmpfs none disk && mkdir -p disk/inner/last", shell=True, check=True)
+            print(run.communicate(b"\\n")[0].decode(), end="")
+    """
+    command = CHIO_RUN, *SECCOMP, "--", "sh", "-c", "echo; read line; cd disk/inner && ls"
+    result = project.native("unshare", "-Urm", sys.executable, "-c", textwrap.dedent(host), *command)
+    assert ok(result).stdout == "last\n"
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("setup", "kinds"),
+    [
+        ("bind('/dev/null', '/proc/uptime')", {"ipc", "net", "user", "uts"}),
+        (f"fail_call('pivot_root', {errno.EPERM})", {"ipc", "net", "user", "uts"}),
+        (f"fail_call('setns', {errno.EPERM})", set()),
+    ],
+)
+def test_a_host_that_forbids_a_step_gives_what_came_before_it(ordinary_project, setup, kinds):
+    ok(on_altered_host(ordinary_project, setup, CHIO_RUN, *SECCOMP, "--", "sh", "-c", "cd /tmp && ls"))
+    assert set(ordinary_project.receipts()[0]["action"]["parameters"]["namespaces"]) == kinds

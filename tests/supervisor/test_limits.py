@@ -4,10 +4,10 @@ import pytest
 
 from chio_sandbox.linux import cgroup
 from support.launching import ending, limits
-from support.project import ok
+from support.project import HAS_NAMESPACES, ok
 
 BACKSTOP = ("--timeout", "100s")
-IN_MEMORY = pytest.mark.only_on("namespaces", "the other keeps scratch space on the disk")
+IN_MEMORY = pytest.mark.skipif(not HAS_NAMESPACES, reason="needs namespaces, or scratch space is on the disk")
 # Bounded, in case the limit fails.
 HOG = "import time; held = [b'x' * (10 << 20) for _ in range(40)]; time.sleep(1000)"
 
@@ -61,7 +61,7 @@ def test_memory_counts_the_whole_sandbox(each_user, script):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(("limit", "status"), [("200M", 0), ("120M", 137)])
-@IN_MEMORY
+@pytest.mark.only_on("namespaces", "the other hides its init")
 def test_shared_memory_is_counted_once(each_user, limit, status):
     """Three processes share 130 MB, until init has slept, and so measured, twenty more times."""
     source = """

@@ -10,6 +10,7 @@ has the scratch space, /proc, and at the host's own paths what the worker may st
 The builder sends Failed at the first step that the host forbids.
 """
 
+import errno
 import gc
 import os
 import signal
@@ -49,13 +50,19 @@ def _build(channel: Channel, scratch_bytes: int) -> None:
             process.unshare(process.NEW_USER | _LESSER)
             process.map_own_ids(*ids)
             kinds.insert(0, "user")
-        channel.hand_over(Unshared(fds=tuple(map(_namespace, kinds))))
+        lesser = tuple(map(_namespace, kinds))
+        process.enter(lesser[-1])  # as init will
+        channel.hand_over(Unshared(fds=lesser))
     with step("mount /proc"):
         process.unshare(process.NEW_MOUNT | process.NEW_PID)
         _try_proc()
     with step("make a root"):
         namespace = _namespace("mnt")
-        channel.hand_over(Mounted(fds=(namespace, _make_root(scratch_bytes))))
+        root = _make_root(scratch_bytes)
+        process.enter(namespace)  # as init will
+        if not os.path.samestat(os.stat("/"), os.fstat(root)):
+            raise OSError(errno.EPERM, "this is a chroot")
+        channel.hand_over(Mounted(fds=(namespace, root)))
     with step("assemble the worker's root"):
         if isinstance(contents := channel.receive(), Runnable):
             _fill(*map(descriptors.unpacked, contents.fds))

@@ -4,6 +4,7 @@ Init then knows the sandbox's pids, and the supervisor the host's. Linux transla
 that a thread owns names that thread to both.
 """
 
+import errno
 import fcntl
 import os
 import signal
@@ -61,7 +62,8 @@ def enter_root(line: int, namespace: int) -> None:
     builder.close()
     if isinstance(answer, Failed):
         raise StepFailed(os.fsdecode(answer.step), answer.code, os.fsdecode(answer.detail))
-    assert isinstance(answer, Done)
+    if not isinstance(answer, Done):
+        raise OSError(errno.ESRCH, "the process that builds it has died")
 
 
 def owner_of(token: int) -> int:

@@ -56,6 +56,7 @@ class Spaces:
             trees = paths.outermost(trees)
             self._above = paths.with_ancestors(trees)
             with (
+                suppress(ConnectionError),  # init says that the builder has gone
                 descriptors.packed(map(os.fsencode, trees)) as bound,
                 descriptors.packed(
                     each for path, text in symlinks.items() for each in (os.fsencode(path), text)
