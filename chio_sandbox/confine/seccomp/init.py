@@ -55,7 +55,6 @@ class Init(FirstProcess):
         process.replace_command_line(b"chio-init")
         resource.setrlimit(resource.RLIMIT_NOFILE, (self._open_files[1],) * 2)
         with step("measure the host's memory"):
-            cgroup.remove_abandoned(cgroups)
             pools = memory.pools(cgroups)
             process.be_killed_first()
         with step("enter the namespaces"):

@@ -92,6 +92,7 @@ class SeccompConfinement(InitLine):
     def start(self) -> None:
         self._run_dir = RunDir(self._state, self._launch.variables["CHIO_RUN"])
         self._held.callback(self._run_dir.close)
+        cgroup.remove_abandoned(self._inherited.cgroups)  # which our Landlock would keep init from doing
         self.namespaces = self._spaces.await_built()
         self._limit_memory(self._launch.limits.memory, *filter(None, [self._spaces.builder]))
         self._spaces.has_cgroup = self.has_cgroup

@@ -188,6 +188,8 @@ class Starts:
         on_host = _on_host(file)
         if file.kind != "nameless" and not is_under_any(on_host, self._executable):
             raise self._refusal(file, "it was allowed after the launch; give it with -r at the launch")
+        if file.kind != "nameless" and not _is_in_root(caller, file, on_host):
+            raise self._refusal(file, "it was replaced or mounted after the launch; start the run again")
         if not os.geteuid() and file.kind != "nameless":  # we may have capabilities, which the worker lacks
             for step, access in ((on_host, os.R_OK | os.X_OK), *((each, os.X_OK) for each in ancestors(on_host))):
                 if not _mode_permits(os.stat(f"root{step}", dir_fd=caller.proc), access):
@@ -215,6 +217,13 @@ def _is_among(file: Place, listed: Collection[str]) -> bool:
 
 def _on_host(file: Place) -> str:
     return os.readlink(file.pinned.path)
+
+
+def _is_in_root(caller: Caller, file: Place, on_host: str) -> bool:
+    """A sandbox's own root keeps the file that was bound at the launch."""
+    with suppress(FileNotFoundError):
+        return os.path.samestat(os.stat(f"root{on_host}", dir_fd=caller.proc), file.pinned.status)
+    return False
 
 
 def _mode_permits(status: os.stat_result, access: int) -> bool:
