@@ -1,7 +1,6 @@
 """What the families of file calls share. Each path is read once, and only our copy of it is used."""
 
 import errno
-import os
 import resource
 import stat
 from collections import OrderedDict
@@ -9,7 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from chio_sandbox.brokers.files.host import SET_ID_BITS, error
-from chio_sandbox.confine.seccomp.interfaces import Caller, Paths, Place
+from chio_sandbox.confine.seccomp.interfaces import Caller
 from chio_sandbox.linux.files import AT_EMPTY_PATH, AT_FDCWD
 
 AT_SYMLINK_NOFOLLOW = 0x100
@@ -44,10 +43,6 @@ def path_at(caller: Caller, at: int, address: int, flags: int, other_flags: int 
     return caller.string(address) if address else ""
 
 
-def find(paths: Paths, caller: Caller, at: int, address: int, flags: int, other_flags: int = 0) -> Place:
-    return paths.find(caller, at, path_at(caller, at, address, flags, other_flags), not flags & AT_SYMLINK_NOFOLLOW)
-
-
 def share_of_descriptors(one_in: int, most: int) -> int:
     """How many of ours a worker can tie up in one way. It must not leave the log or another call without one."""
     limit = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
@@ -62,11 +57,3 @@ def less_umask(caller: Caller, mode: int) -> int:
 def harmless(mode: int) -> int:
     """For scratch space, which lies on one of the host's disks."""
     return mode & ~SET_ID_BITS
-
-
-def require_room_in(paths: Paths, directory: Place) -> None:
-    """Before a name is added or removed. What is served is checked after its admission."""
-    if directory.kind != "served":
-        paths.require_access(directory, os.W_OK | os.X_OK)
-        if directory.kind != "writable":
-            raise error(errno.EACCES)

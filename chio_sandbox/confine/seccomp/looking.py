@@ -7,8 +7,9 @@ import stat
 from chio_sandbox.brokers.files.host import SET_ID_BITS, error
 from chio_sandbox.brokers.files.operations.looking import LookupOperations
 from chio_sandbox.brokers.files.service import FileService
-from chio_sandbox.confine.seccomp.file_calls import AT_SYMLINK_NOFOLLOW, find, path_at
-from chio_sandbox.confine.seccomp.interfaces import Caller, Handler, Paths
+from chio_sandbox.confine.seccomp.file_calls import AT_SYMLINK_NOFOLLOW, path_at
+from chio_sandbox.confine.seccomp.interfaces import Caller, Handler
+from chio_sandbox.confine.seccomp.walk import Walker
 from chio_sandbox.linux import statuses
 from chio_sandbox.linux.files import AT_FDCWD
 
@@ -16,7 +17,7 @@ _AT_EACCESS, _AT_NO_AUTOMOUNT, _AT_STATX_SYNC_TYPE = 0x200, 0x800, 0x6000
 
 
 class Looking:
-    def __init__(self, service: FileService, paths: Paths) -> None:
+    def __init__(self, service: FileService, paths: Walker) -> None:
         self._paths = paths
         self._owner = service.host.owner
         self._operations = LookupOperations(service, paths)
@@ -40,14 +41,16 @@ class Looking:
         return 0
 
     def _statfs(self, caller: Caller, address: int, result: int) -> int:
-        place = find(self._paths, caller, AT_FDCWD, address, 0)
+        place = self._paths.find(caller, AT_FDCWD, path_at(caller, AT_FDCWD, address, 0))
         caller.write(result, statuses.as_statfs(place.pinned.fd, is_read_only=place.kind == "read-only"))
         return 0
 
     def _access(self, caller: Caller, at: int, address: int, flags: int, mask: int) -> int:
         if mask & ~(os.R_OK | os.W_OK | os.X_OK):
             raise error(errno.EINVAL)
-        place = find(self._paths, caller, at, address, flags, _AT_EACCESS)
+        place = self._paths.find(
+            caller, at, path_at(caller, at, address, flags, _AT_EACCESS), not flags & AT_SYMLINK_NOFOLLOW
+        )
         if place.kind == "served":
             self._operations.access(place, mask)
         elif mask:

@@ -40,6 +40,7 @@ class ServedFiles:
         self._unread = Latest[tuple[str, Inode], int](_MOST_UNREAD)  # listings admitted at an open, and not yet begun
 
     def admit_listing(self, directory: Place) -> None:
+        """At the open of one that is served, ahead of one call of `entries`."""
         if self._looking.open_dir(directory)[0]:
             key = directory.path, inode_of(directory.pinned.status)
             self._unread.keep(key, self._unread.get(key, 0) + 1)

@@ -20,10 +20,12 @@ from chio_sandbox.confine.launch import Launch
 from chio_sandbox.confine.seccomp import addresses, loopback_device
 from chio_sandbox.confine.seccomp.addresses import ANY_4, ANY_6, LOCAL_4, LOCAL_6, Address, Endpoint
 from chio_sandbox.confine.seccomp.exits import NAMES_PORT, Exits
-from chio_sandbox.confine.seccomp.interfaces import Answer, Caller, Give, Making, Paths, Proceed, Processes, Wait
+from chio_sandbox.confine.seccomp.interfaces import Answer, Caller, Give, Proceed, Processes, Wait
+from chio_sandbox.confine.seccomp.naming import Naming
 from chio_sandbox.confine.seccomp.socket_options import SocketOptions
 from chio_sandbox.confine.seccomp.socket_table import SocketTable, inode_at
 from chio_sandbox.confine.seccomp.switchboard import BACKLOG, Socket, Switchboard
+from chio_sandbox.confine.seccomp.walk import Walker
 from chio_sandbox.linux.files import AT_FDCWD
 
 _UNIX, _NETLINK = socket.AF_UNIX, socket.AF_NETLINK
@@ -47,7 +49,7 @@ _NO_DATAGRAMS = (
 
 class Sockets:
     def __init__(
-        self, launch: Launch, directory: int, paths: Paths, making: Making, processes: Processes, notes: list[str]
+        self, launch: Launch, directory: int, paths: Walker, making: Naming, processes: Processes, notes: list[str]
     ) -> None:
         self._paths, self._making, self._notes = paths, making, notes
         self._board = Switchboard(directory)

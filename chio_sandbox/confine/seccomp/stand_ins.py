@@ -11,7 +11,8 @@ from chio_sandbox.brokers.files.host import Pinned, error
 from chio_sandbox.brokers.files.operations.opening import Opened
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp.file_calls import Latest
-from chio_sandbox.confine.seccomp.interfaces import Paths, Place
+from chio_sandbox.confine.seccomp.interfaces import Place
+from chio_sandbox.confine.seccomp.walk import Walker
 from chio_sandbox.linux import files
 
 _MOST_KEPT = 64
@@ -21,7 +22,7 @@ _PIECE_BYTES = 1 << 20
 class StandIns:
     """Each loses its name at once, so it lasts only as long as its descriptors."""
 
-    def __init__(self, service: FileService, paths: Paths, directory: str) -> None:
+    def __init__(self, service: FileService, paths: Walker, directory: str) -> None:
         self._service, self._paths = service, paths
         self._draft = f"{directory}/draft"
         # By path: what each was made from, and the copy.

@@ -16,7 +16,8 @@ from chio_sandbox.brokers.files.operations.looking import LookupOperations
 from chio_sandbox.brokers.files.quarantine.layer import SIDECAR
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp.door import Door
-from chio_sandbox.confine.seccomp.interfaces import Answer, Caller, Give, Paths, Place
+from chio_sandbox.confine.seccomp.interfaces import Answer, Caller, Give, Place
+from chio_sandbox.confine.seccomp.walk import Walker
 from chio_sandbox.kernel.paths import join
 from chio_sandbox.linux import inotify
 from chio_sandbox.linux.files import AT_FDCWD
@@ -42,7 +43,7 @@ class _Queue(Struct, eq=False):
 
 
 class Watches:
-    def __init__(self, door: Door, service: FileService, paths: Paths) -> None:
+    def __init__(self, door: Door, service: FileService, paths: Walker) -> None:
         self._door = door
         door.each_tick(self._tick)
         self._host, self._kernel, self._paths = service.host, service.kernel, paths
