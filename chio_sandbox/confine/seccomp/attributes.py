@@ -14,9 +14,10 @@ from chio_sandbox.brokers.files.host import Pinned, error
 from chio_sandbox.brokers.files.operations.attributes import AttributeOperations, NewAttributes
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp import file_calls
-from chio_sandbox.confine.seccomp.interfaces import Caller, Handler, Paths, Place, Proceed
+from chio_sandbox.confine.seccomp.interfaces import Caller, Handler, Place, Proceed
 from chio_sandbox.confine.seccomp.scratch import Scratch
 from chio_sandbox.confine.seccomp.spaces import Spaces
+from chio_sandbox.confine.seccomp.walk import Walker
 from chio_sandbox.confine.seccomp.writers import Writers
 from chio_sandbox.linux import files
 
@@ -26,7 +27,7 @@ _LONGEST_NAME, _LONGEST_VALUE = 255, 1 << 16
 
 
 class Attributes:
-    def __init__(self, service: FileService, paths: Paths, writers: Writers, scratch: Scratch, spaces: Spaces) -> None:
+    def __init__(self, service: FileService, paths: Walker, writers: Writers, scratch: Scratch, spaces: Spaces) -> None:
         self._paths, self._writers, self._scratch, self._spaces = paths, writers, scratch, spaces
         self._owner = service.host.owner
         self._operations = AttributeOperations(service, paths)
@@ -168,7 +169,8 @@ class Attributes:
         return 0
 
     def _find(self, caller: Caller, at: int, address: int, flags: int) -> Place:
-        place = file_calls.find(self._paths, caller, at, address, flags)
+        path = file_calls.path_at(caller, at, address, flags)
+        place = self._paths.find(caller, at, path, not flags & file_calls.AT_SYMLINK_NOFOLLOW)
         return self._paths.as_orphan(self._writers.successor(caller, place))
 
     def _own_for_xattr(self, place: Place, name: str) -> Pinned:

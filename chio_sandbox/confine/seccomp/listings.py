@@ -19,8 +19,9 @@ from chio_sandbox.brokers.files.operations.looking import LookupOperations
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp.caller import field_of, read_text
 from chio_sandbox.confine.seccomp.file_calls import Latest, share_of_descriptors
-from chio_sandbox.confine.seccomp.interfaces import Caller, Handler, Paths, Place
+from chio_sandbox.confine.seccomp.interfaces import Caller, Handler, Place
 from chio_sandbox.confine.seccomp.served import Entry
+from chio_sandbox.confine.seccomp.walk import Walker
 
 _RECORD = struct.Struct("=QqHB")  # then the name, and zeros up to a multiple of 8 bytes
 _INDEX_BITS = 11  # a position is a page's number, and an index into that page
@@ -31,7 +32,7 @@ _MOST_UNREAD, _MOST_READ = 256, 128
 
 
 class Listings:
-    def __init__(self, service: FileService, paths: Paths) -> None:
+    def __init__(self, service: FileService, paths: Walker) -> None:
         self._paths, self._kernel = paths, service.kernel
         self._looking = LookupOperations(service, paths)
         self._unread: dict[int, tuple[Inode, Entry, Iterator[Entry]]] = {}
@@ -73,7 +74,7 @@ class Listings:
 
     def _start(self, caller: Caller, directory: Place) -> int:
         above, status = self._paths.number_above(caller, directory), directory.pinned.status
-        entries = chain([("..", above, stat.S_IFDIR)], self._paths.entries(caller, directory))
+        entries = chain([("..", above, stat.S_IFDIR)], self._paths.entries(directory))
         return self._leave(inode_of(status), (".", status.st_ino, stat.S_IFDIR), entries)
 
     def _records(self, directory: Place, position: int, room: int) -> list[bytes]:

@@ -8,9 +8,10 @@ from contextlib import suppress
 from chio_sandbox.brokers.files.host import error
 from chio_sandbox.brokers.files.operations.naming import NameOperations
 from chio_sandbox.brokers.files.service import FileService
-from chio_sandbox.confine.seccomp.file_calls import harmless, less_umask, path_at, require_room_in
-from chio_sandbox.confine.seccomp.interfaces import Caller, Handler, Paths, Place
+from chio_sandbox.confine.seccomp.file_calls import harmless, less_umask, path_at
+from chio_sandbox.confine.seccomp.interfaces import Caller, Handler, Place
 from chio_sandbox.confine.seccomp.scratch import Scratch
+from chio_sandbox.confine.seccomp.walk import Walker
 from chio_sandbox.kernel.paths import is_under, join
 from chio_sandbox.linux import files
 
@@ -18,7 +19,7 @@ _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW = 0x200, 0x400
 
 
 class Naming:
-    def __init__(self, service: FileService, paths: Paths, scratch: Scratch) -> None:
+    def __init__(self, service: FileService, paths: Walker, scratch: Scratch) -> None:
         self._paths, self._scratch = paths, scratch
         self._operations = NameOperations(service, paths)
         self.handlers: dict[str, Handler] = {
@@ -100,7 +101,7 @@ class Naming:
         is_dir = stat.S_ISDIR(doomed.mode)
         if path.endswith("/") and not is_dir:
             raise error(errno.ENOTDIR)
-        require_room_in(self._paths, directory)
+        self._paths.require_room_in(directory)
         if is_dir != bool(flags):
             raise error(errno.EISDIR if is_dir else errno.ENOTDIR)
         _require_movable(directory, doomed)
@@ -135,7 +136,7 @@ class Naming:
         if other and other.shown == moved.shown:
             return 0
         for directory in (source, target):
-            require_room_in(self._paths, directory)
+            self._paths.require_room_in(directory)
         if other and not exchanges and stat.S_ISDIR(other.mode) != stat.S_ISDIR(moved.mode):
             raise error(errno.EISDIR if stat.S_ISDIR(other.mode) else errno.ENOTDIR)
         _require_movable(source, moved)
@@ -163,7 +164,7 @@ class Naming:
             raise error(errno.EEXIST)
         if path.endswith("/") and not is_dir:
             raise error(errno.ENOENT)
-        require_room_in(self._paths, directory)
+        self._paths.require_room_in(directory)
         self._scratch.watch(directory)
         return directory, name
 

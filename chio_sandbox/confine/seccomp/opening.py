@@ -4,25 +4,27 @@ import errno
 import os
 import stat
 from contextlib import suppress
+from functools import partial
 
 from chio_sandbox.brokers.files.host import Pinned, error
 from chio_sandbox.brokers.files.operations.opening import HANDED_ON, Opened, OpenOperations, meaning_of, opens_to_change
 from chio_sandbox.brokers.files.service import FileService
-from chio_sandbox.confine.seccomp.file_calls import harmless, less_umask, path_at, require_room_in
-from chio_sandbox.confine.seccomp.interfaces import Caller, Give, Handler, Paths, Place, Wait
+from chio_sandbox.confine.seccomp.file_calls import harmless, less_umask, path_at
+from chio_sandbox.confine.seccomp.interfaces import Caller, Give, Handler, Place, Wait
 from chio_sandbox.confine.seccomp.loans import Loans
 from chio_sandbox.confine.seccomp.scratch import Scratch
 from chio_sandbox.confine.seccomp.stand_ins import StandIns
+from chio_sandbox.confine.seccomp.walk import ACCESS, Walker
 from chio_sandbox.confine.seccomp.writers import Writers
 from chio_sandbox.kernel.paths import join
-from chio_sandbox.linux import files
+from chio_sandbox.linux import descriptors, files
 
 _WITH_O_PATH = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC  # Linux ignores the rest
 _UNNAMED = os.O_TMPFILE & ~os.O_DIRECTORY
 
 
 class Opening:
-    def __init__(self, service: FileService, paths: Paths, writers: Writers, scratch: Scratch, standins: str) -> None:
+    def __init__(self, service: FileService, paths: Walker, writers: Writers, scratch: Scratch, standins: str) -> None:
         self._paths, self._writers, self._scratch = paths, writers, scratch
         self._kernel, self._owner = service.kernel, service.host.owner
         self._operations = OpenOperations(service, paths)
@@ -68,7 +70,7 @@ class Opening:
                 return _give(self._stand_ins.empty(place), flags)
             if stat.S_ISREG(place.mode):
                 return _give(self._open_file(caller, place, flags), flags)
-        return self._paths.open_special(caller, place, flags)
+        return self._open_special(caller, place, flags)
 
     def _open_file(self, caller: Caller, place: Place, flags: int) -> int:
         if place.kind == "served" and (place.resource or opens_to_change(flags)):
@@ -104,11 +106,38 @@ class Opening:
                 return self._paths.open_dir(place)
         return self._stand_ins.empty(place)
 
+    def _open_special(self, caller: Caller, place: Place, flags: int) -> Give | Wait:
+        """For a FIFO, a device, or anything in /proc or nameless."""
+        give = partial(_give, flags=flags)
+        mode, is_pipe = place.mode, place.shown.startswith("pipe:")
+        if stat.S_ISLNK(mode) or stat.S_ISSOCK(mode) or not stat.S_IFMT(mode):
+            raise error(errno.ELOOP if stat.S_ISLNK(mode) else errno.ENXIO)
+        truncates = flags & os.O_TRUNC if stat.S_ISREG(mode) else 0
+        self._paths.require_access(place, ACCESS.get(flags & os.O_ACCMODE, os.R_OK | os.W_OK) | (truncates and os.W_OK))
+        opening = flags & (os.O_ACCMODE | os.O_APPEND) | truncates | os.O_NONBLOCK | os.O_NOCTTY
+        if stat.S_ISFIFO(mode) and place.kind != "nameless":
+            self._paths.fifos.stand_in(place.pinned)
+            return self._paths.fifos.open(place.pinned, flags, give)
+        if stat.S_ISCHR(mode) and place.kind == "device":
+            return give(self._paths.terminals.open(caller, place, opening))
+        if place.kind == "proc":
+            self._paths.procfs.require_inspectable(caller, place.shown)
+        if place.kind == "proc" and (text := self._paths.procfs.made_up(place)) is not None:
+            with descriptors.holding("proc", text) as made_up:
+                return give(files.reopen(made_up, os.O_RDONLY))
+        # Writing to a file that has a name somewhere needs that name's admission.
+        is_harmless = is_pipe or not place.pinned.status.st_nlink or not opening & (os.O_ACCMODE | os.O_TRUNC)
+        if place.kind == "proc" or (
+            place.kind == "nameless" and is_harmless and stat.S_IFMT(mode) not in (stat.S_IFCHR, stat.S_IFBLK)
+        ):
+            return give(files.reopen(place.pinned.fd, opening))
+        raise error(errno.EACCES)
+
     def _create(self, caller: Caller, directory: Place, name: str, flags: int, mode: int) -> int:
         if directory.kind == "served":
             opened = self._operations.create(directory, name, flags, mode, self._writers.is_at_limit)
             return self._hand_over(caller, join(directory.path, name), opened, flags)
-        require_room_in(self._paths, directory)
+        self._paths.require_room_in(directory)
         opening = meaning_of(flags, False)[1] | flags & HANDED_ON | os.O_CREAT | os.O_EXCL
         try:
             return self._open_new(directory, name, opening, mode)
@@ -120,7 +149,7 @@ class Opening:
             raise error(errno.EINVAL)
         if directory.kind == "served":
             raise error(errno.EOPNOTSUPP)
-        require_room_in(self._paths, directory)
+        self._paths.require_room_in(directory)
         opening = meaning_of(flags, False)[1] | flags & (HANDED_ON | os.O_EXCL) | os.O_TMPFILE
         return self._open_new(directory, ".", opening, mode)
 

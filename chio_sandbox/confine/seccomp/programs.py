@@ -20,7 +20,8 @@ from chio_sandbox.confine.seccomp import calls
 from chio_sandbox.confine.seccomp.caller import Thread
 from chio_sandbox.confine.seccomp.door import Door
 from chio_sandbox.confine.seccomp.file_calls import AT_SYMLINK_NOFOLLOW
-from chio_sandbox.confine.seccomp.interfaces import Caller, Paths, Place
+from chio_sandbox.confine.seccomp.interfaces import Caller, Place
+from chio_sandbox.confine.seccomp.walk import Walker
 from chio_sandbox.kernel.calls import Undecided
 from chio_sandbox.kernel.paths import ancestors, is_under_any
 from chio_sandbox.linux import descriptors, executables, files, seccomp
@@ -44,7 +45,7 @@ class Starts:
         self,
         door: Door,
         service: FileService,
-        paths: Paths,
+        paths: Walker,
         send: Callable[[Resume], None],
         executable: Collection[str],
         standins: str,

@@ -20,14 +20,14 @@ from chio_sandbox.confine.seccomp.caller import field_of, read_text
 from chio_sandbox.confine.seccomp.fifos import Fifos
 from chio_sandbox.confine.seccomp.file_calls import Latest
 from chio_sandbox.confine.seccomp.heirs import Heirs
-from chio_sandbox.confine.seccomp.interfaces import Caller, Give, Place, Processes, Wait
+from chio_sandbox.confine.seccomp.interfaces import Caller, Place, Processes
 from chio_sandbox.confine.seccomp.mount import Mount
 from chio_sandbox.confine.seccomp.mounts import Mounts
 from chio_sandbox.confine.seccomp.procfs import Procfs
 from chio_sandbox.confine.seccomp.served import Entry, ServedFiles
 from chio_sandbox.confine.seccomp.terminals import Terminals
 from chio_sandbox.kernel import paths
-from chio_sandbox.linux import descriptors, files
+from chio_sandbox.linux import files
 
 _MOST_SYMLINKS = 40
 _LONGEST_PATH = 1 << 15
@@ -38,23 +38,23 @@ _CWD = files.AT_FDCWD
 _DELETED = " (deleted)"
 _UNREACHABLE = "(unreachable)"
 _ONLY_LOOKING = {"stat", "lstat", "newfstatat", "statx", "readlink", "readlinkat"}
-_ACCESS = {os.O_RDONLY: os.R_OK, os.O_WRONLY: os.W_OK, os.O_RDWR: os.R_OK | os.W_OK}
+ACCESS = {os.O_RDONLY: os.R_OK, os.O_WRONLY: os.W_OK, os.O_RDWR: os.R_OK | os.W_OK}
 
 _Spelling = tuple[str, str]  # the host path where a path starts, and all of it up to its last name
 _Found = tuple[str, str, Place | None]  # a directory's path, a name, and what has that name
 
 
 class Walker(ServedFiles):
-    """Each private method leaves it to its caller to close the Place that it returns."""
+    """`at` is a descriptor of the caller's, or AT_FDCWD. A Place from a private method is still to be closed."""
 
     def __init__(self, mounts: Mounts, service: FileService, processes: Processes) -> None:
         super().__init__(service, f"{mounts.run_dir.path}/frame")
         self._mounts = mounts
-        self._procfs = Procfs(mounts, processes)
-        self._terminals = Terminals()
-        self._fifos = Fifos(mounts.run_dir.standins)
+        self.procfs = Procfs(mounts, processes)
+        self.terminals = Terminals()
+        self.fifos = Fifos(mounts.run_dir.standins)
         self._stand_ins = f"{mounts.run_dir.standins}/"
-        self.adopt_terminal = self._terminals.adopt
+        self.adopt_terminal = self.terminals.adopt
         # Directories that the walk has checked lately, and may pass unchecked. What is in one is still pinned from the
         # top of its mount, and judged by its whole path, so no stale entry can lead anywhere else.
         self._entered: dict[str, Place] = {}
@@ -63,6 +63,7 @@ class Walker(ServedFiles):
         self._last_names = Latest[Inode, str](_MOST_REMEMBERED)  # for files whose host paths don't tell
         self._stood_for = Latest[Inode, str](_MOST_REMEMBERED)
         self._heirs = Heirs()
+        self.open_dir = mounts.open_dir
         self._host.on_dir_replaced = self._note_replaced
 
     def follow_view(self) -> None:
@@ -70,6 +71,7 @@ class Walker(ServedFiles):
         self._forget()
 
     def find(self, caller: Caller, at: int, path: str, follows: bool = True) -> Place:
+        """An empty path means `at` itself."""
         found = self._resolve(caller, at, path, follows or path[-1] == "/")[2] if path else self._at(caller, at)
         if found is None:
             raise error(errno.ENOENT)
@@ -77,6 +79,11 @@ class Walker(ServedFiles):
         return found if caller.call in _ONLY_LOOKING else self._ready_for_use(caller, found)
 
     def find_name(self, caller: Caller, at: int, path: str, follows: bool = False) -> tuple[Place, str, Place | None]:
+        """The directory, the last name, and what has that name. The name is "." where the path ends in no name.
+
+        With a slash at the end, what is found is a directory. If nothing is, only a directory may get the name.
+        A directory in a resource comes with no pin, since the operations make their own.
+        """
         if not path:
             raise error(errno.ENOENT)
         above, name, found = self._resolve(caller, at, path, follows)
@@ -96,10 +103,15 @@ class Walker(ServedFiles):
         return directory, name, found
 
     def name_again(self, held: list[int], fd: int) -> Place:
+        """Where the file behind one of the supervisor's own descriptors is now. It may be nameless."""
         held.append((place := self._named(Pinned(os.dup(fd)))).pinned.fd)
         return place
 
     def require_access(self, place: Place, access: int) -> None:
+        """Must precede each use of what isn't served, since the door may have rights that the worker lacks.
+
+        It checks the mode bits and `most_access`, and gives EROFS for writing to what is read-only.
+        """
         kind, is_dir = place.kind, stat.S_ISDIR(place.mode)
         if access & os.W_OK and kind == "read-only" and (is_dir or stat.S_ISREG(place.mode)):
             raise error(errno.EROFS)
@@ -113,25 +125,29 @@ class Walker(ServedFiles):
         if access & ~most or not is_permitted or not os.access(place.pinned.path, access):
             raise error(errno.EACCES)
 
+    def require_room_in(self, directory: Place) -> None:
+        """Before a name is added or removed. What is served is checked after its admission."""
+        if directory.kind != "served":
+            self.require_access(directory, os.W_OK | os.X_OK)
+            if directory.kind != "writable":
+                raise error(errno.EACCES)
+
     def link_text(self, caller: Caller, link: Place) -> bytes:
         if link.kind != "proc":
             return os.readlink(b"", dir_fd=link.pinned.fd)
-        if text := self._procfs.plain_text(caller, link.shown):
+        if text := self.procfs.plain_text(caller, link.shown):
             return text.encode()
         behind = self._behind_link(caller, link)
         with behind.pinned:
             return os.fsencode(behind.shown)
 
-    def entries(self, caller: Caller, directory: Place) -> Iterable[Entry]:
-        if not stat.S_ISDIR(directory.mode):
-            raise error(errno.ENOTDIR)
+    def entries(self, directory: Place) -> Iterable[Entry]:
+        """As `host.list_dir` but lazy, with mounts and without masks. It admits the listing of what is served."""
         if directory.kind == "served":
             return self._served_entries(directory)
-        if directory.kind == "nameless":
-            raise error(errno.ENOENT)
         self.require_access(directory, os.R_OK)
         if directory.kind in ("proc", "device"):
-            return self._procfs.entries(directory) if directory.kind == "proc" else self._terminals.entries()
+            return self.procfs.entries(directory) if directory.kind == "proc" else self.terminals.entries()
         mount, listed = self._mounts.table[directory.mount], chain.from_iterable(scan_dir(directory.pinned))
         if not mount.masked:
             return listed
@@ -139,44 +155,17 @@ class Walker(ServedFiles):
         return (each for path, each in named if not mount.hides(path) or path in self._mounts.table)
 
     def is_runtime_dir(self, shown: str) -> bool:
+        """Whether a walk has just found that path to be a directory, where no worker can change it."""
         known = self._entered.get(shown)
         return known is not None and known.kind == "read-only" and monotonic() < self._fresh_until
 
     def number_above(self, caller: Caller, directory: Place) -> int:
+        """The inode number of its parent."""
         above = paths.split(directory.shown)[0]
         return (self._entered.get(above) or self.find(caller, _CWD, above)).pinned.status.st_ino
 
-    def open_dir(self, directory: Place) -> int:
-        return self._mounts.open_dir(directory)
-
-    def open_special(self, caller: Caller, place: Place, flags: int) -> Give | Wait:
-        def give(fd: int) -> Give:
-            os.set_blocking(fd, not flags & os.O_NONBLOCK)
-            return Give(fd, bool(flags & os.O_CLOEXEC))
-
-        mode, is_pipe = place.mode, place.shown.startswith("pipe:")
-        if stat.S_ISLNK(mode) or stat.S_ISSOCK(mode) or not stat.S_IFMT(mode):
-            raise error(errno.ELOOP if stat.S_ISLNK(mode) else errno.ENXIO)
-        truncates = flags & os.O_TRUNC if stat.S_ISREG(mode) else 0
-        self.require_access(place, _ACCESS.get(flags & os.O_ACCMODE, os.R_OK | os.W_OK) | (truncates and os.W_OK))
-        opening = flags & (os.O_ACCMODE | os.O_APPEND) | truncates | os.O_NONBLOCK | os.O_NOCTTY
-        if stat.S_ISFIFO(mode) and place.kind != "nameless":
-            self._fifos.stand_in(place.pinned)
-            return self._fifos.open(place.pinned, flags, give)
-        if stat.S_ISCHR(mode) and place.kind == "device":
-            return give(self._terminals.open(caller, place, opening))
-        if place.kind == "proc":
-            self._procfs.require_inspectable(caller, place.shown)
-        if place.kind == "proc" and (text := self._procfs.made_up(place)) is not None:
-            with descriptors.holding("proc", text) as made_up:
-                return give(files.reopen(made_up, os.O_RDONLY))
-        # Writing to a file that has a name somewhere needs that name's admission.
-        is_harmless = is_pipe or not place.pinned.status.st_nlink or not opening & (os.O_ACCMODE | os.O_TRUNC)
-        if place.kind == "proc" or (place.kind == "nameless" and is_harmless and not _is_device(mode)):
-            return give(files.reopen(place.pinned.fd, opening))
-        raise error(errno.EACCES)
-
     def stand_in(self, status: os.stat_result, place: Place) -> None:
+        """The worker is about to get this other file as that place."""
         self._stood_for.keep(inode_of(status), place.shown)
 
     def note_link(self, existing: Place, made: Place) -> None:
@@ -184,6 +173,7 @@ class Walker(ServedFiles):
         self._heirs.note(existing.pinned if is_same else made.pinned, made.pinned)
 
     def as_orphan(self, place: Place) -> Place:
+        """A deleted file as what it last was, to be judged by that path. Any other place is returned as it is."""
         if place.kind != "nameless" or not place.shown.endswith(_DELETED) or place.shown.startswith("/memfd:"):
             return place
         mount, target, _ = self._mounts.locate(place.shown.removesuffix(_DELETED))
@@ -286,7 +276,7 @@ class Walker(ServedFiles):
                         raise error(errno.ELOOP)
                     if place.resource or not (place.entry and pending):  # the frame's own never change
                         spelling = None
-                    if place.kind != "proc" or self._procfs.plain_text(caller, shown):
+                    if place.kind != "proc" or self.procfs.plain_text(caller, shown):
                         text = os.fsdecode(self.link_text(caller, place))
                         here = "/" if text.startswith("/") else here
                         wants_dir |= text.endswith("/") and not pending
@@ -340,7 +330,7 @@ class Walker(ServedFiles):
     def _unserved(self, mount: Mount, shown: str, is_fixed: bool) -> Place | None:
         try:
             if (kind := mount.kind) in ("proc", "device"):
-                pinned = (self._procfs if kind == "proc" else self._terminals).pin(shown)
+                pinned = (self.procfs if kind == "proc" else self.terminals).pin(shown)
             else:
                 pinned = mount.pin(shown) if kind == "read-only" else self._mounts.pin(mount, shown)
         except (FileNotFoundError, ProcessLookupError):
@@ -362,8 +352,8 @@ class Walker(ServedFiles):
         process, name = paths.split(link.shown)
         if process.endswith("/fd"):
             process, name = paths.split(process)[0], f"fd/{name}"
-        with self._procfs.pin(process) as directory:
-            self._procfs.require_inspectable(caller, link.shown)
+        with self.procfs.pin(process) as directory:
+            self.procfs.require_inspectable(caller, link.shown)
             return self._behind(directory.fd, name)
 
     def _behind(self, process: int, link: str) -> Place:
@@ -381,7 +371,7 @@ class Walker(ServedFiles):
                 os.close(place.pinned.fd)
                 raise
             flags = int(field_of(theirs, "flags"), 8)
-            place.most_access = 0 if flags & os.O_PATH else _ACCESS.get(flags & os.O_ACCMODE, 0)
+            place.most_access = 0 if flags & os.O_PATH else ACCESS.get(flags & os.O_ACCMODE, 0)
         return place
 
     def _named(self, pinned: Pinned, has_heirs: bool = True) -> Place:
@@ -407,7 +397,7 @@ class Walker(ServedFiles):
 
     def _by_hints(self, status: os.stat_result, on_host: str, has_heirs: bool) -> Place | None:
         inode, kind, is_stand_in = inode_of(status), stat.S_IFMT(status.st_mode), on_host.startswith(self._stand_ins)
-        originals = self._fifos.original_of(on_host) if is_stand_in else []
+        originals = self.fifos.original_of(on_host) if is_stand_in else []
         known = self._stood_for if is_stand_in else self._last_names
         last = [known[inode]] if inode in known and not originals else []
         for shown in last if is_stand_in else chain(self._mounts.shown_paths(on_host), last) if status.st_nlink else ():
@@ -437,7 +427,3 @@ def _link_text(link: str, directory: int | None = None) -> str:
 def _names_in(path: str) -> list[str]:
     """The first comes last."""
     return [name for name in reversed(path.split("/")) if name]
-
-
-def _is_device(mode: int) -> bool:
-    return stat.S_ISCHR(mode) or stat.S_ISBLK(mode)

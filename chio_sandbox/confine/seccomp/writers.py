@@ -24,8 +24,9 @@ from chio_sandbox.brokers.files.operations.target import Target
 from chio_sandbox.brokers.files.quarantine.layer import dir_of, name_of
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp.file_calls import share_of_descriptors
-from chio_sandbox.confine.seccomp.interfaces import Caller, Paths, Place, Processes
+from chio_sandbox.confine.seccomp.interfaces import Caller, Place, Processes
 from chio_sandbox.confine.seccomp.readers import Readers
+from chio_sandbox.confine.seccomp.walk import Walker
 from chio_sandbox.errors import SandboxError
 from chio_sandbox.kernel.paths import ancestors
 from chio_sandbox.linux import files, holders, inotify
@@ -34,7 +35,7 @@ from chio_sandbox.text import shown
 _MOST_OPEN = 8192
 _POLLED_BEFORE_A_CALL = _REMEMBERED_OPENERS = 16
 _COPYING_SHARE = 0.1  # of the time, for a copy whose writer goes on
-_QUICK_COPY_SECONDS = 0.002
+_QUICK_COPY_BYTES = 1 << 20  # a smaller copy is never behind at a call, however busy the host is
 
 
 class _Written(Struct, eq=False):
@@ -53,7 +54,7 @@ class _Written(Struct, eq=False):
 
 class Writers:
     def __init__(
-        self, service: FileService, paths: Paths, processes: Processes, rescued: str, notes: list[str]
+        self, service: FileService, paths: Walker, processes: Processes, rescued: str, notes: list[str]
     ) -> None:
         """`rescued` is how the path of each saved file starts."""
         self._rescues, self._notes = (f"{rescued}-{number}" for number in count(1)), notes
@@ -304,7 +305,7 @@ class Writers:
         if is_edited:
             self._part(written, copy)
         written.copied, took = (status.st_size, status.st_mtime_ns), monotonic() - started
-        written.next_copy = started + took / _COPYING_SHARE if took > _QUICK_COPY_SECONDS else 0
+        written.next_copy = started + took / _COPYING_SHARE if status.st_size > _QUICK_COPY_BYTES else 0
 
     def _copy(self, file: Pinned, copy: Pinned, is_last: bool) -> None:
         with Pinned(os.dup(file.fd)) as now, host.temporary_chmod(now, stat.S_IRUSR):
