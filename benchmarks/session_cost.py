@@ -10,8 +10,8 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -62,14 +62,22 @@ def _growth(box: Session, count: int) -> None:
     print(f"\n{count} more commands took the session from {before:.1f} to {share_mb(supervisor.pid):.1f} MB.")
 
 
+def _cpu_seconds(processes: Iterable[psutil.Process]) -> dict[psutil.Process, float]:
+    used = {}
+    for each in processes:
+        with suppress(psutil.NoSuchProcess):  # such as the keeper of a command that has just ended
+            used[each] = sum(each.cpu_times()[:2])
+    return used
+
+
 def _idle(project: Computer, count: int) -> bool:
     with ExitStack() as opened:
         for _ in range(count):
             opened.enter_context(project.session()).run(["cat", "file"], capture_output=True, check=True)
         processes = psutil.Process().children(recursive=True)
-        before = sum(sum(each.cpu_times()[:2]) for each in processes)
+        before = _cpu_seconds(processes)
         time.sleep(5)
-        cores = (sum(sum(each.cpu_times()[:2]) for each in processes) - before) / 5
+        cores = sum(seconds - before[each] for each, seconds in _cpu_seconds(before).items()) / 5
         total = share_mb(os.getpid())
     print(f"\n{count} idle sessions and their owner: {total * 1e6 / 2**30:.2f} GiB by PSS, and {cores:.2f} of a core.")
     return total <= count * _MOST_MB_EACH

@@ -3,7 +3,8 @@
 import os
 import subprocess
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from chio_sandbox import errors
@@ -12,6 +13,7 @@ from chio_sandbox.api import forking
 from chio_sandbox.api.arguments import Amount, Paths, absolute, names
 from chio_sandbox.api.grant import Grant
 from chio_sandbox.api.people import Agent, name_of
+from chio_sandbox.api.popen import ForkedPopen
 from chio_sandbox.api.receipts import History, Receipt
 from chio_sandbox.api.typecheck import checking
 from chio_sandbox.api.usd import USD
@@ -56,11 +58,8 @@ class _Record:
         return self.history.receipts(outcome="deny")
 
 
-class Process(subprocess.Popen[Any], _Record):
-    """A confined command. The pid is its supervisor's: signals pass on, and SIGKILL ends the whole sandbox.
-
-    Popen looks after the streams. Its three methods that start and await a child go to the fork server instead.
-    """
+class Process(ForkedPopen, _Record):
+    """A confined command. The pid is its supervisor's: signals pass on, and SIGKILL ends the whole sandbox."""
 
     def __init__(
         self,
@@ -74,8 +73,7 @@ class Process(subprocess.Popen[Any], _Record):
         self._channel = channel = SupervisorChannel()
         ours = {"CHIO_HOME": state.path, "CHIO_LEDGER": os.environ.get("CHIO_LEDGER", "")}
         variables = dict(filter(_is_variable, (host_variables(state, environ) | ours).items()))
-        self._job = RunJob(options, variables, is_owned)
-        super().__init__(list(options.command), **streams)
+        super().__init__(list(options.command), partial(_start, RunJob(options, variables, is_owned), channel), streams)
         with channel.wakeups:
             while channel.wakeups.read(1) and all(isinstance(report, RunNotice) for report in channel.read()[0]):
                 pass
@@ -126,42 +124,12 @@ class Process(subprocess.Popen[Any], _Record):
         )
         return Grant(self._state, allowing.allow(self._state, self.run, options, name_of(by)))
 
-    def send_signal(self, sig: int) -> None:
-        self._supervisor.send_signal(sig)
-
-    def _execute_child(self, *arguments: Any) -> None:
-        ends = arguments[10:16]  # of a pipe for each stream, or -1
-        with ExitStack() as stack:
-
-            def opened(path: str, flags: int) -> int:
-                stack.callback(os.close, fd := os.open(path, flags))
-                return fd
-
-            asked = [_own_stream(number) if fd < 0 else fd for number, fd in enumerate((ends[0], ends[3], ends[5]))]
-            fds = [opened(os.devnull, os.O_RDWR) if fd is None else fd for fd in asked]
-            fds.append(opened(self._job.options.workspace or ".", os.O_PATH | os.O_DIRECTORY))
-            fds += stack.enter_context(self._channel.passing(self._job))
-            next_kind = SMALL if self._job.options.command == SESSION else QUICK  # sessions come by the hundred
-            self._supervisor = forking.start(self._job.variables, fds, next_kind)
-        self.pid, self._child_created = self._supervisor.pid, True
-        self._close_pipe_fds(*ends)  # type: ignore[attr-defined]
-
-    def _internal_poll(self, _deadstate: object = None, seconds: float | None = 0) -> int | None:
-        if self.returncode is None and (status := self._supervisor.status(seconds)) is not None:
-            self.returncode = status
-        return self.returncode
-
-    def _wait(self, timeout: float | None) -> int:
-        if (status := self._internal_poll(seconds=timeout)) is None:
-            raise subprocess.TimeoutExpired(self.args, timeout or 0)
-        return status
-
     def _ended_at_once(self) -> RunEnded:
         """Under a grant that has expired or was revoked, a command gets the status 124, however soon that was."""
         status, ended = self.wait(), self._channel.first(RunEnded)
         if status != SANDBOX_FAILED and ended:
             return ended
-        complaint = (self.communicate()[1] or b"") if self.stderr else b""
+        complaint = self.communicate()[1] or b""
         if failed := self._channel.first(RunFailed):
             raise getattr(errors, failed.kind, errors.ChioError)(failed.cause, failed.remedy)
         if not (ended and ended.explanation):
@@ -170,11 +138,12 @@ class Process(subprocess.Popen[Any], _Record):
         raise (errors.AuthorityError if ended.ended_by == "refused" else errors.SandboxError)(ended.explanation)
 
 
-def _own_stream(number: int) -> int | None:
-    """None if a child would not inherit it: it was closed, and its number may have been used again."""
-    with suppress(OSError):
-        return number if os.get_inheritable(number) else None
-    return None
+def _start(job: RunJob, channel: SupervisorChannel, streams: list[int]) -> forking.Supervisor:
+    with ExitStack() as stack:
+        stack.callback(os.close, directory := os.open(job.options.workspace or ".", os.O_PATH | os.O_DIRECTORY))
+        fds = [*streams, directory, *stack.enter_context(channel.passing(job))]
+        next_kind = SMALL if job.options.command == SESSION else QUICK  # sessions come by the hundred
+        return forking.start(job.variables, fds, next_kind)
 
 
 def _is_variable(item: tuple[str, str]) -> bool:

@@ -28,7 +28,8 @@ def command(module: str, *options: str, further_dir: str | None = None, without:
     directories = [*_package_dirs(), *filter(None, [further_dir])]
     home = _dir_of(os.path.dirname(__file__))
     source = _START.format(prefix=sys.prefix, home=home, directories=directories, module=module, without=without)
-    spelling = f"-Xutf8={sys.flags.utf8_mode}"  # so that a file's name means the same bytes to both
+    # So that a file's name means the same bytes to both, even if the locale's variables have changed since we started.
+    spelling = f"-Xutf8={sys.getfilesystemencoding() == 'utf-8':d}"
     return [sys.executable, "-I", "-S", *options, spelling, "-c", source]
 
 
@@ -48,7 +49,8 @@ def installation() -> Iterator[str]:
     yield f"{os.path.dirname(os.path.realpath(sys.argv[0]))}/chio-start"
     for prefix in {sys.prefix, sys.base_prefix}:
         yield from (f"{prefix}/{part}" for part in ("bin", "lib", "lib64", "pyvenv.cfg"))
-    yield from (directory for directory in sys.path if directory.endswith("-packages"))
+    is_all_ours = sys.flags.isolated and sys.flags.no_site  # a directory of pip's --target may have any name
+    yield from {_dir_of(msgspec.__file__), *(each for each in sys.path if is_all_ours or each.endswith("-packages"))}
 
 
 def _package_dirs() -> list[str]:

@@ -268,3 +268,11 @@ def test_loading_the_server_looks_at_no_variable_or_file(project):
         print(looks)
     """
     assert ok(project.native(sys.executable, "-c", source)).stdout == "[]\n"
+
+
+def test_a_caller_may_choose_the_c_locale_for_its_commands(project):
+    source = """
+    os.environ.update(LC_ALL="C", PS1="\\xe9")
+    assert said("echo \\xe9") == ["\\xe9"]
+    """
+    caller(project, source)

@@ -87,3 +87,20 @@ def test_the_process_has_the_commands_name(project):
             assert name.read() == "chio-run\n"
         run.communicate("\n")
     assert "run one of those" in project.native(BIN / "chio-start").stderr
+
+
+@pytest.mark.parametrize("caller", ["chio-run", pytest.param("api", marks=pytest.mark.thorough)])
+def test_a_worker_cannot_add_to_a_directory_that_pip_installed_us_into(project, caller):
+    """The signer, or a sub-worker's supervisor, would load that in the middle of the run."""
+    script = "echo > vendor/nacl.py; echo > other.py"
+    (vendor := project.workspace / "vendor").mkdir()
+    if caller == "api":
+        (vendor / "msgspec").symlink_to(f"{sysconfig.get_path('purelib')}/msgspec")
+        source = f"import chio_sandbox; chio_sandbox.Computer.open().run({script!r}, shell=True, check=True)"
+        ok(project.native(sys.executable, "-c", source, env={"PYTHONPATH": str(vendor)}))
+    else:
+        (vendor / "chio_sandbox").symlink_to(REPOSITORY / "chio_sandbox")
+        for name in ("chio-run", "chio-start"):
+            project.write(f"vendor/bin/{name}", (BIN / name).read_bytes(), mode=0o755)
+        ok(project.native(vendor / "bin/chio-run", "--", "sh", "-c", script))
+    assert [path.name for path in project.workspace.glob("**/*.py")] == ["other.py"]
