@@ -42,7 +42,7 @@ def main() -> int:
     FileBroker._answer, FileBroker.serve = timed_answer, timed_serve  # type: ignore[method-assign, assignment]
     began = time.perf_counter()
     status = start.run(RunOptions(command=tuple(sys.argv[1:])))
-    whole, names = time.perf_counter() - began, {op.value: op.name.lower() for op in Op}
+    whole, names = time.perf_counter() - began, {op: name.lower() for name, op in vars(Op).items() if name.isupper()}
 
     lines = [f"{'request':14}{'count':>7}{'µs each':>9}{'ms':>7}"]
     for op in sorted(seconds, key=seconds.__getitem__, reverse=True):

@@ -12,7 +12,7 @@ from chio_sandbox.guards import GUARD_NAMES
 from chio_sandbox.kernel import accounts, profiles
 from chio_sandbox.policy import workspace
 from chio_sandbox.store import forks, undo
-from chio_sandbox.store.state_dir import StateDir, home_dir
+from chio_sandbox.store.state_dir import StateDir, home_dir, user_settings_file
 from chio_sandbox.store.store import Store
 
 _MAX_NAMES = 200
@@ -74,7 +74,7 @@ def _defined(kind: str) -> list[str]:
     """By the user's own file, or the workspace's."""
     home, found = home_dir(os.environ), ["anthropic", "openai", "default"] if kind == "route" else []
     found += READY_MADE if kind == "credential" else ()
-    files = [config_file.user_file(os.environ)]
+    files = [user_settings_file(os.environ)]
     with suppress(ChioError):
         files.append(f"{workspace.find(workspace.current_dir(), home)}/{workspace.FILE_NAME}")
     for path in files:

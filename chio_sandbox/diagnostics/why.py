@@ -189,7 +189,7 @@ def _of_receipt(state: StateDir, asked: str, directory: str) -> Explanation:
             needs = again.needs if again else ""
             if past.refusal.term == "tier":  # only one of a file call's accesses is judged again
                 needs = needs or next((tier for tier in profiles.TIERS if plan.spec.gate.get(tier) == "deny"), "")
-            verdicts[past.refusal.term] = past.refusal._replace(touch=touch, needs=needs)
+            verdicts[past.refusal.term] = replace(past.refusal, touch=touch, needs=needs)
         elif any(verdicts.values()):
             verdicts = dict.fromkeys(verdicts)  # it was allowed then, whatever has changed since
         return _explained(resolved, plan, judge, call, verdicts, past)._replace(receipt=past.label, run=past.run)

@@ -21,35 +21,38 @@ CODE = frozenset(
 )
 
 _TELLING = re.compile("env|secret|credentials|settings|config")
-_FORMATS = "json[c5]?|ya?ml|toml|ini|cfg|conf|config|cnf|properties|xml|plist|hcl"
-# Each is matched against a name in lower case, or against its directory's name, a slash and the name.
-_NAMES = re.compile(
-    rf"""(?P<SECRET> \.env (?:[._~\ -].*)? | (?!go\.env\Z).+\.(?:env|key|p12|pfx|jks|keystore|ppk) | \.envrc
-          | \.dev\.vars | [._]netrc | \.pypirc | \.pgpass | \.git-credentials | \.htpasswd | \.vault-token | \.s3cfg
-          | id_(?:rsa|dsa|ecdsa|ed25519)(?:_sk)? )
-       | (?P<KEYS> .*\.(?:pem|p8|asc) | id_(?:rsa|dsa|ecdsa|ed25519)[^.]* | \.npmrc | \.yarnrc\.yml
-          | (?:credentials|service[-_]?account.*|client_secret.*)\.json )
-       | (?P<VAULT> (?:.*[._-])? (?:secrets?|credentials?|tokens?|api[_-]?keys?) (?:\.[a-z]+)? \.(?:{_FORMATS}|txt)
-          | \.(?:secrets?|credentials|token) )
-       | (?P<LOGINS> pip\.(?:conf|ini) | \.?(?:.*[._-])?mcp(?:_config)?\.json | .*\.tf(?:vars(?:\.json)?|state|backend)
-          | auth\.(?:json|toml) | \.(?:yarn|conda|mamba|terraform|sentrycli|curl|wget|flask)(?:rc|env)
-          | \.?my\.cnf | \.pg_service\.conf | nuget\.config | rclone\.conf | \.dockercfg | \.boto | \.databrickscfg
-          | (?:gradle|local|key|keystore|signing)\.properties | settings\.xml | \.?(?:uv|bunfig)\.toml
-          | kubeconfig.* | .*\.kubeconfig | credentials | go\.env )
-       | (?P<SETTINGS> .*\.(?:{_FORMATS}) | \.[a-z.]+rc | config
-          | (?!test_) (?:.*[._-])? (?:secrets?|credentials|env|settings|config)
-            (?:\.local)? \.(?:py|sh|[cm]?[jt]s|php|rb) )""",
-    re.VERBOSE | re.DOTALL,
+_FORMATS = frozenset("json jsonc json5 yml yaml toml ini cfg conf config cnf properties xml plist hcl".split())  # noqa: SIM905
+_SCRIPTS = frozenset("py sh js ts cjs cts mjs mts php rb".split())  # noqa: SIM905
+_SSH_KEYS = ("id_rsa", "id_dsa", "id_ecdsa", "id_ed25519")
+_SECRETS = frozenset(
+    """.env .envrc .dev.vars .netrc _netrc .pypirc .pgpass .git-credentials .htpasswd .vault-token .s3cfg
+    id_rsa id_dsa id_ecdsa id_ed25519 id_rsa_sk id_dsa_sk id_ecdsa_sk id_ed25519_sk""".split()  # noqa: SIM905
 )
+_SECRET_STARTS = (".env.", ".env_", ".env~", ".env ", ".env-")
+_SECRET_ENDINGS = (".env", ".key", ".p12", ".pfx", ".jks", ".keystore", ".ppk")
+_KEYS = (".npmrc", ".yarnrc.yml", "credentials.json")
+_JSON_KEY_STARTS = ("serviceaccount", "service-account", "service_account", "client_secret")
+_VAULTS = (".secret", ".secrets", ".credentials", ".token")
+_VAULT_WORDS = tuple(
+    word + plural for word in ("secret", "credential", "token", "apikey", "api_key", "api-key") for plural in ("", "s")
+)
+_LOGINS = frozenset(
+    """pip.conf pip.ini auth.json auth.toml my.cnf .my.cnf .pg_service.conf nuget.config rclone.conf .dockercfg .boto
+    .databrickscfg gradle.properties local.properties key.properties keystore.properties signing.properties
+    settings.xml uv.toml .uv.toml bunfig.toml .bunfig.toml credentials go.env""".split()  # noqa: SIM905
+).union(
+    f".{tool}{ending}"
+    for tool in ("yarn", "conda", "mamba", "terraform", "sentrycli", "curl", "wget", "flask")
+    for ending in ("rc", "env")
+)
+_LOGIN_ENDINGS = (".tfvars", ".tfvars.json", ".tfstate", ".tfbackend", ".kubeconfig")
+_SETTINGS_WORDS = ("secret", "secrets", "credentials", "env", "settings", "config")
 _IN_HOLDERS = (
     *("/.streamlit/secrets.toml", "/.aws/credentials", "/.docker/config.json", "/.kube/config"),
     *("/.cargo/credentials", "/.cargo/credentials.toml"),
 )
-_HARMLESS = re.compile(
-    r"""( [/._-](example|sample|template|tmpl|dist|defaults|schema)(\.(env|json|ya?ml|[jt]s))?
-        | \.(pub|md|rst|d\.[cm]?ts) | /\.ssh/(known_hosts|config) )\Z""",
-    re.VERBOSE,
-)
+_HARMLESS = r"""(?x) ( [/._-](example|sample|template|tmpl|dist|defaults|schema)(\.(env|json|ya?ml|[jt]s))?
+        | \.(pub|md|rst|d\.[cm]?ts) | /\.ssh/(known_hosts|config) )\Z"""
 # What editors, file managers, merge tools and people add to the name of a copy.
 _COPY_MARK = re.compile(
     r"""\A(?: \# | copy\ (?:\(\d+\)\ )?of\  )
@@ -60,12 +63,9 @@ _COPY_MARK = re.compile(
 )
 _MAX_MARKS = 8
 # In these a JSON or YAML file is named after the page or module that it describes, as in locales/en/auth.json.
-_DESCRIPTION = re.compile(
-    r"""/ (?: (?:_?locales?|i18n|l10n|langs?|translations?) / [a-z]{2} (?:[_-]\w+)? /
+_DESCRIPTION = r"""(?x) / (?: (?:_?locales?|i18n|l10n|langs?|translations?) / [a-z]{2} (?:[_-]\w+)? /
           | \.mypy_cache/ (?:[^/]++/){1,12} )
-        [^/]+ \.(?:json|ya?ml) \Z""",
-    re.VERBOSE,
-)
+        [^/]+ \.(?:json|ya?ml) \Z"""
 
 
 def suspicion_of(path: str) -> Suspicion:
@@ -83,9 +83,9 @@ def suspicion_of(path: str) -> Suspicion:
         found = max(found, _of_name(directory, name))
     if found and "/.git/" in path and (found is not Suspicion.SECRET or "/refs/" in path[path.index("/.git/") :]):
         return Suspicion.NONE  # git's settings have a check of their own, and a branch may be called anything
-    if found > Suspicion.SETTINGS and _HARMLESS.search(f"{directory}/{name}"):
+    if found > Suspicion.SETTINGS and re.search(_HARMLESS, f"{directory}/{name}"):
         return Suspicion.SETTINGS  # people do paste a real token into an example
-    if Suspicion.SETTINGS < found < Suspicion.SECRET and _DESCRIPTION.search(f"{directory}/{name}"):
+    if Suspicion.SETTINGS < found < Suspicion.SECRET and re.search(_DESCRIPTION, f"{directory}/{name}"):
         return Suspicion.SETTINGS
     return found
 
@@ -93,7 +93,34 @@ def suspicion_of(path: str) -> Suspicion:
 def _of_name(directory: str, name: str) -> Suspicion:
     if directory.endswith(HOLDERS) and (directory.endswith("/.ssh") or f"{directory}/{name}".endswith(_IN_HOLDERS)):
         return Suspicion.SECRET
-    match = _NAMES.fullmatch(name)
-    found = Suspicion[match.lastgroup] if match and match.lastgroup else Suspicion.NONE
-    is_code = found is Suspicion.LOGINS and name.rpartition(".")[2] in CODE  # kubeconfig.go is only about logins
-    return Suspicion.NONE if is_code else found
+    stem, dot, suffix = name.rpartition(".")
+    if name in _SECRETS or name.startswith(_SECRET_STARTS):
+        return Suspicion.SECRET
+    if stem and name.endswith(_SECRET_ENDINGS) and name != "go.env":
+        return Suspicion.SECRET
+    if name in _KEYS or name.endswith((".pem", ".p8", ".asc")) or (name.startswith(_SSH_KEYS) and not dot):
+        return Suspicion.KEYS
+    if name.endswith(".json") and name.startswith(_JSON_KEY_STARTS):
+        return Suspicion.KEYS
+    if name in _VAULTS or ((suffix in _FORMATS or suffix == "txt") and _is_vault(stem)):
+        return Suspicion.VAULT
+    if name in _LOGINS or name.endswith(_LOGIN_ENDINGS) or _ends_in_word(name, ("mcp.json", "mcp_config.json")):
+        return Suspicion.LOGINS
+    if name.startswith("kubeconfig"):
+        return Suspicion.NONE if suffix in CODE else Suspicion.LOGINS  # kubeconfig.go is only about logins
+    if name == "config" or (dot and suffix in _FORMATS) or (name.endswith("rc") and re.fullmatch(r"\.[a-z.]+rc", name)):
+        return Suspicion.SETTINGS
+    is_script = suffix in _SCRIPTS and not name.startswith("test_")
+    is_settings = is_script and _ends_in_word(stem.removesuffix(".local"), _SETTINGS_WORDS)
+    return Suspicion.SETTINGS if is_settings else Suspicion.NONE
+
+
+def _is_vault(stem: str) -> bool:
+    """As in my-secrets, or secrets.production."""
+    before, _, stage = stem.rpartition(".")
+    is_stage = stage.isascii() and stage.isalpha()
+    return _ends_in_word(stem, _VAULT_WORDS) or (is_stage and _ends_in_word(before, _VAULT_WORDS))
+
+
+def _ends_in_word(text: str, words: tuple[str, ...]) -> bool:
+    return text.endswith(words) and f".{text}".endswith(tuple(mark + word for word in words for mark in "._-"))

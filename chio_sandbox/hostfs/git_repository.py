@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Callable
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from chio_sandbox.hostfs.host_files import read_bytes
 from chio_sandbox.kernel import paths
@@ -10,7 +11,7 @@ from chio_sandbox.kernel import paths
 _MAX_POINTER_BYTES = 8192
 
 
-class Repository(NamedTuple):
+class Repository(Struct, frozen=True):
     """As the files on disk claim it to be. A worker may have written them, so no access follows from this alone."""
 
     top: str  # of the work tree

@@ -1,9 +1,9 @@
 """Listing and reading host files. What is missing, unreadable or of the wrong kind counts as empty."""
 
+import fnmatch
 import os
 import stat
 from collections.abc import Callable, Iterable
-from glob import glob
 
 from chio_sandbox.kernel import paths
 
@@ -32,12 +32,17 @@ def paths_in(directory: str) -> list[str]:
 
 def expand(directory: str, patterns: Iterable[str]) -> list[str]:
     """The existing paths that match these relative patterns. The empty one is `directory` itself."""
-    names = (
-        name
-        for pattern in patterns
-        for name in (sorted(glob(pattern, root_dir=directory, include_hidden=True)) if "*" in pattern else [pattern])
-    )
-    return list(filter(os.path.exists, (paths.join(directory, name) if name else directory for name in names)))
+    found: list[str] = []
+    for pattern in patterns:
+        places = [directory]
+        for part in filter(None, pattern.split("/")):
+            places = [paths.join(place, name) for place in places for name in _names_like(place, part)]
+        found += filter(os.path.exists, places)
+    return found
+
+
+def _names_like(directory: str, pattern: str) -> list[str]:
+    return fnmatch.filter(names_in(directory), pattern) if "*" in pattern else [pattern]
 
 
 def read_bytes(

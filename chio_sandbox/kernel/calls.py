@@ -71,7 +71,7 @@ class Call(Struct):
         return self.tool == "exec" and self.server == "process"
 
 
-class Hold(NamedTuple):
+class Hold(Struct, frozen=True):
     """Money that counts as spent until it is settled."""
 
     id: str
@@ -99,7 +99,7 @@ def file_call(op: str, *touches: Touch, **details: object) -> Call:
     return Call("fs", tool, {"op": op, "path": paths.to_wire(touches[0].path), **details}, touches)
 
 
-class Refusal(NamedTuple):
+class Refusal(Struct, frozen=True):
     guard: str  # "kernel" for the kernel's own checks
     reason: str
     touch: Touch | None = None

@@ -11,8 +11,8 @@ Pattern = list[re.Pattern[str] | None]  # one for each segment, and None for `**
 MAX_ALTERNATIVES = 256
 CLASS = r"\[[!^]?+[^/][^\]/]*+\]"
 
-_TOKEN = re.compile(rf"(?s){CLASS}|.")
-_SPECIAL = re.compile(r"[*?\[{]")
+_TOKEN = rf"(?s){CLASS}|."
+_SPECIAL = r"[*?\[{]"
 
 
 def is_pattern(path: str) -> bool:
@@ -21,7 +21,7 @@ def is_pattern(path: str) -> bool:
 
 def fixed_dir(pattern: str) -> str:
     """The literal directory prefix of the pattern, which holds all its matches."""
-    return paths.split(_SPECIAL.split(pattern, 1)[0])[0]
+    return paths.split(re.split(_SPECIAL, pattern, maxsplit=1)[0])[0]
 
 
 def alternatives(pattern: str) -> list[str]:
@@ -68,7 +68,7 @@ def remainders(pattern: str, directory: str) -> Iterator[str]:
 
 def _first_choices(text: str) -> list[str]:
     opened: list[list[int]] = []  # for each open brace, where it and its commas are
-    for token in _TOKEN.finditer(text) if "{" in text else ():
+    for token in re.finditer(_TOKEN, text) if "{" in text else ():
         if token[0] == "{":
             opened.append([token.start()])
         elif token[0] == "," and opened:
@@ -81,7 +81,7 @@ def _first_choices(text: str) -> list[str]:
 
 def _segment(segment: str) -> re.Pattern[str]:
     pieces = [""]
-    for token in _TOKEN.findall(segment):
+    for token in re.findall(_TOKEN, segment):
         if token == "*":
             pieces.append("")
         elif len(token) > 1:  # directories such as [id] are common, so brackets also stand for themselves

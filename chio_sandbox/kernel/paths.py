@@ -6,8 +6,8 @@ from collections.abc import Container, Iterable, Iterator
 WORKSPACE = "/workspace"
 
 # A byte that isn't UTF-8 becomes %80..%FF. A real "%" is escaped only where it would read as an escape.
-_NEEDS_ESCAPE = re.compile("[\udc80-\udcff]|%(?=25|[89A-F][0-9A-F])")
-_ESCAPE = re.compile("%(25|[89A-F][0-9A-F])")
+_NEEDS_ESCAPE = "[\udc80-\udcff]|%(?=25|[89A-F][0-9A-F])"
+_ESCAPE = "%(25|[89A-F][0-9A-F])"
 
 
 def is_under(path: str, prefix: str) -> bool:
@@ -91,10 +91,10 @@ def to_wire(name: str) -> str:
     """Make a name (with surrogate escapes for bytes that aren't UTF-8) fit for JSON, reversibly."""
     if name.isascii() and "%" not in name:
         return name
-    return _NEEDS_ESCAPE.sub(lambda match: f"%{ord(match[0]) & 0xFF:02X}", name)
+    return re.sub(_NEEDS_ESCAPE, lambda match: f"%{ord(match[0]) & 0xFF:02X}", name)
 
 
 def from_wire(text: str) -> str:
     if "%" not in text:
         return text
-    return _ESCAPE.sub(lambda match: "%" if match[1] == "25" else chr(0xDC00 + int(match[1], 16)), text)
+    return re.sub(_ESCAPE, lambda match: "%" if match[1] == "25" else chr(0xDC00 + int(match[1], 16)), text)

@@ -1,6 +1,6 @@
 """A token's scope, compiled once for matching."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from chio_sandbox.kernel import money, network, paths
 from chio_sandbox.kernel.receipts.canonical import Json
@@ -8,7 +8,7 @@ from chio_sandbox.kernel.tokens import grant_rules
 from chio_sandbox.kernel.tokens.token_format import TokenScope, ToolGrant
 
 
-class Permit(NamedTuple):
+class Permit(Struct, frozen=True):
     """One tool grant that this kernel can enforce in full."""
 
     position: int

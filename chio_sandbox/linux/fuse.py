@@ -7,7 +7,6 @@ import select
 import struct
 import sys
 from collections.abc import Callable
-from enum import IntEnum
 from functools import cache
 from struct import Struct
 from typing import Any
@@ -21,7 +20,9 @@ NO_HANDLE = 0
 MAX_WRITE = 1 << 20
 
 
-class Op(IntEnum):
+class Op:
+    """The codes of requests. An enum would be slower to load and to compare."""
+
     LOOKUP = 1
     FORGET = 2
     GETATTR = 3

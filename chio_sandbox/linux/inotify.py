@@ -3,7 +3,8 @@
 import os
 import select
 import struct
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from chio_sandbox.linux import files
 from chio_sandbox.linux.libc import checked, libc
@@ -21,7 +22,7 @@ LARGEST_EVENT = _HEADER.size + 256
 _LIMITS = ("/proc/sys/fs/inotify/max_user_watches", "/proc/sys/user/max_inotify_watches")
 
 
-class Event(NamedTuple):
+class Event(Struct, frozen=True):
     watch: int
     mask: int
     cookie: int  # the same for both halves of a rename

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from chio_sandbox.brokers.files.view import View
-from chio_sandbox.config import config_file
 from chio_sandbox.config.allowances import is_brokered
 from chio_sandbox.config.options import RunOptions
 from chio_sandbox.config.settings import Settings
@@ -13,9 +12,9 @@ from chio_sandbox.errors import InputError
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.tokens import rights
 from chio_sandbox.planning.spec import RunSpec
-from chio_sandbox.policy import merging, trust, workspace
+from chio_sandbox.policy import merging, workspace
 from chio_sandbox.policy.sources import SettingsSources
-from chio_sandbox.store.state_dir import StateDir, home_dir
+from chio_sandbox.store.state_dir import StateDir, home_dir, user_settings_file
 from chio_sandbox.store.store import Store
 
 
@@ -38,9 +37,12 @@ def about_issuing(sources: SettingsSources) -> Iterator[str]:
 
 
 def about_profile(state: StateDir, name: str) -> str | None:
+    from chio_sandbox.config import config_file
+    from chio_sandbox.policy import trust
+
     home, sources = home_dir(os.environ), []
     with suppress(InputError):
-        sources.append(config_file.read(config_file.user_file(os.environ), home))
+        sources.append(config_file.read(user_settings_file(os.environ), home))
     with suppress(InputError):  # the current directory needn't be in a workspace
         if local := trust.read_workspace_file(workspace.find(workspace.current_dir(), home, state), home, state):
             sources.append(local)

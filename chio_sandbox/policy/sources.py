@@ -2,17 +2,19 @@
 
 import os
 from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from chio_sandbox.config import bundled, config_file
 from chio_sandbox.config.options import RunOptions
 from chio_sandbox.config.settings import Settings, error_context
 from chio_sandbox.errors import InputError
-from chio_sandbox.policy import trust, workspace
+from chio_sandbox.policy import workspace
 from chio_sandbox.policy.resources import Resources
-from chio_sandbox.policy.trust import UntrustedFile
-from chio_sandbox.store.state_dir import StateDir
+from chio_sandbox.store.state_dir import StateDir, user_settings_file
+
+if TYPE_CHECKING:
+    from chio_sandbox.policy.trust import UntrustedFile
 
 
 class SettingsSources(Struct, frozen=True):
@@ -22,7 +24,7 @@ class SettingsSources(Struct, frozen=True):
     chosen: Settings | None  # --config
     document: Settings | None  # a dict given to the Python API
     typed: Settings
-    untrusted: UntrustedFile | None
+    untrusted: "UntrustedFile | None"
 
     @property
     def in_order(self) -> list[Settings]:
@@ -38,26 +40,39 @@ class SettingsSources(Struct, frozen=True):
 def load(
     options: RunOptions, typed: Settings, resources: Resources, environ: Mapping[str, str], state: StateDir
 ) -> SettingsSources:
-    home, user_file = typed.home, config_file.user_file(environ)
-    user = config_file.read(user_file, home) if os.path.lexists(user_file) else None
-    runner = chosen = document = untrusted = None
+    home, user_file = typed.home, user_settings_file(environ)
+    user = _read(user_file, home) if os.path.lexists(user_file) else None
+    runner = local = chosen = document = untrusted = None
     if options.runner is not None:
+        from chio_sandbox.config import bundled
+
         with error_context(options.label("runner")):
             runner_file = bundled.runner(options.runner)
-        runner = config_file.read(runner_file, home)
+        runner = _read(runner_file, home)
     if options.config is not None:
         asked = typed.host_path(options.config, f"{options.label('config')} {options.config}")
         resources.followed(asked)
-        chosen = config_file.read(asked.path, home)
-    is_chosen = chosen and os.path.realpath(chosen.source) == f"{resources.root}/{workspace.FILE_NAME}"
-    local = None if is_chosen else trust.read_workspace_file(resources.root, home, state)
-    if local and not local.is_trusted:
-        files_grant = options.grant is None and not options.ignores_granting_files
-        untrusted = UntrustedFile(local, list(filter(None, (user, runner))), files_grant)
-        local = untrusted.narrowing
+        chosen = _read(asked.path, home)
+    own_file = f"{resources.root}/{workspace.FILE_NAME}"
+    if os.path.lexists(own_file) and not (chosen and os.path.realpath(chosen.source) == own_file):
+        from chio_sandbox.policy import trust
+
+        local = trust.read_workspace_file(resources.root, home, state)
+        if local and not local.is_trusted:
+            files_grant = options.grant is None and not options.ignores_granting_files
+            untrusted = trust.UntrustedFile(local, list(filter(None, (user, runner))), files_grant)
+            local = untrusted.narrowing
     if options.document is not None:
+        from chio_sandbox.config import config_file
+
         document = config_file.from_document(options.document[0], "config", options.document[1], home)
     return SettingsSources(user, runner, local, chosen, document, typed, untrusted)
+
+
+def _read(path: str, home: str) -> Settings:
+    from chio_sandbox.config import config_file
+
+    return config_file.read(path, home)
 
 
 def require_unchanged(

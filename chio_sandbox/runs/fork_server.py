@@ -24,8 +24,11 @@ from chio_sandbox.linux import descriptors, inheritance, process
 from chio_sandbox.runs import spawned, spawning
 from chio_sandbox.supervisor.outcome import SANDBOX_FAILED
 
-# What a plain run would load late.
-_LATE = ("supervisor.serving", "changes.undo.keeping", "planning.caches.build_caches", "guards.secret_text")
+# What most runs would load late.
+_LATE = (
+    *("supervisor.serving", "changes.undo.keeping", "planning.caches.build_caches", "guards.secret_text"),
+    *("policy.trust", "brokers.models.routes", "policy.git.hidden_history"),
+)
 _SECONDS_FOR_THE_SPARE = 1
 
 

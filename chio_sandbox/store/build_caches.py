@@ -5,14 +5,15 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
-from typing import NamedTuple
+
+from msgspec import Struct
 
 MOST_BYTES_EACH = 2 << 30
 MOST_BYTES_IN_ALL = 4 << 30
 _BLOCK = 4096
 
 
-class BuildCache(NamedTuple):
+class BuildCache(Struct, frozen=True, order=True):
     used_at: float
     directory: str
     bytes: int

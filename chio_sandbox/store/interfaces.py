@@ -6,7 +6,7 @@ caller holds a transaction. Any of them may raise StateError. tests/store/test_c
 
 import os
 from collections.abc import Callable, Collection, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from msgspec import Struct
 
@@ -88,7 +88,7 @@ class RunStatus(Struct, frozen=True):
     spent: int = 0  # nano-dollars
 
 
-class Removal(NamedTuple):
+class Removal(Struct, frozen=True):
     run: str
     receipts: int | None  # None if it never sealed its log
     removed_at: int

@@ -3,16 +3,17 @@
 import os
 import re
 from contextlib import suppress
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from chio_sandbox.errors import StateError
 from chio_sandbox.store.state_dir import StateDir
 
 _COUNT = b"%019d "
-_LINE = re.compile(rb"([0-9]{19}) ([0-9]{19}) (\S+)\n")
+_LINE = rb"([0-9]{19}) ([0-9]{19}) (\S+)\n"
 
 
-class Length(NamedTuple):
+class Length(Struct, frozen=True):
     recorded: int  # in the log or its journal
     synced: int  # of those, how many are in the log on the disk itself
     is_of_this_boot: bool  # if not, a power cut may have taken the rest
@@ -52,7 +53,7 @@ class LengthWriter:
 
 def read(directory: StateDir, run: str) -> Length | None:
     with suppress(OSError), open(directory.length(run), "rb") as file:
-        if found := _LINE.fullmatch(file.read(256)):
+        if found := re.fullmatch(_LINE, file.read(256)):
             return Length(int(found[1]), int(found[2]), found[3] == _boot())
     return None
 

@@ -1,12 +1,10 @@
 """How much of its past a state directory keeps, and what can be removed."""
 
 import os
-import time
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from typing import NamedTuple
 
-import msgspec
+from msgspec import Struct
 
 from chio_sandbox.store import lengths, logs
 from chio_sandbox.store.interfaces import RunStatus
@@ -15,34 +13,21 @@ from chio_sandbox.store.state_dir import StateDir
 DAY = 86400
 
 
-class Notice(msgspec.Struct, frozen=True):
+class Notice(Struct, frozen=True):
     given_at: float
     before: float  # it was about the runs that were last used by then
 
 
-class Retention(msgspec.Struct, frozen=True):
+class Retention(Struct, frozen=True):
     seconds: float | None = 90 * DAY  # None is no bound
     size: int | None = 4 << 30
     notice: Notice | None = None
 
 
-class GrantTerm(NamedTuple):
+class GrantTerm(Struct, frozen=True):
     parent: str | None
     expires_at: int | None
     revoked_at: int | None
-
-
-def take_turn(state: StateDir) -> bool:
-    """Whether it is this run's turn to tidy up, which is about once a day. Other runs pay one stat."""
-    stamp = f"{state.path}/tidied"
-    with suppress(OSError):
-        try:
-            if abs(time.time() - os.stat(stamp).st_mtime) >= DAY:
-                os.utime(stamp)
-                return True
-        except FileNotFoundError:
-            os.close(os.open(stamp, os.O_WRONLY | os.O_CREAT, 0o600))
-    return False
 
 
 def dead_grants(
@@ -69,11 +54,11 @@ def dead_grants(
             presented.add(root)
 
     def has_ended(grant: str) -> bool:
-        _, expires_at, revoked_at = grants[grant]
-        return revoked_at is not None or (expires_at is not None and expires_at <= now)
+        term = grants[grant]
+        return term.revoked_at is not None or (term.expires_at is not None and term.expires_at <= now)
 
     def is_dead(root: str) -> bool:
-        _, expires_at, revoked_at = grants[root]
+        expires_at, revoked_at = grants[root].expires_at, grants[root].revoked_at
         if expires_at is not None and expires_at <= (now if root in own or root in presented else min(before, now)):
             return True
         # A revoked one stays until it expires, so that whoever presents it is told why it fails.

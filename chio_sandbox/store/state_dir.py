@@ -3,6 +3,7 @@
 import os
 import re
 import stat
+import time
 from collections.abc import Mapping
 from contextlib import suppress
 from hashlib import sha256
@@ -11,7 +12,8 @@ from msgspec import Struct
 
 from chio_sandbox.errors import InputError, StateError
 
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}")
+_TIDY_SECONDS = 86400
+_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 
 
 class Past(Struct, frozen=True):
@@ -126,7 +128,7 @@ def chosen_dir(environ: Mapping[str, str]) -> str:
     if not (asked := environ.get("CHIO_HOME")):
         return usual_dir(environ)
     path = expanded(asked, environ)
-    if variable := re.match(r"\$\{?\w+\}?|%\w+%", path):
+    if not os.path.isabs(path) and (variable := re.match(r"\$\{?\w+\}?|%\w+%", path)):
         raise InputError(
             f"CHIO_HOME={asked}: {variable[0]} was not expanded", "give the full path, or start it with ~/"
         )
@@ -165,6 +167,23 @@ def home_dir(environ: Mapping[str, str]) -> str:
 
 def checked_name(name: str) -> str:
     """Names of agents and kept homes become file names."""
-    if not _NAME.fullmatch(name):
+    if not re.fullmatch(_NAME, name):
         raise InputError(f"{name!r} is not a usable name", "use up to 64 letters, digits, dots, dashes or underscores")
     return name
+
+
+def take_turn_to_tidy(state: StateDir) -> bool:
+    """Whether it is this run's turn, which comes about once a day. Other runs pay one stat."""
+    stamp = f"{state.path}/tidied"
+    with suppress(OSError):
+        try:
+            if abs(time.time() - os.stat(stamp).st_mtime) >= _TIDY_SECONDS:
+                os.utime(stamp)
+                return True
+        except FileNotFoundError:
+            os.close(os.open(stamp, os.O_WRONLY | os.O_CREAT, 0o600))
+    return False
+
+
+def user_settings_file(environ: Mapping[str, str]) -> str:
+    return f"{xdg_dir(environ, 'CONFIG', '.config')}/chio/config.toml"

@@ -6,9 +6,11 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from hashlib import sha256
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
+from msgspec import Struct
+from msgspec.structs import asdict
 
 from chio_sandbox.errors import StateError
 from chio_sandbox.kernel import paths
@@ -17,7 +19,7 @@ from chio_sandbox.store.state_dir import StateDir
 _VERSION = 1
 
 
-class UndoRecord(NamedTuple):
+class UndoRecord(Struct, frozen=True):
     id: str  # a run's, which covers its sub-workers, or an undo's own
     roots: list[str]  # the real paths of the directories that it could change. The workspace comes first
     started_ns: int  # just before its first change
@@ -29,7 +31,7 @@ class UndoRecord(NamedTuple):
         return self.roots[0]
 
 
-class Totals(NamedTuple):
+class Totals(Struct, frozen=True):
     bytes: int  # of all that is kept
     deleted: int  # of the files that were there before the run, and are in no git directory
 
@@ -82,7 +84,7 @@ class UndoDir:
         return Totals(sum(self.sizes().values()), 0)
 
     def count(self, deleted: int) -> None:
-        _write(self._totals, Totals(sum(self.sizes().values()), deleted)._asdict())
+        _write(self._totals, asdict(Totals(sum(self.sizes().values()), deleted)))
 
     def drop(self, slots: Iterable[str]) -> None:
         deleted = self.totals().deleted

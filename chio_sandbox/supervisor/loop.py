@@ -14,7 +14,6 @@ from typing import TYPE_CHECKING
 
 from chio_sandbox.brokers.files.disk_reserve import DISK_RESERVE
 from chio_sandbox.confine import events
-from chio_sandbox.confine.backend import Confinement, FileServer
 from chio_sandbox.confine.launch import SESSION, Limits
 from chio_sandbox.confine.streams import StreamPlan
 from chio_sandbox.errors import ChioError
@@ -27,6 +26,7 @@ from chio_sandbox.supervisor.session import Authority
 from chio_sandbox.supervisor.stdio.relay import Relay
 
 if TYPE_CHECKING:
+    from chio_sandbox.confine.backend import Confinement, FileServer
     from chio_sandbox.supervisor.joining import Joining
 
 _TICK_SECONDS = 0.05
@@ -44,7 +44,7 @@ _ABOUT_THE_TERMINAL = (signal.SIGTSTP, signal.SIGCONT, signal.SIGWINCH)
 class Watch:
     def __init__(
         self,
-        sandbox: Confinement,
+        sandbox: "Confinement",
         authority: Authority,
         limits: Limits,
         streams: StreamPlan,
@@ -113,7 +113,7 @@ class Watch:
 
         self.also_read(listener.fileno(), accept)
 
-    def until_gone(self, files: FileServer) -> None:
+    def until_gone(self, files: "FileServer") -> None:
         # A thread keeps the time-out, since one request, such as the rename of a huge directory, can take long.
         timer = threading.Timer(self._limits.timeout or 0, self._end, ["timeout"])
         if self._limits.timeout:
@@ -141,7 +141,7 @@ class Watch:
             places += {resource.host for resource in writable if resource}
         return places
 
-    def _serve_until_gone(self, files: FileServer) -> None:
+    def _serve_until_gone(self, files: "FileServer") -> None:
         """Serves to the very end, since a dying process may still have pages to write back."""
         readers, gone = self._readers, self._sandbox.gone
         readers |= {fd: partial(self._serve, fd, read) for fd, read in files.readers.items()}
@@ -234,7 +234,7 @@ class Watch:
         except Exception as error:
             self._end("failure", f"the file broker failed ({error!r}); please report this")
 
-    def _take_event(self, files: FileServer) -> None:
+    def _take_event(self, files: "FileServer") -> None:
         match event := self._sandbox.next_event():
             case events.RelayedSocket(fds=(listener,)):
                 self._relayed.append(("socket", listener))

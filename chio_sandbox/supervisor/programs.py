@@ -2,8 +2,8 @@
 
 import errno
 import os
+from typing import TYPE_CHECKING
 
-from chio_sandbox.confine.backend import Confinement
 from chio_sandbox.confine.events import Starting
 from chio_sandbox.kernel import paths, profiles
 from chio_sandbox.kernel.calls import Call, Refused
@@ -11,12 +11,15 @@ from chio_sandbox.linux import descriptors
 from chio_sandbox.supervisor.session import Authority
 from chio_sandbox.text import shown
 
+if TYPE_CHECKING:
+    from chio_sandbox.confine.backend import Confinement
+
 UNRECORDED = "the programs that it started have no receipts, since this host has taken Linux's one seccomp listener"
 _CHANGED = "the account's profile has changed, and Linux fixes a run's programs at its launch; start a new run"
 
 
 class Programs:
-    def __init__(self, sandbox: Confinement, authority: Authority, notes: list[str]) -> None:
+    def __init__(self, sandbox: "Confinement", authority: Authority, notes: list[str]) -> None:
         """The worker can't start before this is made."""
         self._sandbox = sandbox
         self._authority = authority

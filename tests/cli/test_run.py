@@ -132,12 +132,14 @@ def test_receipts_replace_an_earlier_log_but_no_other_file(project):
     assert "not a receipt log" in run.stderr
 
 
-def test_a_plain_run_loads_no_heavy_library(project):
+def test_a_plain_run_loads_little(project):
     source = "from chio_sandbox.cli.start import main; main()"
     run = ok(project.native(sys.executable, "-X", "importtime", "-c", source, "-q", "--timeout=60", "true"))
     loaded = {line.rpartition("|")[2].strip() for line in run.stderr.splitlines()}
     heavy = "click asyncio cryptography httpx2 jinja2 psutil pydantic dataclasses json logging ssl subprocess tomllib"
     assert "msgspec" in loaded and not loaded & set(heavy.split())
+    # A module costs about a thousandth of a short run. Import a feature's modules where the feature begins.
+    assert len([name for name in loaded if name.startswith("chio_sandbox")]) <= 290
 
 
 @pytest.mark.thorough

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from msgspec.structs import asdict
 
 from chio_sandbox.kernel.receipts import receipt_format
 from chio_sandbox.kernel.receipts.canonical import canonical, parse, sha256_hex
@@ -86,7 +87,7 @@ def test_receipt(case):
     receipt = case["receipt"]
     report = receipt_format.inspect(receipt, [])
     echoed = {name: receipt[name] for name in ("receipt_kind", "boundary_class", "trust_level")}
-    assert {**report._asdict(), **echoed, "ok": report.ok, "authorized": is_authorized(report)} == case["expected"]
+    assert {**asdict(report), **echoed, "ok": report.ok, "authorized": is_authorized(report)} == case["expected"]
     assert canonical(without(receipt, "signature")) == case["receipt_body_canonical_json"].encode()
     if report.signature_valid:
         signer = Signer(bytes.fromhex(FILES["receipt"]["signing_key_seed_hex"]))

@@ -138,7 +138,7 @@ def test_what_counts_as_synced_was_signed_and_flushed_first(run, monkeypatch):
     run.record(write("/c"))
     assert "Input/output error" in str(wait_until(lambda: flusher.failure))
     flusher.stop()
-    assert lengths.read(run.directory, "run-1") == (4, 3, True)
+    assert lengths.read(run.directory, "run-1") == lengths.Length(4, 3, True)
 
 
 @pytest.mark.thorough

@@ -128,7 +128,7 @@ class Target(NamedTuple):
 
 
 TARGETS = {
-    "fuse": Target(feed_fuse, [_fuse_request(op) for op in fuse.Op]),
+    "fuse": Target(feed_fuse, [_fuse_request(op) for name, op in vars(fuse.Op).items() if name.isupper()]),
     "tokens": Target(feed_token, [canonical(wire) for wire in _TOKENS]),
     "receipts": Target(feed_receipts, [_LOG]),
     "configuration": Target(feed_configuration, [_CONFIGURATION]),

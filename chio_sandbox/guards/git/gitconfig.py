@@ -5,8 +5,6 @@ from typing import Literal
 
 from msgspec import Struct
 
-from chio_sandbox.guards.git import git_aliases
-
 Setting = tuple[str, str]  # "section.subsection.key", with section and key in lower case, and its value
 
 # Narrower than git's own grammar: what the two might read differently is not read at all.
@@ -103,6 +101,8 @@ def is_inert(setting: Setting) -> bool:
         return value.lower() in _FALSE
     section, *subsection, name = key.split(".")
     if section == "alias" and not subsection:
+        from chio_sandbox.guards.git import git_aliases
+
         return git_aliases.is_harmless(value)
     known = _INERT.get(f"{section}.*" if subsection else section, "")
     return known == "*" or name in known.split()

@@ -3,6 +3,8 @@
 import re
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from chio_sandbox.guards.quarantine.zone import Zone, ZoneRule
 from chio_sandbox.kernel.calls import Kind
 
@@ -92,5 +94,5 @@ def zone_in(git: str, path: str, kind: Kind, exists: Callable[[str], bool]) -> Z
         return Zone(ZoneRule.DATA, path, removable=True, git=git)
     sort = match.lastgroup if (match := _ENTRY.fullmatch(entry)) else None
     if sort is None or (kind == "folder" and sort not in ("cache", "state")):
-        return held._replace(removable=is_lock)
+        return replace(held, removable=is_lock)
     return Zone(_RULES[sort], path, removable=sort not in _KEPT, quiet=sort in _QUIET, git=git)

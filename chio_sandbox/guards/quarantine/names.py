@@ -75,11 +75,9 @@ _ENVIRONMENTS = frozenset(
 # where the user may yet make a virtualenv, which would keep what it finds there.
 _ENVIRONMENT_ENDINGS = (".egg-info", ".dist-info", "/venv/bin", "/env/bin", "/.env/bin")
 _OBEYED_ENDINGS = (*(f"/{name.lower()}" for name in OBEYED), ".code-workspace", ".pyc", "/.pnp.cjs", "/.pnp.loader.mjs")
-_OF_TOOLS = re.compile(
-    r"/(\.[^/]*cache[^/]*|pytest-cache-files-[^/]+|\.hypothesis|htmlcov|dist|_?build(dir)?|target)\Z"
-)
-_HEAD = re.compile(rb"ref:\s*refs/|refs/|[0-9a-fA-F]{40}")
-_DEVCONTAINER = re.compile(r"/\.devcontainer/[^/]+/devcontainer\.json\Z", re.IGNORECASE)
+_OF_TOOLS = r"/(\.[^/]*cache[^/]*|pytest-cache-files-[^/]+|\.hypothesis|htmlcov|dist|_?build(dir)?|target)\Z"
+_HEAD = rb"ref:\s*refs/|refs/|[0-9a-fA-F]{40}"
+_DEVCONTAINER = r"(?i)/\.devcontainer/[^/]+/devcontainer\.json\Z"
 
 
 def is_environment(path: str, name: str) -> bool:
@@ -90,12 +88,12 @@ def is_environment(path: str, name: str) -> bool:
 def is_obeyed(path: str, name: str) -> bool:
     if path.endswith(_OBEYED_ENDINGS) or name.startswith(DRAFT):
         return True
-    return name == "devcontainer.json" and _DEVCONTAINER.search(path) is not None
+    return name == "devcontainer.json" and re.search(_DEVCONTAINER, path) is not None
 
 
 def may_ignore_itself(directory: str) -> bool:
     """Tools give their own directories a .gitignore that hides all in them."""
-    return _OF_TOOLS.search(directory) is not None
+    return re.search(_OF_TOOLS, directory) is not None
 
 
 def is_holder(path: str, name: str) -> bool:
@@ -104,4 +102,4 @@ def is_holder(path: str, name: str) -> bool:
 
 def is_head(start: bytes) -> bool:
     """Whether a file named HEAD that starts like this makes its directory a repository."""
-    return _HEAD.match(start) is not None
+    return re.match(_HEAD, start) is not None

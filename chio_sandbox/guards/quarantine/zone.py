@@ -1,7 +1,8 @@
 """What becomes of a write to one path."""
 
 from enum import Enum
-from typing import NamedTuple
+
+from msgspec import Struct
 
 NAME = "host-executed"  # the guard name that switches the quarantine off
 
@@ -43,7 +44,7 @@ VETTED = frozenset(
 )
 
 
-class Zone(NamedTuple):
+class Zone(Struct, frozen=True):
     rule: ZoneRule
     root: str = ""  # the path that is reported to the user, and set aside as a unit
     removable: bool = False  # whether a removal reaches the host

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Protocol
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from chio_sandbox.guards.quarantine import names
 from chio_sandbox.guards.quarantine.zone import PASSING, Zone, ZoneRule
@@ -79,7 +80,7 @@ class Zones:
             return zone
         if kind == "file" and self.top + path in self.policy.included:
             return Zone(ZoneRule.CONFIG, path, removable=True)
-        return zone._replace(removable=True) if zone.rule is ZoneRule.CONFIG else PASSING
+        return replace(zone, removable=True) if zone.rule is ZoneRule.CONFIG else PASSING
 
     def _of_dir(self, path: str) -> Zone:
         if (zone := self._directories.get(path)) is None:
@@ -112,7 +113,7 @@ class Zones:
             is_bytecode = name == names.BYTECODE and above.rule is ZoneRule.ENVIRONMENT
             if is_bytecode:
                 return Zone(ZoneRule.CACHE, path, quiet=True)
-            return above if above.root else above._replace(root=path)
+            return above if above.root else replace(above, root=path)
         if self._is_named(full):
             return Zone(ZoneRule.HELD, path)
         if kind != "folder" and (full in self._above_named or (kind == "link" and full.endswith(self._above_endings))):

@@ -1,7 +1,9 @@
 """One receipt: how it is signed, and how it is checked."""
 
 from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from chio_sandbox.kernel.receipts.canonical import Json, canonical, sha256_hex
 from chio_sandbox.kernel.receipts.signing import Signer, signature_holds
@@ -23,7 +25,7 @@ _OBSERVATIONS = (
 _RESULTS = {"allow": "Authorized", "deny": "Denied", "cancelled": "Cancelled", "incomplete": "Incomplete"}
 
 
-class ReceiptReport(NamedTuple):
+class ReceiptReport(Struct, frozen=True):
     receipt_id_valid: bool
     parameter_hash_valid: bool
     signature_valid: bool

@@ -4,14 +4,11 @@ libsodium does the work, in three quarters of OpenSSL's time to sign and half of
 first use, which in chio-run is while another process builds the sandbox.
 """
 
-import re
-from typing import Literal
+from typing import Literal, TypeGuard
 
 Artifact = Literal["token", "link", "receipt", "checkpoint", "family", "proof", "consent", "bundle"]
 
-_KEY = re.compile("[0-9a-f]{64}")
-_SIGNATURE = re.compile("[0-9a-f]{128}")
-_SIGNATURE_BYTES = 64
+_KEY_BYTES, _SIGNATURE_BYTES = 32, 64
 
 
 class Signer:
@@ -27,7 +24,11 @@ class Signer:
 
 
 def is_public_key(text: object) -> bool:
-    return isinstance(text, str) and _KEY.fullmatch(text) is not None
+    return _is_hex(text, _KEY_BYTES)
+
+
+def _is_hex(text: object, size: int) -> TypeGuard[str]:
+    return isinstance(text, str) and len(text) == 2 * size and not text.strip("0123456789abcdef")
 
 
 def signature_holds(artifact: Artifact, payload: bytes, public_key: object, signature: object) -> bool:
@@ -35,7 +36,7 @@ def signature_holds(artifact: Artifact, payload: bytes, public_key: object, sign
     from nacl.bindings import crypto_sign_open
     from nacl.exceptions import BadSignatureError
 
-    if not (is_public_key(public_key) and isinstance(signature, str) and _SIGNATURE.fullmatch(signature)):
+    if not (is_public_key(public_key) and _is_hex(signature, _SIGNATURE_BYTES)):
         return False
     try:
         crypto_sign_open(bytes.fromhex(signature) + _message(artifact, payload), bytes.fromhex(str(public_key)))

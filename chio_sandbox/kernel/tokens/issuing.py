@@ -10,7 +10,7 @@ from chio_sandbox.kernel import budget_shares, fleet, money
 from chio_sandbox.kernel.interfaces import Balances, Registry
 from chio_sandbox.kernel.receipts.canonical import Json, canonical
 from chio_sandbox.kernel.receipts.signing import Signer
-from chio_sandbox.kernel.tokens import attenuation, families, grant_rules, rights, token_format
+from chio_sandbox.kernel.tokens import grant_rules, rights, token_format
 from chio_sandbox.kernel.tokens.lineage import Lineage, Verified
 from chio_sandbox.kernel.tokens.rights import Right, Rights
 
@@ -40,6 +40,8 @@ def issue_root(issuer: Signer, terms: Terms, place: Mapping[str, str], now: int)
     grants = [launch, *(_tool_grant(right, terms.needs_proof, cents=terms.budget_cents) for right in wanted)]
     body = _body(issuer, terms, grants, now, now + math.ceil(terms.lifetime))
     if terms.max_calls is not None:
+        from chio_sandbox.kernel.tokens import families
+
         alone = {"scope": "capability", "max_invocations": terms.max_calls}
         shared = "delegate" in launch["operations"]
         body["aggregate_invocation_budget"] = families.budget_for(body, terms.max_calls, issuer) if shared else alone
@@ -50,6 +52,8 @@ def issue_child(
     issuer: Signer, delegator: Signer, lineage: Lineage, terms: Terms, registry: Registry, ledger: Balances, now: int
 ) -> Json:
     """Raises DelegationError. Call it within the store's `register_child`, or siblings could race for a share."""
+    from chio_sandbox.kernel.tokens import attenuation
+
     parent = lineage[-1]
     if delegator.public_key != parent.token.subject and not fleet.is_shared(parent.token.id):
         raise DelegationError("only the agent that holds a grant can delegate it")

@@ -9,7 +9,7 @@ from chio_sandbox.errors import AuthorityError, FormatError
 from chio_sandbox.kernel import fleet
 from chio_sandbox.kernel.receipts.canonical import Json
 from chio_sandbox.kernel.scope import Scope
-from chio_sandbox.kernel.tokens import attenuation, families, token_format
+from chio_sandbox.kernel.tokens import token_format
 from chio_sandbox.kernel.tokens.token_format import Token
 
 
@@ -59,6 +59,8 @@ def _root_defect(root: Verified) -> str | None:
         return "the grant's chain does not start at a root grant"
     if budget is None:
         return None
+    from chio_sandbox.kernel.tokens import families
+
     if budget.scope == families.FAMILY:
         return None if families.is_bound_to(root.wire) else "the grant's call budget is not bound to its root"
     if budget.root_binding is not None or any("delegate" in grant.operations for grant in token.scope.grants):
@@ -76,6 +78,8 @@ def _chain_defect(lineage: Lineage) -> str | None:
 
 
 def _step_defect(parent: Verified, child: Verified) -> str | None:
+    from chio_sandbox.kernel.tokens import attenuation
+
     wider, narrower = parent.token, child.token
     links = narrower.delegation_chain
     # In a shared ledger any joined machine may issue a child, and vouches for the key that acted for the subject.

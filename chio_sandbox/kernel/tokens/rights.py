@@ -64,7 +64,7 @@ def each(rights: Rights) -> Iterator[Right]:
 def of_scope(scope: Scope) -> dict[str, frozenset[str]]:
     """The inverse of `each`, for the tokens that this kernel issues."""
     rights: dict[str, frozenset[str]] = {}
-    for permit in sorted(scope.permits):
+    for permit in sorted(scope.permits, key=lambda permit: permit.position):
         if permit.server == "fs":
             resource, operation = permit.prefix or "/", permit.tool
         elif permit.server == "net":

@@ -301,5 +301,5 @@ def _is_whole_installation(prefix: str) -> bool:
 
 
 def _interpreter_of(script: str) -> str | None:
-    found = re.match(r"#![ \t]*(/\S*)", start_of(script)[:256], re.ASCII)
+    found = re.match(r"#![ \t]*(/\S*)", start_of(script, 256), re.ASCII)
     return found[1] if found else None

@@ -3,6 +3,8 @@
 import os
 from collections.abc import Iterator
 
+from msgspec.structs import replace
+
 from chio_sandbox.guards import integrity
 from chio_sandbox.guards.git.work_trees import OUTSIDE_GIT, OtherWorkTrees, SharedPartsOnly
 from chio_sandbox.guards.rules import PathRule
@@ -63,6 +65,6 @@ def _repository(plan: Plan) -> Repository:
         remedy = "remove it, or run 'git worktree repair' or 'git submodule update' in the main checkout"
         raise strict_reading.unreadable(pointer, fault, remedy)
     # A grant that was issued earlier keeps its git directory, whatever the files say now.
-    return found._replace(
-        common=next((each.host for each in plan.view.resources if each.name == OUTSIDE_GIT), found.common)
+    return replace(
+        found, common=next((each.host for each in plan.view.resources if each.name == OUTSIDE_GIT), found.common)
     )

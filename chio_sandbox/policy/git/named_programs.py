@@ -89,9 +89,10 @@ def _named_in(found: Repository, home: str, environ: Mapping[str, str]) -> Named
 
 def _files_named(value: str, top: str, home: str) -> Iterator[str]:
     """Git adds settings that run a program with each release, so every word of any that isn't inert may be one."""
-    value = re.sub(r"\$(HOME\b|\{HOME\})", "~", value)
-    # Whatever else a shell would put first is most likely the work tree's top.
-    value = re.sub(r"""(\$\([^)]*\)|`[^`]*`|\$\{[^}]*\}|\$\w+)["']?/""", "./", value)
+    if "$" in value or "`" in value:
+        value = re.sub(r"\$(HOME\b|\{HOME\})", "~", value)
+        # Whatever else a shell would put first is most likely the work tree's top.
+        value = re.sub(r"""(\$\([^)]*\)|`[^`]*`|\$\{[^}]*\}|\$\w+)["']?/""", "./", value)
     for word in dict.fromkeys((value.lstrip("!"), *_WORDS.findall(value), *re.findall(r"""["']([^"']+)["']""", value))):
         path = git_settings.located(word, top, home)
         if "://" in word or "*" in word or os.path.isdir(path):

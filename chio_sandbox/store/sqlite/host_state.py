@@ -7,14 +7,17 @@ import os
 import time
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
 
 import msgspec
 from msgspec.structs import replace
 
 from chio_sandbox.errors import StateError
-from chio_sandbox.store.retention import Retention
 from chio_sandbox.store.sqlite.database import Database
 from chio_sandbox.store.state_dir import Past
+
+if TYPE_CHECKING:
+    from chio_sandbox.store.retention import Retention
 
 
 class HostState:
@@ -69,13 +72,15 @@ class HostState:
         written = {os.fsdecode(path): (first, last) for path, first, last in rows}
         return Past(workspaces, frozenset(written), written)
 
-    def retention(self) -> Retention:
+    def retention(self) -> "Retention":
         try:
+            from chio_sandbox.store.retention import Retention
+
             return msgspec.json.decode(self.setting("retention") or "{}", type=Retention)
         except msgspec.DecodeError:
             raise StateError(f"{self._db.path}: its bounds on old runs are damaged", "restore the database") from None
 
-    def change_retention(self, **changes: object) -> Retention:
+    def change_retention(self, **changes: object) -> "Retention":
         with self._db.transaction():
             changed = replace(self.retention(), **changes)
             sql = "INSERT OR REPLACE INTO settings VALUES ('retention', ?)"

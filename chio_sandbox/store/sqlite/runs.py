@@ -7,7 +7,6 @@ from collections.abc import Collection
 from msgspec.structs import asdict, replace
 
 from chio_sandbox.kernel.receipts.canonical import Json
-from chio_sandbox.store import retention
 from chio_sandbox.store.interfaces import GrantStore, Removal, RunRecord, RunStatus, RunStore
 from chio_sandbox.store.sqlite.database import Database
 from chio_sandbox.store.sqlite.deferred_writes import DeferredWrites
@@ -63,6 +62,8 @@ class SqliteRuns(RunStore):
         return {grant_id for (grant_id,) in self._db.rows("SELECT grant_id FROM runs WHERE issued AND receipts")}
 
     def dead_grants(self, without_runs: Collection[str], now: float, before: float) -> list[str]:
+        from chio_sandbox.store import retention
+
         rows = self._db.rows("SELECT id, parent, expires_at, revoked_at FROM grants ORDER BY rowid")
         grants = {grant_id: retention.GrantTerm(*rest) for grant_id, *rest in rows}
         return retention.dead_grants(grants, self._statuses("1"), without_runs, now, before)
@@ -83,14 +84,14 @@ class SqliteRuns(RunStore):
         return grants
 
     def removals(self) -> list[Removal]:
-        rows = self._db.rows(f"SELECT {', '.join(Removal._fields)} FROM removals ORDER BY run")
+        rows = self._db.rows(f"SELECT {', '.join(Removal.__struct_fields__)} FROM removals ORDER BY run")
         return [Removal(*row) for row in rows]
 
     def numbered(self, first: int, others: Collection[int]) -> dict[int, RunRecord | Removal]:
         where = f"WHERE number >= ?1 OR number IN ({', '.join(f'{number:d}' for number in others)})"
         rows = self._db.rows(  # one statement, so that a run which is removed meanwhile is in one of the two
             f"SELECT number, 1, id, agent, receipts, head FROM runs {where} UNION ALL "
-            f"SELECT number, 0, {', '.join(Removal._fields)} FROM removals {where} ORDER BY 1",
+            f"SELECT number, 0, {', '.join(Removal.__struct_fields__)} FROM removals {where} ORDER BY 1",
             first,
         )
         return {number: RunRecord(*row) if is_stored else Removal(*row) for number, is_stored, *row in rows}

@@ -1,13 +1,13 @@
 """Joining a run's layers to its file broker."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from chio_sandbox.brokers.files.access import Host
 from chio_sandbox.brokers.files.provenance import Provenance
 from chio_sandbox.guards.git.pointers import Made
 
 
-class Routing(NamedTuple):
+class Routing(Struct, frozen=True):
     """What the quarantine needs of the file broker. Paths are as grants spell them.
 
     `host` tells a fork, and the recorder for undo, of each change that the quarantine lets through to the host.

@@ -10,6 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from hashlib import sha256
 
+from msgspec.structs import replace
+
 from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.quarantine import sidecars, upper
 from chio_sandbox.brokers.files.quarantine.layer import SIDECAR, Layer
@@ -88,7 +90,7 @@ def zone_of(key: bytes) -> Zone:
     if len(key) > _MAX_NAME_BYTES or not _NAME.fullmatch(key.removesuffix(LOG)):
         return Zone(ZoneRule.HELD, quiet=key.endswith(LOG))
     zone = git_layout.zone_in("", f"/{entry_of(key)}", "file", lambda path: False)
-    return zone._replace(quiet=zone.quiet or key.endswith(LOG))
+    return replace(zone, quiet=zone.quiet or key.endswith(LOG))
 
 
 def held_over(layer: Layer, git: str) -> sidecars.HeldEntries:
