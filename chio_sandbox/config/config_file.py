@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from hashlib import sha256
 from typing import Any
 
@@ -13,7 +13,6 @@ from chio_sandbox.confine.launch import HomeFile, Resume
 from chio_sandbox.errors import InputError
 from chio_sandbox.guards import GUARD_NAMES
 from chio_sandbox.kernel.tokens.grant_rules import Rule
-from chio_sandbox.store.state_dir import xdg_dir
 
 MAX_BYTES = 256 << 10
 
@@ -30,10 +29,6 @@ _KEYS = {
     "run": (*_VALUES["run"], *_LISTS, *_WIRING, "ask", "publish", "profile", "files", "seed", "resume"),
 }
 _BY_NAME = ("models", "tools", "credentials", "profiles", "gate", "people", "private", "labels")
-
-
-def user_file(environ: Mapping[str, str]) -> str:
-    return f"{xdg_dir(environ, 'CONFIG', '.config')}/chio/config.toml"
 
 
 def read(path: str, home: str) -> Settings:

@@ -19,9 +19,9 @@ SMALL = 64 << 10  # a larger file with a common name is data, and not settings
 
 # CA bundles hold no private key, and uv hard-links them from its cache, which may be in the workspace.
 _BUNDLES = ("/cacert.pem", "/cacerts.pem", "/ca-bundle.pem", "/roots.pem")
-_PUBLIC_CONTENT = re.compile(rb"\s*-----BEGIN (CERTIFICATE|(RSA |PGP )?PUBLIC KEY)")
+_PUBLIC_CONTENT = rb"\s*-----BEGIN (CERTIFICATE|(RSA |PGP )?PUBLIC KEY)"
 # Comments and then an assignment, as in a .env, or else one word, as in a key file.
-_LIKE_A_SECRET = re.compile(rb"(\xef\xbb\xbf)?(\s|#.*+)*+((export +)?[\w.]++ ?=|\S{16,}+\s*\Z)")
+_LIKE_A_SECRET = rb"(\xef\xbb\xbf)?(\s|#.*+)*+((export +)?[\w.]++ ?=|\S{16,}+\s*\Z)"
 _MARK = b"secrets\0"  # sets these notes apart from others about the same path
 _MADE_A_LINK = b"a link with a telling name"
 _MAX_REMEMBERED = 1000  # in one run
@@ -157,7 +157,7 @@ def _secret_in(path: str, suspicion: Suspicion, files: Files) -> bytes | None:
     content = files.piece(path, 0, SMALL + 1) if suspicion is Suspicion.SETTINGS else files.content(path)
     if suspicion is Suspicion.SETTINGS and len(content) > SMALL:
         return None
-    if suspicion is Suspicion.SECRET and not _PUBLIC_CONTENT.match(content):
+    if suspicion is Suspicion.SECRET and not re.match(_PUBLIC_CONTENT, content):
         return content
     return content if _credentials(content, suspicion) else None
 
@@ -195,7 +195,7 @@ def _looks_like_a_secret(path: str, files: Files, search: SecondNames) -> bool:
     search.advance(len(content) // _BYTES_AN_ENTRY if is_text else 0)
     if search.is_complete or not is_text:
         return False
-    return bool(_LIKE_A_SECRET.match(content) or holds_credential(content)) and not files.is_own(path)
+    return bool(re.match(_LIKE_A_SECRET, content) or holds_credential(content)) and not files.is_own(path)
 
 
 def _leaves_a_way_in(touch: Touch, files: Files, suspicion: Suspicion) -> bool:

@@ -23,7 +23,6 @@ from chio_sandbox.kernel.checks import KERNEL, AdmissionPolicy, Judge
 from chio_sandbox.kernel.interfaces import Annotator, ApprovalQueue, Ledger
 from chio_sandbox.kernel.receipts.canonical import Json
 from chio_sandbox.kernel.receipts.chain import Recorder
-from chio_sandbox.kernel.tokens import proofs
 
 _ALLOW: Json = {"verdict": "allow"}
 
@@ -239,7 +238,8 @@ class Kernel:
     def _record_under_further(self, call: Call, notes: Json, hold: Hold | None) -> None:
         judge = self.judge
         grants = judge.relied_on(call)
-        self._record(call, _ALLOW, notes, grants[0].token.id if grants else hold and judge.budget.further_payer(hold))
+        payer = judge.budget.further_payer(hold) if hold and not grants else None
+        self._record(call, _ALLOW, notes, grants[0].token.id if grants else payer)
         if used_up := further.for_one_call(grants):
             judge.used_up.update(used_up)
             judge.rescope()
@@ -248,6 +248,8 @@ class Kernel:
         """If any of a token's grants asks for proofs, all its calls need one."""
         proof = self._prove(call)
         token = replace(self.judge.token, subject=self.judge.caller)  # in a fleet, the caller acts for the subject
+        from chio_sandbox.kernel.tokens import proofs
+
         reason = proofs.objection(proof, token, call, int(self._clock()), self._ledger)
         if reason is None:
             notes["proof"] = proof

@@ -1,11 +1,12 @@
 """The terms of admission. Each can only refuse, and judging changes nothing, so `chioctl why` can ask them all."""
 
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from chio_sandbox.errors import AuthorityError, StateError
-from chio_sandbox.kernel import credentials, fleet, further, models, network, profiles, tool_rules
+from chio_sandbox.kernel import credentials, fleet, further, models, network, profiles
 from chio_sandbox.kernel.accounts import Account
 from chio_sandbox.kernel.budget import Budget
 from chio_sandbox.kernel.calls import (
@@ -24,11 +25,13 @@ from chio_sandbox.kernel.credentials import Rules
 from chio_sandbox.kernel.interfaces import Ledger, Registry
 from chio_sandbox.kernel.receipts.canonical import Json
 from chio_sandbox.kernel.scope import Scope
-from chio_sandbox.kernel.system_limits import SystemLimits
 from chio_sandbox.kernel.tokens import lineage, token_format
 from chio_sandbox.kernel.tokens.grant_rules import Rule
 from chio_sandbox.kernel.tokens.rights import Rights
 from chio_sandbox.kernel.touches import TouchJudge, describe
+
+if TYPE_CHECKING:
+    from chio_sandbox.kernel.system_limits import SystemLimits
 
 KERNEL = "kernel"
 STILL_OPEN = "access has ended to a file that may still be open:"
@@ -54,7 +57,7 @@ class AdmissionPolicy(Struct, frozen=True):
     tiers: Mapping[str, str] = {}
     private: Sequence[Privacy] = ()
     approval_seconds: float = 300
-    system: SystemLimits | None = None
+    system: "SystemLimits | None" = None
     rules: Sequence[Rule] = ()  # those that `guards` enforce
     models: Mapping[str, Collection[str]] = {}  # for each route, the patterns of the models that it allows
     credentials: Mapping[str, Rules] = {}
@@ -350,8 +353,11 @@ class Judge:
         return _refusal("tier", tier and f"the gate denies the tier {tier}", call, tier or "")
 
     def _guards(self, call: Call) -> Refusal | None:
-        if call.server.startswith("tools.") and (refusal := tool_rules.refusal(self.policy.rules, call)):
-            return refusal
+        if call.server.startswith("tools."):
+            from chio_sandbox.kernel import tool_rules
+
+            if refusal := tool_rules.refusal(self.policy.rules, call):
+                return refusal
         return self._first_among(call, self.touches.guard_refusal) or (
             Refusal(KERNEL, call.defect, None, "request") if call.defect else None
         )

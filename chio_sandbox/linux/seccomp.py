@@ -7,7 +7,8 @@ import resource
 import socket
 from collections.abc import Iterable, Iterator
 from functools import cache
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from chio_sandbox.linux import descriptors, process, syscall_policy
 from chio_sandbox.linux.libc import syscall
@@ -40,7 +41,7 @@ class Comparison(ctypes.Structure):
     _fields_ = (("arg", ctypes.c_uint), ("op", ctypes.c_int), ("a", ctypes.c_uint64), ("b", ctypes.c_uint64))
 
 
-class Rule(NamedTuple):
+class Rule(Struct, frozen=True):
     action: int
     call: str
     conditions: tuple[Comparison, ...] = ()  # all of which must hold
@@ -188,11 +189,12 @@ def instructions_for(default: int, rules: Iterable[Rule]) -> bytes:
     try:
         # A foreign ABI numbers its calls differently, so no rule would apply to it.
         _checked(library().seccomp_attr_set(context, _ATTRIBUTE_BAD_ARCH, _KILL_PROCESS))
-        for action, call, conditions in rules:
+        for rule in rules:
             # This architecture may have no such call, or libseccomp may not know it. The allow-list then refuses it.
-            if (known := number(call)) >= 0 or conditions:
-                array = (Comparison * len(conditions))(*conditions) if conditions else None
-                _checked(library().seccomp_rule_add_array(context, action, known, len(conditions), array))
+            if (known := number(rule.call)) >= 0 or rule.conditions:
+                count = len(rule.conditions)
+                array = (Comparison * count)(*rule.conditions) if count else None
+                _checked(library().seccomp_rule_add_array(context, rule.action, known, count, array))
         with open(descriptors.memory_file("filter"), "rb") as exported:
             _checked(library().seccomp_export_bpf(context, exported.fileno()))
             exported.seek(0)

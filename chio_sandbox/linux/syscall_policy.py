@@ -5,7 +5,8 @@
 import fcntl
 import os
 import socket
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from chio_sandbox.linux import notifications
 
@@ -66,7 +67,7 @@ FORBIDDEN_IOCTLS = (0x5412, 0x541C, 0x5423)
 TAG_LIMIT = 10  # RLIMIT_LOCKS, which Linux ignores. It marks the processes of each command that joins a run.
 
 
-class When(NamedTuple):
+class When(Struct, frozen=True):
     """A call, if these bits of one of its arguments have this value."""
 
     call: str

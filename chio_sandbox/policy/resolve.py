@@ -8,7 +8,6 @@ from msgspec import Struct
 from msgspec.structs import asdict, replace
 
 from chio_sandbox.brokers.credentials.credential import Credential
-from chio_sandbox.config import config_file
 from chio_sandbox.config.options import RunOptions
 from chio_sandbox.config.settings import SIGNED_IN, Wiring, error_context, from_options
 from chio_sandbox.confine import backends
@@ -26,7 +25,7 @@ from chio_sandbox.policy.git.outside_git import OutsideGit
 from chio_sandbox.policy.resources import Resources
 from chio_sandbox.policy.sources import SettingsSources, load
 from chio_sandbox.policy.started_by import started_by
-from chio_sandbox.store.state_dir import StateDir, home_dir
+from chio_sandbox.store.state_dir import StateDir, home_dir, user_settings_file
 
 Purpose = Literal["run", "judge", "issue"]  # only a run needs a command, keys and programs
 SYSTEM_FILE = "/etc/chio/system.toml"
@@ -82,7 +81,7 @@ def resolve(options: RunOptions, environ: Mapping[str, str], state: StateDir, pu
     values |= {"fork": _fork(options, root, state), "openings": merging.openings(granting, resources)}
     if purpose == "run":
         values["backend"] = backends.choose(values.get("backend", AUTO))
-    user_dir = os.path.dirname(config_file.user_file(environ))
+    user_dir = os.path.dirname(user_settings_file(environ))
     files = (source.source for source in (sources.user, sources.runner, sources.chosen) if source)
     spec = RunSpec(
         command=_command(sources) if purpose == "run" else ("true",),

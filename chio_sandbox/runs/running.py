@@ -17,8 +17,8 @@ from chio_sandbox.planning.plan import Plan
 from chio_sandbox.planning.planner import make_plan
 from chio_sandbox.planning.spec import NEW_FORK, RunSpec
 from chio_sandbox.policy.resolve import resolve
-from chio_sandbox.store import journals, retention
-from chio_sandbox.store.state_dir import StateDir
+from chio_sandbox.store import journals
+from chio_sandbox.store.state_dir import StateDir, take_turn_to_tidy
 from chio_sandbox.store.store import Store
 from chio_sandbox.supervisor import resumable
 from chio_sandbox.supervisor.hooks import Hooks
@@ -119,7 +119,7 @@ class PreparedRun:
                 say(line)
         if copy:
             copy.write(outcome.log, say)
-        if retention.take_turn(self._state):
+        if take_turn_to_tidy(self._state):
             from chio_sandbox.admin import auto_gc
 
             auto_gc.tidy(self._state, say)

@@ -2,16 +2,19 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING
 
-from chio_sandbox.brokers.files.layers import Layers
-from chio_sandbox.confine.backend import Confinement
 from chio_sandbox.errors import SandboxError
 from chio_sandbox.kernel import paths
 from chio_sandbox.linux import cgroup, files, landlock, process, seccomp
 from chio_sandbox.planning.plan import Plan
 
+if TYPE_CHECKING:
+    from chio_sandbox.brokers.files.layers import Layers
+    from chio_sandbox.confine.backend import Confinement
 
-def confine_supervisor(plan: Plan, fork: Layers | None, sandbox: Confinement, output_dirs: Iterable[str]) -> None:
+
+def confine_supervisor(plan: Plan, fork: "Layers | None", sandbox: "Confinement", output_dirs: Iterable[str]) -> None:
     """Call it before any thread starts: Landlock and seccomp bind one thread and those that it starts later."""
     cgroups = cgroup.own_hierarchy().directories[-1:] if sandbox.has_cgroup else []
     writable = [plan.state_directory, os.devnull, *_changed_resources(plan, fork), *cgroups, *output_dirs]
@@ -31,7 +34,7 @@ def can_write(plan: Plan, directory: str) -> bool:
     return paths.is_under_any(directory, set(_changed_resources(plan, None)))
 
 
-def _changed_resources(plan: Plan, fork: Layers | None) -> Iterator[str]:
+def _changed_resources(plan: Plan, fork: "Layers | None") -> Iterator[str]:
     """The workspace always counts, since what an earlier run left in its quarantine may pass to it."""
     workspace = plan.spec.workspace
     yield files.by_descriptor(fork.merged) if fork else workspace

@@ -9,11 +9,9 @@ from typing import TYPE_CHECKING
 
 from chio_sandbox.brokers.files.access import ChangeRecorder, Host
 from chio_sandbox.brokers.files.facts import HostFacts
-from chio_sandbox.brokers.files.layers import Layers
 from chio_sandbox.brokers.files.provenance import Provenance
 from chio_sandbox.brokers.files.quarantine.routing import Routing
 from chio_sandbox.brokers.files.service import FileService
-from chio_sandbox.confine.backend import Confinement
 from chio_sandbox.confine.streams import StreamPlan
 from chio_sandbox.errors import ChioError, InputError
 from chio_sandbox.kernel.calls import Refused
@@ -38,6 +36,8 @@ from chio_sandbox.supervisor.quarantines import Quarantining
 from chio_sandbox.supervisor.session import Authority
 
 if TYPE_CHECKING:
+    from chio_sandbox.brokers.files.layers import Layers
+    from chio_sandbox.confine.backend import Confinement
     from chio_sandbox.supervisor.widening import Widening
 
 
@@ -46,8 +46,8 @@ def serve(
     state: StateDir,
     streams: StreamPlan,
     hooks: Hooks,
-    sandbox: Confinement,
-    layers: Layers | None,
+    sandbox: "Confinement",
+    layers: "Layers | None",
     outcome: Outcome,
     until_sealed: ExitStack,
     until_gone: ExitStack,
@@ -145,7 +145,7 @@ def serve(
     watch.until_gone(files)
 
 
-def _open_resources(plan: Plan, fork: Layers | None, keeper: ChangeRecorder | None) -> Host:
+def _open_resources(plan: Plan, fork: "Layers | None", keeper: ChangeRecorder | None) -> Host:
     try:
         return Host(plan.view, fork, keeper)
     except OSError as error:

@@ -9,7 +9,6 @@ from itertools import chain
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 from chio_sandbox.brokers.files.host import Batches, Inode, Pinned, error, inode_of, scan_dir
-from chio_sandbox.brokers.files.layers import Layers
 from chio_sandbox.brokers.files.view import Resource, View
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Kind
@@ -17,6 +16,7 @@ from chio_sandbox.linux import files
 
 if TYPE_CHECKING:
     from chio_sandbox.brokers.files.fork import ForkOverlay
+    from chio_sandbox.brokers.files.layers import Layers
     from chio_sandbox.brokers.files.quarantine.changes import Changes
 
 _T = TypeVar("_T")
@@ -38,7 +38,7 @@ class ChangeRecorder(Protocol):
 
 
 class Host:
-    def __init__(self, view: View, workspace: Layers | None = None, recorder: ChangeRecorder | None = None) -> None:
+    def __init__(self, view: View, workspace: "Layers | None" = None, recorder: ChangeRecorder | None = None) -> None:
         """With `workspace`, a fork stands in for the project, and for every resource that lies in the project."""
         self.view = view
         self._recorder = recorder

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from itertools import chain
-from typing import NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -18,7 +17,7 @@ from msgspec import Struct
 from chio_sandbox.kernel import paths
 
 
-class Stamp(NamedTuple):
+class Stamp(Struct, frozen=True, array_like=True):
     """The stat fields that a rename preserves, and that an edit or a chmod changes."""
 
     mode: int
@@ -226,7 +225,7 @@ class UndoHistory:
         self.copied_bytes += kept.copied_bytes
         if place.origin and self.lacks_content(place):
             first = self.originals.get(place.origin, kept)
-            stamp = kept.stamp._replace(mode=first.stamp.mode)
+            stamp = msgspec.structs.replace(kept.stamp, mode=first.stamp.mode)
             self.originals[place.origin] = msgspec.structs.replace(kept, stamp=stamp)
         elif not self.accounts_for(place, kept.stamp):  # two workers may have kept it at once
             self.interims.append(kept)

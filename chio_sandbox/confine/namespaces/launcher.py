@@ -13,8 +13,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import TYPE_CHECKING
 
-from chio_sandbox.brokers.files.layers import Layers
-from chio_sandbox.confine import afresh, diagnosis, kept_home
+from chio_sandbox.confine import afresh, diagnosis
 from chio_sandbox.confine.channel import Channel, StepFailed, step
 from chio_sandbox.confine.events import Event, SetupFailed, Starting
 from chio_sandbox.confine.init_line import InitLine
@@ -26,6 +25,7 @@ from chio_sandbox.linux import descriptors, notifications, syscall_policy
 from chio_sandbox.store.state_dir import StateDir
 
 if TYPE_CHECKING:
+    from chio_sandbox.brokers.files.layers import Layers
     from chio_sandbox.brokers.files.service import FileService
     from chio_sandbox.confine.backend import FileServer
     from chio_sandbox.confine.namespaces.file_server import FuseServer
@@ -35,7 +35,7 @@ _UNPRIVILEGED_IDS = (2_147_352_570, 65534)
 
 
 class NamespacesBackend:
-    def open_fork(self, state: StateDir, fork_id: str, say: Callable[[str], None]) -> AbstractContextManager[Layers]:
+    def open_fork(self, state: StateDir, fork_id: str, say: Callable[[str], None]) -> "AbstractContextManager[Layers]":
         from chio_sandbox.confine import open_forks
         from chio_sandbox.confine.namespaces import overlay
 
@@ -165,6 +165,8 @@ class NamespacesConfinement(InitLine):
                         file.write(text)
             if home := self._launch.kept_home:
                 with step("make the kept home"):
+                    from chio_sandbox.confine import kept_home
+
                     kept_home.prepare(home, *host_ids)
         except StepFailed as failure:
             raise diagnosis.explain_failure(failure.message) from None

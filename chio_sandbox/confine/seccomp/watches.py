@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from chio_sandbox.brokers.files.host import Inode, error, inode_of, list_dir
 from chio_sandbox.brokers.files.operations.looking import LookupOperations
@@ -153,7 +154,7 @@ class Watches:
             if not event.mask & inotify.CHANGES:  # only the quarantine's copy has gone
                 return
         if len(queue.unsent) < _MAX_UNSENT and self._may_hear(watch.place, event.name):
-            queue.unsent.append(event._replace(watch=watch.number))
+            queue.unsent.append(replace(event, watch=watch.number))
             if len(queue.unsent) == _MAX_UNSENT:
                 queue.unsent.append(Event(-1, inotify.OVERFLOW, 0, ""))
 

@@ -8,6 +8,8 @@ from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, TypeVar
 
+from msgspec.structs import replace
+
 from chio_sandbox.brokers.files import facts, host
 from chio_sandbox.brokers.files.host import Pinned
 from chio_sandbox.brokers.files.quarantine import upper
@@ -172,7 +174,7 @@ class Changes:
         """Make `path` absent for the worker. If it is a directory, it must already look empty to the worker."""
         layer = self.layer
         if zone.git is not None and path.startswith(f"{zone.git}/objects/"):
-            zone = zone._replace(quiet=True)
+            zone = replace(zone, quiet=True)
         if on_host := layer.on_host(path):
             # Entries under whiteouts stay on the host, so their directory must stay too.
             keeps_some = is_dir(on_host) and zone.passes and layer.names_on_host(path)
@@ -335,7 +337,7 @@ class Changes:
             if (held := layer.in_layer(path := pending.pop())) and not is_dir(held):
                 continue
             with layer.pin_on_host(path) as pinned:
-                self.copy_in(path, pinned, zone._replace(rule=ZoneRule.HELD))
+                self.copy_in(path, pinned, replace(zone, rule=ZoneRule.HELD))
                 if is_dir(pinned.status):
                     pending += [f"{path}/{name}" for name in layer.names_on_host(path)]
                     with layer.pin_in_layer(path) as copy:
