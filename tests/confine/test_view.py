@@ -12,7 +12,7 @@ import pytest
 from chio_sandbox.linux import process
 from chio_sandbox.planning.toolchains.managers import BUILD_CACHES
 from support.launching import CHIO_RUN, descendants, limits, on_altered_host, running, shell, status_of
-from support.project import ok
+from support.project import HAS_NAMESPACES, ok
 
 
 @pytest.mark.only_on("namespaces", "it is about them")
@@ -74,7 +74,7 @@ def test_scratch_is_private_and_starts_empty(each_user):
     ]
 
 
-@pytest.mark.only_on("namespaces", "the other measures scratch space, and ends the run")
+@pytest.mark.skipif(not HAS_NAMESPACES, reason="needs namespaces, or scratch space is measured and the run ended")
 def test_one_bound_covers_all_scratch(project):
     result = project.sh(
         "head -c 3M /dev/zero > /tmp/a && echo fits && head -c 3M /dev/zero > ~/b", *limits(project, scratch="4M")

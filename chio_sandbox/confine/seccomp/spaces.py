@@ -80,8 +80,9 @@ class Spaces:
             with same:
                 if inode_of(same.status) == inode_of(directory.status):
                     return files.reopen(same.fd, os.O_RDONLY)
-        # No worker can bring these about. A mount may have come too late for the root to have it.
-        if self.has_grown or any(map(os.path.ismount, paths.with_ancestors([on_host or "/"]) - self._above)):
+        # No worker can bring these about. The root may have missed a mount or an unmount of the host's.
+        within = paths.with_ancestors([on_host or "/"]) - self._above
+        if self.has_grown or any(os.path.ismount(top + each) for each in within for top in ("", self.root)):
             return files.reopen(directory.fd, os.O_RDONLY)
         raise error(errno.ESTALE)
 
