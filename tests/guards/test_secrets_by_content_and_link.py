@@ -169,3 +169,14 @@ def test_only_the_user_can_grant_a_secret_file(project):
     attempt(project, [Fails("chio-run --allow /workspace/.env:read -- cat .env")], "--delegable")
     project.write("chio.toml", '[grant.resources]\n"/workspace/.env" = ["read"]\n[run]\nread = [".env"]\n')
     attempt(project, [Denied("cat .env")])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("shut", ["a", "hop"])
+def test_shutting_a_directory_that_the_search_has_passed_frees_no_target(ordinary_project, shut):
+    project = ordinary_project
+    project.write("conf/prod", "TOKEN=1\n")
+    on_host(project, "mkdir -p hop a/pad a/b/c; ln -s ../conf hop/now; ln -s ../../../hop/now/prod a/b/c/.env")
+    on_host(project, "cd a/pad; seq 1200 | xargs touch")
+    said = attempt(project, [f"chmod 0 {shut}", Denied("cat conf/prod"), f"chmod 700 {shut}"]).stderr
+    assert "chmod u+rx" in said

@@ -172,12 +172,15 @@ class UndoHistory:
             self.written.discard(stamp)
 
     def compact(self, path: str) -> None:
-        """After a removal that worked. The log has the original, and the run need only know that it has gone."""
+        """After a removal that worked. The log has the original, and the run need only know that it has gone.
+
+        A directory stays, since the user may make it again, and all that is then in it must count as an original.
+        """
         directory, name = paths.split(path)
         holder = self.place(directory)
         if holder.origin and (place := holder.children.get(name)) and place.is_removed and not place.children:
             origin = paths.join(holder.origin, name)
-            if place.origin == origin and not self.lacks_content(place):
+            if place.origin == origin and (kept := self.originals.get(origin)) and kept.slot:
                 self.compacted[hash(origin)] = _would_be_missed(origin, self.originals.pop(origin))
                 del holder.children[name]
 

@@ -1,15 +1,16 @@
 """Searching the workspace for symlinks with a secret's name, since nothing about their targets gives them away."""
 
 import os
+import stat
 from collections import defaultdict, deque
 from collections.abc import Collection, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from itertools import islice
 
 from chio_sandbox.brokers.files.view import View
 from chio_sandbox.guards.packages import PACKAGE_DIRS
 from chio_sandbox.guards.secret_names import HOLDERS, Suspicion, suspicion_of
-from chio_sandbox.hostfs import host_files, strict_reading, symlinks
+from chio_sandbox.hostfs import strict_reading, symlinks
 from chio_sandbox.kernel import paths
 
 _ENTRIES_AT_START = 1000
@@ -65,8 +66,7 @@ class SymlinkSearch:
                         yield
                 os.stat(f"{directory}/.")  # a dir that can be listed but not entered hides where its symlinks lead
             except PermissionError:
-                with suppress(OSError):  # as in `strict_reading`, a worker can chmod only the user's own
-                    self._unreadable = directory if os.lstat(directory).st_uid == os.geteuid() else self._unreadable
+                self._note_shut(directory)
             except (FileNotFoundError, NotADirectoryError):
                 pass
             except OSError:
@@ -75,8 +75,9 @@ class SymlinkSearch:
 
     def _look_at(self, entry: os.DirEntry[str]) -> None:
         if entry.is_symlink() and entry.path.lower().endswith(HOLDERS):
-            for inner in host_files.paths_in(entry.path):
-                self._follow(inner)
+            with self._reaching(entry.path):
+                for inner in os.listdir(entry.path):
+                    self._follow(f"{entry.path}/{inner}")
         elif (suspicion := suspicion_of(entry.path)) > (Suspicion.NONE if entry.is_symlink() else Suspicion.SETTINGS):
             self._follow(entry.path)
         elif suspicion and (name := self._view.name_of(entry.path)):
@@ -91,7 +92,24 @@ class SymlinkSearch:
             self._targets[target] = max(suspicion, self._targets.get(target, suspicion))
             for link in filter(None, map(self._view.name_of, route.hops)):
                 self._reached[link].add(target)
-        with suppress(OSError):
-            if suspicion > Suspicion.SETTINGS and os.path.isfile(path) and (status := os.stat(path)).st_nlink > 1:
+        with self._reaching(path):
+            status = os.stat(path)
+            if suspicion > Suspicion.SETTINGS and stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
                 inode = status.st_dev, status.st_ino
                 self._inodes[inode] = max(suspicion, self._inodes.get(inode, suspicion))
+
+    @contextmanager
+    def _reaching(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except PermissionError:
+            self._note_shut(path)
+        except OSError:
+            pass
+
+    def _note_shut(self, path: str) -> None:
+        """The directory that blocks the way may be one that the search has passed, and a worker has shut since."""
+        real = symlinks.trace(path).real
+        shut = max(filter(os.path.lexists, (real, *paths.ancestors(real))), key=len)
+        with suppress(OSError):  # as in `strict_reading`, a worker can chmod only the user's own
+            self._unreadable = shut if os.lstat(shut).st_uid == os.geteuid() else self._unreadable

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import random
@@ -188,6 +189,7 @@ LEASING = """
 from chio_sandbox.brokers.files.fuse import tree
 from chio_sandbox.brokers.files.fuse.coherence import leases
 tree.is_settled, leases._FIRST, leases._RENEWED = lambda status: True, (3600, 99), (3600, 99)
+leases._SLOW_SECONDS = 1e9
 """
 UNHEARD = "from chio_sandbox.linux import inotify; inotify.decode = lambda records: []"
 
@@ -206,6 +208,17 @@ def test_a_leased_file_is_not_asked_about_until_it_changes_unheard(project, tmp_
         file.parent.chmod(0o600)
         assert worker.eventually("attempt(os.stat, 'other/inside') == 'EACCES'")
         file.parent.chmod(0o700)
+
+
+def test_no_lease_is_given_while_rechecks_are_slow(project, tmp_path):
+    patch = LEASING + "leases._SLOW_SECONDS = -1; tree.CACHE_SECONDS = 0"
+    with noting(project, tmp_path, patch) as (_, requests):
+        deadline = time.monotonic() + 30
+        for number in itertools.count():
+            project.write(f"{number}/file")
+            if requests(f"[os.stat('{number}/file') for _ in range(50)]", Op.LOOKUP, Op.GETATTR) >= 50:
+                break
+            assert time.monotonic() < deadline
 
 
 def test_a_lease_ends_with_its_grant(project):

@@ -357,3 +357,13 @@ def test_bad_input_is_explained(project):
     assert "there is no run" in refused(project, "0123abcd", status=2)
     result = project.sh("true", env={"CHIO_UNDO_SIZE": "lots"})
     assert result.returncode == 125 and "CHIO_UNDO_SIZE: 'lots' is not a size" in result.stderr
+
+
+def test_what_the_user_builds_in_a_directory_that_the_run_had_deleted_comes_back(project):
+    project.write("out/old", "old\n")
+    with paused(project, "rm -r out; pause; rm -r out") as run:
+        native(project, "mkdir -p out/deep out/empty; echo mine > out/deep/new; ln -s deep/new out/link")
+        run.communicate("\n")
+    undone(project)
+    assert (project.read("out/old"), project.read("out/link")) == ("old\n", "mine\n")
+    assert (project.workspace / "out/empty").is_dir()

@@ -68,6 +68,7 @@ class Freshness:
             self._rechecked_at = now
             for directory, leased in self._tree.leases.by_directory(self._tree.connection.expire_attributes).items():
                 self._recheck(directory, leased)
+            self._tree.leases.note_rechecked(monotonic() - now)
 
     def wait(self) -> None:
         """Wait until pending events are processed. Other threads call this before they pass data to the worker."""

@@ -16,6 +16,7 @@ from chio_sandbox.brokers.files.fuse.nodes import Node
 _FIRST, _RENEWED = (4, 4096), (30, 8192)
 LONGEST_SECONDS = _RENEWED[0]
 _LATE_SECONDS = 1  # Linux counts from when it takes the answer
+_SLOW_SECONDS = 0.2
 
 Told = tuple[int, ...]
 told_by: Callable[[os.stat_result], Told] = attrgetter(
@@ -26,14 +27,20 @@ told_by: Callable[[os.stat_result], Told] = attrgetter(
 class Leases:
     def __init__(self) -> None:
         self._held: dict[Node, tuple[Told, float]] = {}
+        self._paused_until = 0.0
 
     def grant(self, node: Node, status: os.stat_result) -> int:
         """The lease's seconds, or 0. The ctime must be settled, so that any change shows in it."""
         seconds, most = _RENEWED if node.lookups > 1 else _FIRST
-        if len(self._held) >= most and node not in self._held:
+        if (now := monotonic()) < self._paused_until or (len(self._held) >= most and node not in self._held):
             return 0
-        self._held[node] = told_by(status), monotonic() + seconds + _LATE_SECONDS
+        self._held[node] = told_by(status), now + seconds + _LATE_SECONDS
         return seconds
+
+    def note_rechecked(self, seconds: float) -> None:
+        """On a slow file system, looking at each leased file would leave no time for requests."""
+        if seconds > _SLOW_SECONDS:
+            self._paused_until = monotonic() + LONGEST_SECONDS
 
     def lasts_until(self, node: Node, moment: float) -> bool:
         return node in self._held and self._held[node][1] - _LATE_SECONDS >= moment
