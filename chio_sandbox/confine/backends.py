@@ -71,6 +71,7 @@ def preload() -> None:
         seccomp.compiled()
         seccomp.allowing_only(*syscall_policy.INIT)
         seccomp.allowing_only(*syscall_policy.ANCHOR)
+        seccomp.forbidding(*syscall_policy.NOT_FOR_THE_SUPERVISOR)
 
 
 def late_setup() -> "LateSetup":

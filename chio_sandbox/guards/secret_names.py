@@ -20,7 +20,7 @@ CODE = frozenset(
     class jar rlib rmeta png jpg gif svg""".split()  # noqa: SIM905
 )
 
-_TELLING = re.compile("env|secret|credentials|settings|config")
+_TELLING = re.compile("env|secret|credentials|settings|config|id_|netrc")
 _FORMATS = frozenset("json jsonc json5 yml yaml toml ini cfg conf config cnf properties xml plist hcl".split())  # noqa: SIM905
 _SCRIPTS = frozenset("py sh js ts cjs cts mjs mts php rb".split())  # noqa: SIM905
 _SSH_KEYS = ("id_rsa", "id_dsa", "id_ecdsa", "id_ed25519")
@@ -71,7 +71,8 @@ _DESCRIPTION = r"""(?x) / (?: (?:_?locales?|i18n|l10n|langs?|translations?) / [a
 def suspicion_of(path: str) -> Suspicion:
     """A backup is as suspect as its original."""
     directory, _, name = path.lower().rpartition("/")
-    if name.rpartition(".")[2] in CODE and not (directory.endswith("/.ssh") or _TELLING.search(name)):
+    is_code_or_program = name.rpartition(".")[2] in CODE or "." not in name
+    if is_code_or_program and not (directory.endswith("/.ssh") or _TELLING.search(name)):
         return Suspicion.NONE  # every open is judged, and most end here
     found = _of_name(directory, name)
     if name.endswith((".swp", ".swo", ".un~")) and not name.startswith(".env."):  # vim hides its files with a dot

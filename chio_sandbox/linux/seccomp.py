@@ -102,7 +102,12 @@ def allowing_only(*calls: str | syscall_policy.When) -> Program:
 
 def forbid(calls: syscall_policy.Calls, all_threads: bool = True) -> None:
     """Make `calls` fail with ENOSYS, on which the C library falls back from clone3 to clone."""
-    apply(build(ALLOW, _listing(ERRNO | errno.ENOSYS, calls)), all_threads)
+    apply(forbidding(*calls), all_threads)
+
+
+@cache
+def forbidding(*calls: str | syscall_policy.When) -> Program:
+    return build(ALLOW, _listing(ERRNO | errno.ENOSYS, calls))
 
 
 def apply(program: Program, all_threads: bool = False) -> None:

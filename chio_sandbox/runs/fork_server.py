@@ -17,9 +17,12 @@ from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
+import msgspec
+
 from chio_sandbox.config.options import RunOptions
 from chio_sandbox.confine import afresh, backends
 from chio_sandbox.confine.launch import SESSION
+from chio_sandbox.kernel.tokens.token_format import Token
 from chio_sandbox.linux import descriptors, inheritance, process
 from chio_sandbox.runs import spawned, spawning
 from chio_sandbox.supervisor.outcome import SANDBOX_FAILED
@@ -85,6 +88,7 @@ def _load() -> None:
     import_module("nacl.bindings")
     backends.preload()
     spawning.decode(spawning.encode(spawning.RunJob(RunOptions(), {}, False)), spawning.RunJob)  # msgspec learns it
+    msgspec.json.Decoder(Token)  # and this
     gc.freeze()
 
 

@@ -13,7 +13,6 @@ from msgspec import Struct
 from chio_sandbox.errors import InputError, StateError
 
 _TIDY_SECONDS = 86400
-_NAME = r"[A-Za-z0-9][A-Za-z0-9._-]{0,63}"
 
 
 class Past(Struct, frozen=True):
@@ -167,7 +166,7 @@ def home_dir(environ: Mapping[str, str]) -> str:
 
 def checked_name(name: str) -> str:
     """Names of agents and kept homes become file names."""
-    if not re.fullmatch(_NAME, name):
+    if not (len(name) <= 64 and name.isascii() and name[:1].isalnum() and all(c.isalnum() or c in "._-" for c in name)):
         raise InputError(f"{name!r} is not a usable name", "use up to 64 letters, digits, dots, dashes or underscores")
     return name
 

@@ -139,7 +139,7 @@ def test_a_plain_run_loads_little(project):
     heavy = "click asyncio cryptography httpx2 jinja2 psutil pydantic dataclasses json logging ssl subprocess tomllib"
     assert "msgspec" in loaded and not loaded & set(heavy.split())
     # A module costs about a thousandth of a short run. Import a feature's modules where the feature begins.
-    assert len([name for name in loaded if name.startswith("chio_sandbox")]) <= 290
+    assert len([name for name in loaded if name.startswith("chio_sandbox")]) <= 280
 
 
 @pytest.mark.thorough

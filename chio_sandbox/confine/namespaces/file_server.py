@@ -53,7 +53,7 @@ class FuseServer:
 
     def close(self) -> None:
         watches = self._tree.watches
-        watches.close()
+        watches.stop()
         if watches.ran_out:
             self.notes.append(
                 "inotify watches ran short, so some directories were slower, and raised no event for the host's edits; "

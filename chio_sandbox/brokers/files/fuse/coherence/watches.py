@@ -3,7 +3,6 @@
 import errno
 import os
 import select
-import threading
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -63,11 +62,14 @@ class Watches:
             records += os.read(self.fd, size)
         return inotify.decode(records)
 
-    def close(self) -> None:
-        """Close the inotify descriptor in a background thread, since that takes Linux milliseconds."""
+    def stop(self) -> None:
+        """Remove every watch, and leave the descriptor for the supervisor's exit to close.
+
+        Closing it while Linux is still freeing a watch takes over 10 ms, which even an exit waits for.
+        """
         fd, self.fd = self.fd, -1
-        if fd >= 0:
-            threading.Thread(target=os.close, args=[fd], daemon=True).start()
+        for watch in self.directories if fd >= 0 else ():
+            inotify.remove_watch(fd, watch)
 
     def _leave(self, node: Node, watches: tuple[int, ...]) -> None:
         for watch in watches:
