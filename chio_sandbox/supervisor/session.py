@@ -17,7 +17,6 @@ from chio_sandbox.kernel.calls import Call, Files, Guard
 from chio_sandbox.kernel.checks import stated_id
 from chio_sandbox.kernel.receipts.canonical import Json, canonical, sha256_hex
 from chio_sandbox.kernel.receipts.chain import Recorder
-from chio_sandbox.kernel.tokens import proofs
 from chio_sandbox.kernel.tokens.issuing import Terms
 from chio_sandbox.planning.plan import Plan
 from chio_sandbox.planning.spec import RunSpec
@@ -88,6 +87,12 @@ class Authority:
             policy_hash=sha256_hex(canonical(self._policy)),
             on_recorded=self._length.note_recorded,
         )
+
+        def prove(call: Call) -> Json:
+            from chio_sandbox.kernel.tokens import proofs
+
+            return proofs.make(agent, judge.token.id, call, os.urandom(16).hex(), int(clock.now()))
+
         self.kernel = Kernel(
             judge,
             ledger=ledger,
@@ -95,7 +100,7 @@ class Authority:
             annotator=RunAnnotator(selection.workspace_parents(plan)),
             recorder=self.recorder,
             clock=clock.now,
-            prove=lambda call: proofs.make(agent, judge.token.id, call, os.urandom(16).hex(), int(clock.now())),
+            prove=prove,
             on_decision=tally.note,
             on_settled=tally.spending.note_settled,
         )
