@@ -4,12 +4,14 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from msgspec.structs import replace
 
 from chio_sandbox import text
 from chio_sandbox.brokers.credentials.credential import Credential, Unlocked
+from chio_sandbox.brokers.models import routes
+from chio_sandbox.brokers.tools import servers
 from chio_sandbox.config.settings import Settings
 from chio_sandbox.errors import InputError, at_origin
 from chio_sandbox.hostfs.symlinks import trace
@@ -19,9 +21,6 @@ from chio_sandbox.planning import broker_ports
 from chio_sandbox.planning.spec import RunSpec
 from chio_sandbox.policy.resources import writable_under
 
-if TYPE_CHECKING:
-    from chio_sandbox.brokers.models import routes
-    from chio_sandbox.brokers.tools import servers
 _Served = TypeVar("_Served")
 _BY_HASH = r"[0-9a-f]{8}\.\d+"  # the only names that OpenSSL looks for
 
@@ -81,8 +80,6 @@ def connected(spec: RunSpec, sources: list[Settings], environ: Mapping[str, str]
 
 def as_defined(spec: RunSpec, sources: list[Settings], environ: Mapping[str, str]) -> RunSpec:
     """With every route and server, granted or not, for judging calls that nobody will make."""
-    from chio_sandbox.brokers.models import routes
-
     known = routes.combined(environ, (route for source in sources for route in source.routes))
     return replace(
         spec,
@@ -110,8 +107,6 @@ def certificates(environ: Mapping[str, str]) -> Iterator[str]:
 
 def require_priced_route(spec: RunSpec, sources: list[Settings], environ: Mapping[str, str]) -> None:
     """A budget that bounds nothing would pass for a limit on a key that the worker has by other means."""
-    from chio_sandbox.brokers.models import routes
-
     known, granted = as_defined(spec, sources, environ).routes, rights.names_under(spec.grant, "/models")
     if not granted:
         raise InputError(
@@ -125,9 +120,7 @@ def require_priced_route(spec: RunSpec, sources: list[Settings], environ: Mappin
         )
 
 
-def _route(name: str, spec: RunSpec, sources: list[Settings], environ: Mapping[str, str]) -> "routes.Route":
-    from chio_sandbox.brokers.models import routes
-
+def _route(name: str, spec: RunSpec, sources: list[Settings], environ: Mapping[str, str]) -> routes.Route:
     known = routes.combined(environ, (route for source in sources for route in source.routes))
     if name not in known:
         raise InputError(f"there is no model route {name}", _remedy("models", name, list(known)))
@@ -138,9 +131,7 @@ def _route(name: str, spec: RunSpec, sources: list[Settings], environ: Mapping[s
     return known[name]
 
 
-def _server(name: str, spec: RunSpec, sources: list[Settings], environ: Mapping[str, str]) -> "servers.ToolServer":
-    from chio_sandbox.brokers.tools import servers
-
+def _server(name: str, spec: RunSpec, sources: list[Settings], environ: Mapping[str, str]) -> servers.ToolServer:
     known = {name: server for source in sources for name, server in source.servers.items()}
     if name not in known:
         raise InputError(f"there is no tool server {name}", _remedy("tools", name, list(known)))
@@ -184,8 +175,6 @@ def _refuse_keys_in(variables: Mapping[str, str], spec: RunSpec, environ: Mappin
                 "leave it out, since the broker adds the key",
             )
     for route in spec.routes.values():
-        from chio_sandbox.brokers.models import routes
-
         key = routes.key_of(route, environ)
         if name := next((name for name, value in variables.items() if key and value.strip() == key), None):
             raise InputError(

@@ -30,7 +30,7 @@ from chio_sandbox.supervisor.outcome import SANDBOX_FAILED
 # What most runs would load late.
 _LATE = (
     *("supervisor.serving", "changes.undo.keeping", "planning.caches.build_caches", "guards.secret_text"),
-    *("policy.trust", "brokers.models.routes", "policy.git.hidden_history"),
+    *("policy.trust", "policy.git.hidden_history"),
 )
 _SECONDS_FOR_THE_SPARE = 1
 
