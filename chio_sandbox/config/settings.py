@@ -4,12 +4,14 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from msgspec import Struct, field
 
 from chio_sandbox import text
 from chio_sandbox.brokers.credentials.credential import Credential
+from chio_sandbox.brokers.models.routes import Route
+from chio_sandbox.brokers.tools.servers import ToolServer
 from chio_sandbox.config import allowances, units
 from chio_sandbox.config.options import RunOptions
 from chio_sandbox.confine.launch import BACKENDS, HomeFile, Resume
@@ -19,10 +21,6 @@ from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.profiles import TIERS, VERDICTS
 from chio_sandbox.kernel.tokens.grant_rules import Rule
 from chio_sandbox.store.state_dir import checked_name, expanded
-
-if TYPE_CHECKING:
-    from chio_sandbox.brokers.models.routes import Route
-    from chio_sandbox.brokers.tools.servers import ToolServer
 
 # Settings with one value. Of those that bound a run, the smaller value is the narrower.
 BOUNDS: dict[str, Callable[[Any], Any]] = {
@@ -109,9 +107,9 @@ class Settings(Struct):
     gate: dict[str, str] = {}
     people: dict[str, str] = {}  # a name, and that person's public key
     private: dict[str, str] = {}  # a resource, and whose privacy it touches
-    routes: "list[Route]" = []
+    routes: list[Route] = []
     wiring: Wiring = field(default_factory=Wiring)
-    servers: "dict[str, ToolServer]" = {}
+    servers: dict[str, ToolServer] = {}
     credentials: list[Credential] = []
     home_files: list[HomeFile] = []
     published: dict[int, int] = {}  # the worker's port for each of the host's

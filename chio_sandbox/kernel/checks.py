@@ -1,7 +1,6 @@
 """The terms of admission. Each can only refuse, and judging changes nothing, so `chioctl why` can ask them all."""
 
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
@@ -25,13 +24,11 @@ from chio_sandbox.kernel.credentials import Rules
 from chio_sandbox.kernel.interfaces import Ledger, Registry
 from chio_sandbox.kernel.receipts.canonical import Json
 from chio_sandbox.kernel.scope import Scope
+from chio_sandbox.kernel.system_limits import SystemLimits
 from chio_sandbox.kernel.tokens import lineage, token_format
 from chio_sandbox.kernel.tokens.grant_rules import Rule
 from chio_sandbox.kernel.tokens.rights import Rights
 from chio_sandbox.kernel.touches import TouchJudge, describe
-
-if TYPE_CHECKING:
-    from chio_sandbox.kernel.system_limits import SystemLimits
 
 KERNEL = "kernel"
 STILL_OPEN = "access has ended to a file that may still be open:"
@@ -57,7 +54,7 @@ class AdmissionPolicy(Struct, frozen=True):
     tiers: Mapping[str, str] = {}
     private: Sequence[Privacy] = ()
     approval_seconds: float = 300
-    system: "SystemLimits | None" = None
+    system: SystemLimits | None = None
     rules: Sequence[Rule] = ()  # those that `guards` enforce
     models: Mapping[str, Collection[str]] = {}  # for each route, the patterns of the models that it allows
     credentials: Mapping[str, Rules] = {}

@@ -1,13 +1,14 @@
 """What a run is asked to be, once options and files are merged and checked."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
 from chio_sandbox.brokers.credentials.credential import Authority, Unlocked
 from chio_sandbox.brokers.files.view import Resource
+from chio_sandbox.brokers.models.routes import Route
 from chio_sandbox.brokers.net.variables import HostSocket
+from chio_sandbox.brokers.tools.servers import ToolServer
 from chio_sandbox.confine.launch import NAMESPACES, HomeFile, Limits, Resume
 from chio_sandbox.guards import GUARD_NAMES
 from chio_sandbox.hostfs.worker_writable import WorkerWritable
@@ -16,13 +17,9 @@ from chio_sandbox.kernel.consent import Privacy
 from chio_sandbox.kernel.credentials import Rules
 from chio_sandbox.kernel.fleet import Cap
 from chio_sandbox.kernel.receipts.canonical import Json
+from chio_sandbox.kernel.system_limits import SystemLimits
 from chio_sandbox.kernel.tokens.grant_rules import Opening, Rule
 from chio_sandbox.kernel.tokens.rights import Rights
-
-if TYPE_CHECKING:
-    from chio_sandbox.brokers.models.routes import Route
-    from chio_sandbox.brokers.tools.servers import ToolServer
-    from chio_sandbox.kernel.system_limits import SystemLimits
 
 DEFAULT_LIFETIME = 8 * 3600
 NEW_FORK = "a new one"  # in place of the id of a fork that is yet to be made
@@ -65,8 +62,8 @@ class RunSpec(Struct, frozen=True):
     approval_timeout: float = 300
     ask: bool = False
     private: tuple[Privacy, ...] = ()
-    routes: "Mapping[str, Route]" = {}  # these two hold only what the grant names
-    servers: "Mapping[str, ToolServer]" = {}
+    routes: Mapping[str, Route] = {}  # these two hold only what the grant names
+    servers: Mapping[str, ToolServer] = {}
     credentials: Mapping[str, Unlocked] = {}  # the same; they hold their keys
     authority: Authority | None = None
     server_runs: Mapping[str, "RunSpec"] = {}  # for each of `servers` that has a grant of its own
@@ -76,7 +73,7 @@ class RunSpec(Struct, frozen=True):
     published: dict[int, int] = {}  # the worker's port for each of the host's
     labels: Mapping[str, str] = {}  # a sub-worker has its coordinator's, and the same `started_by`
     started_by: Mapping[str, str] = {}
-    system: "SystemLimits | None" = None
+    system: SystemLimits | None = None
     resume: Resume | None = None
     conversation: str | None = None  # its directory's name, in a kept home
     resumes: str | None = None  # the run that this one goes on with
