@@ -111,6 +111,35 @@ def test_an_edit_to_a_file_that_was_moved_while_open_stays_and_the_workers_versi
 
 
 @pytest.mark.thorough
+def test_a_moved_file_is_copied_past_a_reader_but_never_over_a_writer(each_user):
+    plain = each_user.workspace / "plain"
+    with confined(each_user, *SECCOMP) as worker:
+        worker.do("old = open('.envrc', 'wb', buffering=0); os.rename('.envrc', 'plain'); os.chmod('plain', 0o644)")
+        with open(plain) as reader:
+            worker.do("old.write(b'one'); os.stat('plain')")
+            assert reader.read() == "one"
+        with open(plain, "a"):
+            worker.do("old.write(b' two'); os.stat('plain')")
+            assert plain.read_text() == "one"
+    assert [saved.read_text() for saved in each_user.state.glob("rescued/*")] == ["one two"]
+
+
+@pytest.mark.thorough
+def test_a_write_during_a_chmod_of_a_moved_file_is_kept(project):
+    meanwhile = (
+        "from chio_sandbox.confine.seccomp.writers import Writers; real = Writers.follow_change\n"
+        "def follow(self, *given, **named):\n"
+        "    [open(each.pinned.path, 'ab', 0).write(b' two') for each in self._replaced.values()]\n"
+        "    real(self, *given, **named)\n"
+        "Writers.follow_change = follow"
+    )
+    with patched(project, meanwhile, *SECCOMP) as worker:
+        worker.do("old = open('.envrc', 'ab', 0); old.write(b'one'); os.rename('.envrc', 'plain')")
+        worker.do("os.chmod('plain', 0o600)")
+    assert project.read("plain") == "one two"
+
+
+@pytest.mark.thorough
 def test_a_port_whose_grant_fails_stays_the_workers(project):
     failing = "from chio_sandbox.policy.grants import further; further.issue = lambda *_: open('/')"
     with loopback.tcp(loopback.echo, address="127.0.0.1") as server, patched(project, failing, *SECCOMP) as worker:

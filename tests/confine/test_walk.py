@@ -11,6 +11,7 @@ from chio_sandbox.store import sandboxes
 from chio_sandbox.store.state_dir import StateDir
 from support.launching import CHIO_RUN, on_altered_host
 from support.project import TIMEOUT, ok
+from support.puppet import patched
 
 SECCOMP = ("--backend", "seccomp")
 PRELUDE = """
@@ -87,6 +88,19 @@ def test_each_spelling_leads_where_it_does_on_linux(each_user):
     (each_user.workspace / "fifo").unlink()
     native = ok(each_user.native(*command, each_user.home)).stdout
     assert confined.splitlines() == native.splitlines()
+
+
+def test_a_remembered_directory_that_has_gone_leads_nowhere(project):
+    for name in ("moved/file", "removed/file"):
+        project.write(name, "text")
+    never_stale = "from chio_sandbox.confine.seccomp import walk; walk._FRESH_SECONDS = 1000"
+    with patched(project, never_stale, *SECCOMP) as worker:
+        worker.do("os.stat('removed/file')")
+        (project.workspace / "removed").rename(project.workspace / "elsewhere")
+        seen = [worker("os.mkdir('removed/.')"), worker("os.open('removed/.', os.O_CREAT)")]
+        seen.append(worker("os.rename('moved', 'moved/../there'); os.stat('moved/../there') and 'found'"))
+    assert seen == ["ENOENT"] * 3
+    assert [path for _, _, path in project.calls() if "/removed" in path] == []
 
 
 def test_a_descriptor_reopens_with_no_more_than_its_own_access(each_user):

@@ -50,7 +50,7 @@ class Attributes:
         if not stat.S_ISREG(place.mode):
             raise error(errno.EISDIR if stat.S_ISDIR(place.mode) else errno.EINVAL)
         if place.kind == "served":
-            self._writers.follow_change(self._operations.change(place, NewAttributes(size)))
+            self._change(place, NewAttributes(size))
         else:
             self._require_own(place, os.W_OK)
             os.truncate(place.pinned.path, size)
@@ -63,7 +63,7 @@ class Attributes:
         if access == os.O_RDONLY or not stat.S_ISREG(place.mode) or not place.most_access & os.W_OK:
             raise error(errno.EINVAL)
         if place.kind == "served":
-            self._writers.follow_change(self._operations.change(place, NewAttributes(size), is_open=True))
+            self._change(place, NewAttributes(size), is_open=True)
             return 0
         if place.kind != "nameless":
             self._require_own(place)
@@ -84,6 +84,7 @@ class Attributes:
             )
         if self._paths.as_orphan(place).kind != "writable" and not self._writers.expect_close(place.pinned):
             raise error(errno.EOPNOTSUPP)  # as for a memfd, whose pages would count as ours; libc then writes them
+        self._scratch.watch(place)  # another thread may have swapped in a descriptor that only reads
         status = place.pinned.status
         with host.made_writable(place.pinned):
             caller.held.append(opened := files.reopen(place.pinned.fd, os.O_WRONLY | os.O_NONBLOCK))
@@ -95,7 +96,7 @@ class Attributes:
     def _chmod(self, caller: Caller, at: int, address: int, flags: int, mode: int) -> int:
         place = self._find(caller, at, address, flags)
         if place.kind == "served":
-            self._writers.follow_change(self._operations.change(place, NewAttributes(mode=mode & 0o7777)))
+            self._change(place, NewAttributes(mode=mode & 0o7777))
         elif not _is_stream(place):
             self._require_own(place)
             os.chmod(place.pinned.path, file_calls.harmless(mode & 0o7777))
@@ -106,7 +107,7 @@ class Attributes:
         new = NewAttributes(uid=None if uid == -1 else uid, gid=None if gid == -1 else gid)
         if place.kind == "served":
             if new != NewAttributes():
-                self._writers.follow_change(self._operations.change(place, new))
+                self._change(place, new)
         elif uid not in (-1, self._owner[0]) or gid not in (-1, self._owner[1]):
             raise error(errno.EPERM)
         elif not _is_stream(place):
@@ -125,7 +126,7 @@ class Attributes:
         if not all(0 <= part < 10**9 or part in (files.UTIME_NOW, files.UTIME_OMIT) for part in times[1::2]):
             raise error(errno.EINVAL)
         if place.kind == "served":
-            self._writers.follow_change(self._operations.change(place, NewAttributes(times=(accessed, modified))))
+            self._change(place, NewAttributes(times=(accessed, modified)))
         elif not _is_stream(place):
             self._require_own(place)
             files.set_times(place.pinned.fd, accessed, modified)
@@ -172,6 +173,9 @@ class Attributes:
         path = file_calls.path_at(caller, at, address, flags)
         place = self._paths.find(caller, at, path, not flags & file_calls.AT_SYMLINK_NOFOLLOW)
         return self._paths.as_orphan(self._writers.successor(caller, place))
+
+    def _change(self, place: Place, new: NewAttributes, is_open: bool = False) -> None:
+        self._writers.follow_change(self._operations.change(place, new, is_open=is_open), new.size is not None)
 
     def _own_for_xattr(self, place: Place, name: str) -> Pinned:
         if not host.is_plain_attribute(name):

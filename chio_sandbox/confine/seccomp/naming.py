@@ -141,6 +141,8 @@ class Naming:
             raise error(errno.EISDIR if stat.S_ISDIR(other.mode) else errno.ENOTDIR)
         _require_movable(source, moved)
         _require_movable(target, other)
+        if any(each and stat.S_ISDIR(each.mode) for each in (moved, other)):
+            self._paths.forget()
         if source.kind == "served":
             self._operations.rename(source, old_name, target, name, flags)
             return 0

@@ -68,7 +68,13 @@ class Walker(ServedFiles):
 
     def follow_view(self) -> None:
         self._mounts.follow_view()
-        self._forget()
+        self.forget()
+
+    def forget(self) -> None:
+        """After a call's last walk, if it may move a directory or change its mode."""
+        self._entered.clear()
+        self._spelled.clear()
+        self._fresh_until = monotonic() + _FRESH_SECONDS
 
     def find(self, caller: Caller, at: int, path: str, follows: bool = True) -> Place:
         """An empty path means `at` itself."""
@@ -93,12 +99,14 @@ class Walker(ServedFiles):
             self._ready_for_use(caller, found)
             if name == ".":
                 return found, name, found
+        elif name == ".":  # a directory that we remember has gone
+            raise error(errno.ENOENT)
         if not (directory and directory.resource):
             if not (directory := self._place(above)):
                 raise error(errno.ENOENT)
             caller.held.append(directory.pinned.fd)
         if not stat.S_ISDIR(directory.mode):
-            self._forget()
+            self.forget()
             raise error(errno.ESTALE)
         return directory, name, found
 
@@ -199,8 +207,8 @@ class Walker(ServedFiles):
             if caller.call.startswith(("rmdir", "unlink")):
                 self._entered.pop(place.shown, None)
                 self._spelled.clear()
-            elif caller.call.startswith(("chmod", "fchmod", "rename")):
-                self._forget()
+            elif caller.call.startswith(("chmod", "fchmod")):
+                self.forget()
         if place.kind != "nameless":
             self._last_names.keep(inode_of(place.pinned.status), place.shown)
         if place.kind == "writable" and not self._mounts.copies.fill(place.pinned):
@@ -210,15 +218,10 @@ class Walker(ServedFiles):
             raise error(errno.ESTALE)
         return place
 
-    def _forget(self) -> None:
-        self._entered.clear()
-        self._spelled.clear()
-        self._fresh_until = monotonic() + _FRESH_SECONDS
-
     def _resolve(self, caller: Caller | None, at: int, path: str, follows: bool) -> _Found:
         """With no caller, the path is absolute and no symlink is followed."""
         if monotonic() > self._fresh_until:
-            self._forget()
+            self.forget()
         head, name = path[: (cut := path.rfind("/") + 1)], path[cut:]
         start = "/" if not caller or path[0] == "/" else _link_text("cwd" if at == _CWD else f"fd/{at}", caller.proc)
         try:
@@ -229,7 +232,7 @@ class Walker(ServedFiles):
                 os.close(place.pinned.fd)
                 return self._walk(caller, above.shown, name, follows, None)
             if len(self._entered) + len(self._spelled) > _MOST_ENTERED:
-                self._forget()
+                self.forget()
             if not caller or path[0] == "/":
                 return self._walk(caller, "/", path, follows, (start, head))
             if above := self._spelled.get((start, "")):
@@ -248,7 +251,7 @@ class Walker(ServedFiles):
             return self._walk(caller, here, path, follows, (start, head) if is_same else None)
         except OSError as failure:
             if failure.errno == errno.ESTALE:
-                self._forget()
+                self.forget()
             raise
 
     def _walk(self, caller: Caller | None, here: str, path: str, follows: bool, spelling: _Spelling | None) -> _Found:

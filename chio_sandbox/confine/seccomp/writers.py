@@ -49,6 +49,7 @@ class _Written(Struct, eq=False):
     copy: Pinned | None = None  # its status is as we last left it
     copied: tuple[int, int] = (0, 0)  # the size and mtime that the copy has caught up with
     next_copy: float = 0
+    has_leases: bool = False  # NFS refuses them as if the file were open
     rescue: str = ""  # where it is to be saved, since someone else has changed the copy
 
 
@@ -126,12 +127,12 @@ class Writers:
             return named
         return place
 
-    def follow_change(self, status: os.stat_result) -> None:
+    def follow_change(self, status: os.stat_result, is_resized: bool) -> None:
         """The attributes of a file have been set. If it is a copy, they are set on what is written to as well."""
         if (written := self._open.get(inode_of(status))) and written.copy:
             _require_nameless(written)
             source = written.pinned
-            if os.fstat(source.fd).st_size != status.st_size:
+            if is_resized:  # otherwise the sizes differ only by what has just been written
                 with host.made_writable(source):
                     os.truncate(source.path, status.st_size)
             with suppress(PermissionError):  # it may be another user's
@@ -236,8 +237,8 @@ class Writers:
         self._provenance.writers[inode] += 1
         written.copy, written.rescue = None, next(self._rescues)
         self._notes.append(
-            f"{shown(os.readlink(copy.path))} was changed from outside while the command was writing to it; that "
-            f"version stays, and the command's is in {shown(written.rescue)}"
+            f"{shown(os.readlink(copy.path))} was opened for writing from outside while the command was writing to "
+            f"it; that version stays, and the command's is in {shown(written.rescue)}"
         )
         self._let_go(copy)
 
@@ -290,8 +291,10 @@ class Writers:
         is_changed = written.copied != (status.st_size, status.st_mtime_ns)
         if not (is_changed or is_last or _is_copy_edited(written)):
             return
-        with _explained(), _keeping_others_out(copy):
-            if not (is_edited := _is_copy_edited(written)):
+        with _explained(), _keeping_others_out(copy) as is_alone:
+            written.has_leases |= is_alone
+            is_contested = written.has_leases and not is_alone and _has_other_writer(copy)
+            if not (is_edited := is_contested or _is_copy_edited(written)):
                 times = status if is_changed else copy.status
                 try:
                     self._copy(written.pinned, copy, is_last)
@@ -327,13 +330,14 @@ def _is_copy_edited(written: _Written) -> bool:
 
 
 @contextmanager
-def _keeping_others_out(copy: Pinned) -> Iterator[None]:
+def _keeping_others_out(copy: Pinned) -> Iterator[bool]:
     """Whoever opens it meanwhile waits. Linux grants that only while nobody else has it open."""
     fcntl.fcntl(copy.fd, fcntl.F_SETSIG, signal.SIGURG)  # which is ignored, as SIGIO is not
+    is_granted = False
     with suppress(OSError):
-        fcntl.fcntl(copy.fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        is_granted = not fcntl.fcntl(copy.fd, fcntl.F_SETLEASE, fcntl.F_WRLCK)
     try:
-        yield
+        yield is_granted
     finally:
         with suppress(OSError):
             fcntl.fcntl(copy.fd, fcntl.F_SETLEASE, fcntl.F_UNLCK)
@@ -355,6 +359,16 @@ def _has_writer(file: Pinned) -> bool | None:
     with suppress(OSError), Pinned(os.dup(file.fd)) as now, host.temporary_chmod(now, stat.S_IRUSR):
         return files.is_open(now.fd, fcntl.F_RDLCK)
     return None
+
+
+def _has_other_writer(copy: Pinned) -> bool:
+    """Linux tells only whether there is any, so we stop being one for a moment."""
+    with Pinned(files.reopen(copy.fd, os.O_PATH)) as pin:
+        os.dup2(pin.fd, copy.fd, inheritable=False)
+        has_writer = _has_writer(pin)
+        with host.temporary_chmod(pin, stat.S_IWUSR), Pinned(files.reopen(pin.fd, os.O_WRONLY)) as again:
+            os.dup2(again.fd, copy.fd, inheritable=False)
+    return bool(has_writer)
 
 
 def _require_nameless(written: _Written) -> None:
