@@ -3,10 +3,13 @@
 import os
 import signal
 import struct
+import time
 
 import psutil
 import pytest
 
+from chio_sandbox.store import sandboxes
+from support.forking import state_of
 from support.launching import CHIO_RUN, HELPERS, descendants, ending, hear_all, is_stopped, running, shell, wait_until
 from support.project import BACKEND, TIMEOUT, ok
 
@@ -120,7 +123,6 @@ def test_stopping_chio_run_stops_every_worker(project):
 
 
 @pytest.mark.thorough
-@pytest.mark.only_on("namespaces", "the other holds the command meanwhile")
 def test_a_command_that_keeps_stopping_cannot_block_init_while_chio_run_is_stopped(project):
     source = """
         import ctypes, os, signal, struct
@@ -139,8 +141,14 @@ def test_a_command_that_keeps_stopping_cannot_block_init_while_chio_run_is_stopp
         command = psutil.Process(descendants(run.pid)[-1])
         run.send_signal(signal.SIGSTOP)
         command.send_signal(signal.SIGUSR1)
+        state, deadline = state_of(project), time.monotonic() + TIMEOUT
         with pytest.raises(psutil.NoSuchProcess):  # init has reaped it
-            wait_until(command.resume)
+            while time.monotonic() < deadline:
+                command.resume()
+                time.sleep(0.001)
+                # On seccomp, init holds the command after a second, which it couldn't if it were blocked.
+                if any(sandboxes.is_suspended(state, each) for each in sandboxes.names(state)) and is_stopped(run.pid):
+                    run.send_signal(signal.SIGCONT)
         run.send_signal(signal.SIGCONT)
         assert run.wait(TIMEOUT) == 0
 

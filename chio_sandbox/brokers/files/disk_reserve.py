@@ -1,7 +1,6 @@
 """Keeping a reserve on each disk that a run writes to. It goes by what is free, so it needs no list of writers."""
 
 import errno
-import math
 import os
 from collections.abc import Iterable
 from contextlib import suppress
@@ -19,22 +18,24 @@ class DiskReserve:
 
     def __init__(self) -> None:
         self.met_at: str | None = None  # a path on the disk whose reserve the run last met
+        self.is_near = False  # whether, at the last look, a fast writer could have spent one before the next tick
         self._state: str | None = None
         self._asked: int | None = None
         self._reserves: dict[int, Reserve] = {}  # these two go by device
         self._ample_until: dict[int, float] = {}
         self._watched: dict[str | int, Reserve] = {}
-        self._next_look = math.inf
+        self._next_look = 0.0
 
     def keep(self, state: str, others: Iterable[str | int], asked: int | None) -> None:
         """`is_spent` watches the disks of the state directory and of the `others`, which are paths or descriptors."""
-        self._state, self._asked, self._next_look = state, asked, 0
+        self._state, self._asked = state, asked
         for place in (state, *others):
             self.watch(place)
 
     def watch(self, place: str | int) -> None:
         with suppress(OSError):
             self._watched[place] = self._reserve_of(os.stat(place).st_dev, os.statvfs(place))
+        self._next_look = 0
 
     def has(self, fd: int, size: int, device: int = -1) -> bool:
         """Whether the disk of `fd` can take `size` more bytes. With `device`, small sizes reuse a recent statvfs."""
@@ -54,13 +55,14 @@ class DiskReserve:
 
     def is_spent(self) -> bool:
         """Whether the run must end because writes that can't be refused have used half of a reserve."""
-        if (now := monotonic()) < self._next_look:
+        if self._state is None or (now := monotonic()) < self._next_look:
             return False
-        self._next_look = now + _LONGEST_TRUST_SECONDS
+        self._next_look, self.is_near = now + _LONGEST_TRUST_SECONDS, False
         for place, reserve in self._watched.items():
             with suppress(OSError):
                 seconds = reserve.seconds_to_end(os.statvfs(place))
                 self._next_look = min(self._next_look, now + seconds)
+                self.is_near |= seconds < _LONGEST_TRUST_SECONDS
                 if seconds < 0:
                     self.met_at = place if isinstance(place, str) else files.path_of(place)
                     return True

@@ -41,7 +41,6 @@ class Door:
     """An error from any method must end the run."""
 
     host_events = -1  # nothing is cached, so the host's edits need no watching
-    has_waiters = False  # Linux keeps the locks
 
     def __init__(
         self,
@@ -69,6 +68,8 @@ class Door:
         self._listeners: set[int] = set()
         self._others: dict[int, Callable[[], None]] = {}
         self._ticking: list[Callable[[], None]] = []
+        self._is_pressing: Callable[[], bool] = lambda: False
+        self._pressing: Callable[[], None] = lambda: None
         self._known = Latest[int, Thread](_MAX_KNOWN_THREADS, Thread.close)  # none of which is left waiting
         self._changing_hands: set[int] = set()
         self._waiting: dict[Thread, _Waiting] = {}
@@ -97,8 +98,16 @@ class Door:
     def each_tick(self, work: Callable[[], None]) -> None:
         self._ticking.append(work)
 
+    def between_ticks(self, work: Callable[[], None], is_pressing: Callable[[], bool]) -> None:
+        self._pressing, self._is_pressing = work, is_pressing
+
+    @property
+    def has_waiters(self) -> bool:
+        """Linux keeps the locks, so all that waits here is work that can't be left until the next tick."""
+        return self._is_pressing()
+
     def retry(self) -> None:
-        pass
+        self._pressing()
 
     def await_freshness(self) -> None:
         pass

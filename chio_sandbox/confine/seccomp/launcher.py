@@ -14,6 +14,7 @@ import socket
 from collections import deque
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from functools import partial
 
 from chio_sandbox.brokers.files.layers import Layers
 from chio_sandbox.brokers.files.service import FileService
@@ -152,7 +153,8 @@ class SeccompConfinement(InitLine):
         self._door = door = Door(service, families, after_receipt, writers.drain, paths.follow_view, mounts.notes)
         door.add(Watches(door, service, paths))
         door.each_tick(opening.tick)
-        door.each_tick(lambda: self._queue(events.LimitExceeded("disk")) if writers.has_filled_a_disk() else None)
+        door.each_tick(watch_disks := partial(self._watch_disks, writers))
+        door.between_ticks(watch_disks, writers.may_soon_fill_a_disk)
         self._held.callback(door.close)
         self._starts = Starts(door, service, paths, self._resume, executable, run_dir.standins)
         self._starts.listed = self._listed
@@ -239,6 +241,10 @@ class SeccompConfinement(InitLine):
 
     def _resume(self, answer: Resume) -> None:
         self._send(self._spaces.for_init(answer))
+
+    def _watch_disks(self, writers: Writers) -> None:
+        if writers.has_filled_a_disk():
+            self._queue(events.LimitExceeded("disk"))
 
     def _watch_scratch(self) -> None:
         if self._scratch.exceeds():

@@ -1,16 +1,21 @@
 """However a worker writes, some of each disk stays free. The disks are small, and mounted for the test alone."""
 
+import sys
 import textwrap
 
 import pytest
 
 from support.launching import limits, on_altered_host
-from support.project import ok
+from support.project import BACKEND, ok
 
 MIB = 1 << 20
 REFUSED, ENDED = "writes were refused to keep some space", "ended to keep some space"
 refusing_writes = pytest.mark.only_on("namespaces", "the other sees no write, and ends the run instead")
-EMPTY_FILES = "i=0; while true > f$((i += 1)); do :; done; exit 1"
+EMPTY_FILES = "i=0; while true > f$((i += 1)); do :; done; stat -f -c %d .; exit 1"
+# Where no write can be refused, one at full speed would cross so small a reserve in two milliseconds.
+SLOW_WRITER = """import os, sys, time
+fd = os.open(sys.argv[1], os.O_WRONLY | os.O_CREAT)
+while os.write(fd, bytes(1 << 16)): time.sleep(0.02)"""
 
 
 def on_small_disk(project, directory, script, options="size=24m"):
@@ -18,7 +23,7 @@ def on_small_disk(project, directory, script, options="size=24m"):
     directory.mkdir(exist_ok=True)
     script = f"cd {project.workspace}\n{textwrap.dedent(script)}\necho; stat -f -c '%a %S %d' {directory}"
     result = on_altered_host(project, f"tmpfs('{directory}', 'mode=700,{options}')", "sh", "-c", script)
-    assert "Traceback" not in result.stderr
+    assert "Traceback" not in result.stderr, result.stderr
     result.stdout, _, figures = result.stdout.rstrip().rpartition("\n")
     blocks, size, inodes = map(int, figures.split())
     return result, blocks * size, inodes
@@ -48,9 +53,11 @@ def test_writes_stop_at_the_reserve_of_free_bytes(ordinary_project, flags, work)
 @pytest.mark.parametrize("flags", ["", "--fork"])
 def test_new_files_stop_at_the_reserve_of_free_inodes(project, flags):
     disk = project.state if flags else project.workspace
-    result, _, inodes = on_small_disk(project, disk, f"chio-run {flags} -- sh -c '{EMPTY_FILES}'", "nr_inodes=600")
+    script = f"chio-run {flags} -- sh -c '{EMPTY_FILES}'"
+    result, _, inodes = on_small_disk(project, disk, script, "nr_inodes=600")
     assert REFUSED in result.stderr
-    assert 240 < inodes < 270
+    assert 240 < int(result.stdout) <= 256
+    assert inodes > 240
 
 
 @pytest.mark.thorough
@@ -107,13 +114,29 @@ def test_a_kept_home_ends_the_run(each_user, work):
 
 @pytest.mark.only_on("seccomp", "over FUSE the writes are refused")
 def test_writes_that_have_no_receipt_end_the_run(project):
-    work = "import time\nfile = open('big', 'wb', 0)\nwhile file.write(bytes(1 << 16)): time.sleep(0.02)"
-    result, free, _ = on_small_disk(project, project.workspace, f'chio-run -- python -c "{work}"; echo $?')
+    result, free, _ = on_small_disk(project, project.workspace, f'chio-run -- python -c "{SLOW_WRITER}" big; echo $?')
     assert (result.stdout, f"{ENDED} and inodes free on the disk that holds {project.workspace}" in result.stderr) == (
         "137\n",
         True,
     )
     assert free > 3 * MIB
+
+
+@pytest.mark.thorough
+@pytest.mark.only_on("seccomp", "over FUSE the writes are refused")
+def test_a_disk_near_its_reserve_is_watched_between_ticks(project):
+    with_blind_ticks = """
+        from unittest import mock
+        from chio_sandbox.cli.start import main
+        from chio_sandbox.confine.seccomp.door import Door
+        from chio_sandbox.confine.seccomp.writers import Writers
+
+        Door.tick = mock.patch.object(Writers, "has_filled_a_disk", lambda _: False)(Door.tick)
+        main()
+    """
+    script = f'{sys.executable} {project.write("../run.py", with_blind_ticks)} -- python -c "{SLOW_WRITER}" big'
+    result, free, _ = on_small_disk(project, project.workspace, script)
+    assert (ENDED in result.stderr, free > 3 * MIB) == (True, True), result.stderr
 
 
 @pytest.mark.thorough
@@ -135,7 +158,8 @@ def test_output_that_goes_to_a_file_ends_the_run(project):
 
 @pytest.mark.thorough
 def test_sub_workers_can_not_halve_the_reserve_without_end(project):
-    work = "for i in 1 2 3 4 5 6; do chio-run -- dd if=/dev/zero of=big$i bs=64K; done"
+    fill = "dd if=/dev/zero of=big$i bs=64K" if BACKEND == "namespaces" else f'python -c "{SLOW_WRITER}" big$i'
+    work = f"for i in 1 2 3 4 5 6; do chio-run -- {fill}; done"
     result, free, _ = on_small_disk(project, project.workspace, f"chio-run --delegable -- sh -c '{work}'; echo $?")
     assert (result.stdout, ENDED in result.stderr, free > 2 * MIB) == ("137\n", True, True), result.stderr
 

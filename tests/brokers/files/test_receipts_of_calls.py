@@ -5,6 +5,7 @@ import resource
 
 import pytest
 
+from support.project import BACKEND
 from support.puppet import confined
 
 
@@ -123,7 +124,8 @@ def test_expiry_ends_a_worker_that_holds_handles_mappings_and_locks(project):
             break
     assert (result.returncode, result.stdout) == (124, "holding\n")
     expires_at = project.receipts()[0]["action"]["parameters"]["grant"]["expires_at"]
-    assert int(project.read("file")[:20]) < expires_at
+    # On seccomp the file is the worker's own until a tick ends the run or, a second after the last, init holds it.
+    assert int(project.read("file")[:20]) < expires_at + (0 if BACKEND == "namespaces" else 2)
 
 
 def test_a_refused_attribute_has_a_receipt(project):
