@@ -109,6 +109,9 @@ class Writers:
             return True
         return False
 
+    def may_soon_fill_a_disk(self) -> bool:
+        return DISK_RESERVE.is_near and bool(self._open)
+
     def has_filled_a_disk(self) -> bool:
         """No write can be refused here. A run is to blame only while one of its files grows."""
         if not self._open or not DISK_RESERVE.is_spent():
