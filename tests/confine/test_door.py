@@ -134,6 +134,7 @@ def test_a_worker_names_its_own_processes_and_no_others(project, stranger):
         assert worker("os.setpgid(0, os.getppid())") == "EPERM"
         assert worker("os.sched_setaffinity(os.getppid(), os.sched_getaffinity(0))") == "EPERM"
         assert worker("os.getpriority(os.PRIO_USER, 0)") == "EPERM"
+        assert worker("os.kill(-1 << 31, 0)") == worker("fcntl.fcntl(0, fcntl.F_SETOWN, -1 << 31)") == "ESRCH"
         assert (worker("os.sched_getscheduler(-1)"), worker("os.sched_getaffinity(-1)")) == ("EINVAL", "ESRCH")
         worker.do("def cat(**how): return subprocess.Popen(['cat'], stdin=subprocess.PIPE, **how)")
         worker.do("leader = cat(process_group=0); member = cat(process_group=leader.pid)")
@@ -142,6 +143,7 @@ def test_a_worker_names_its_own_processes_and_no_others(project, stranger):
         assert worker("os.getpriority(os.PRIO_PROCESS, member.pid)") == 19
         worker.do("leader.stdin.close(); os.waitid(os.P_PID, leader.pid, os.WEXITED | os.WNOWAIT)")
         assert worker("os.getpgid(leader.pid) == leader.pid, os.getsid(leader.pid) == os.getsid(0)") == (True, True)
+        assert worker("os.getpriority(os.PRIO_PROCESS, leader.pid), os.sched_getscheduler(leader.pid)") == (19, 0)
         assert worker("select.select([libc.syscall(434, leader.pid, 0)], [], [], 0)[0] != []")  # pidfd_open
         assert worker("os.kill(leader.pid, 0), leader.wait(), attempt(os.kill, leader.pid, 0)") == (None, 0, "ESRCH")
         assert worker(

@@ -3,6 +3,7 @@
 import errno
 import os
 import select
+import signal
 import sys
 import textwrap
 from pathlib import Path
@@ -11,7 +12,7 @@ import pytest
 
 from chio_sandbox.linux import descriptors
 from support import puppet
-from support.launching import CHIO_RUN, descendants, limits, on_altered_host
+from support.launching import CHIO_RUN, descendants, limits, on_altered_host, status_of
 from support.project import HAS_NAMESPACES, TIMEOUT, ok
 
 SECCOMP = ("--backend", "seccomp")
@@ -110,6 +111,22 @@ def test_no_process_outlives_a_sigkill(project, victim):
         descriptors.send_signal(tree[victim], 9)
         assert [bool(select.select([fd], [], [], TIMEOUT)[0]) for fd in tree] == [True] * 4
         assert worker.process.wait(TIMEOUT) == 125
+    for fd in tree:
+        os.close(fd)
+
+
+@pytest.mark.thorough
+def test_no_process_has_a_capability_or_outlives_the_supervisor_even_if_stopped(each_user):
+    with puppet.confined(each_user, *SECCOMP) as worker:
+        worker.do("subprocess.Popen(['sleep', '1000'], start_new_session=True)")
+        pids = descendants(worker.process.pid)
+        sets = {status_of(pid)[name][0] for pid in pids for name in ("CapPrm", "CapEff", "CapInh", "CapAmb")}
+        assert (sets, {status_of(pid)["NoNewPrivs"][0] for pid in pids}) == ({"0" * 16}, {"1"})
+        tree = list(map(descriptors.of_process, pids))
+        for fd in tree:
+            descriptors.send_signal(fd, signal.SIGSTOP)
+        worker.process.kill()
+        assert [bool(select.select([fd], [], [], TIMEOUT)[0]) for fd in tree] == [True] * 4
     for fd in tree:
         os.close(fd)
 

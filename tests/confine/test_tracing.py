@@ -188,3 +188,47 @@ def test_no_thread_runs_while_chio_run_is_suspended(project):
         assert is_stopped(thread)
         run.send_signal(signal.SIGCONT)
         wait_until(lambda: not is_stopped(thread))
+
+
+# A new program whose name is "doomed" dies before init can ask which thread started it.
+KILLING = """
+import os
+from chio_sandbox.confine.seccomp.tracer import Tracer
+
+check = Tracer._check_start
+
+def kill_and_check(self, pid):
+    with open(f"/proc/{pid}/cmdline") as words:
+        if words.read() == "doomed\\0":
+            os.kill(pid, 9)
+    check(self, pid)
+
+Tracer._check_start = kill_and_check
+"""
+
+
+@pytest.mark.thorough
+def test_a_thread_that_is_killed_as_it_starts_a_program_is_forgotten(project):
+    """Else it would count for ever, and a later process with its id would be unknown to the limits."""
+    with puppet.patched(project, puppet.for_init(KILLING), *SECCOMP, "--pids", "6") as worker:
+        worker.do("""
+            def start():
+                if not (child := os.fork()):
+                    threading.Thread(target=os.execv, args=["/bin/true", ["doomed"]]).start()
+                    signal.pause()
+                return os.waitpid(child, 0)[1]
+        """)
+        assert worker("[start() for _ in range(6)]") == [9] * 6
+
+
+def test_a_filter_of_its_own_cannot_pass_a_slow_call_off_as_one_that_names_a_process(project):
+    """Init serves nobody else during such a call."""
+    with puppet.confined(project, *SECCOMP) as worker:
+        worker.do("""
+            import ctypes
+            libc, call = ctypes.CDLL(None), 72 if os.uname().machine == "x86_64" else 25
+            steps = ((0x20, 0, 0, 0), (0x15, 0, 1, call), (6, 0, 0, 0x7FF00000), (6, 0, 0, 0x7FFF0000))
+            code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
+            assert libc.prctl(22, 2, struct.pack("HP", len(steps), ctypes.addressof(code))) == 0
+        """)
+        assert worker("fcntl.fcntl(0, fcntl.F_SETLKW, os.getpid())") == "EPERM"

@@ -45,6 +45,7 @@ class Host:
         # Linux refuses to write to a file whose owner isn't mapped, so every file is shown as the caller's.
         self.owner = os.geteuid(), os.getegid()
         self.require_live: Callable[[], None] = lambda: None  # long work calls it, and it raises once the run has ended
+        self.on_long_work: Callable[[], None] = lambda: None  # the back end's, for each such call that passes
         # Set by the back end. Descriptors opened by that path on that inode must be switched to the copy.
         self.on_copied: Callable[[str, Inode, Pinned], None] = lambda path, inode, copy: None
         self.on_dir_replaced: Callable[[Pinned, Pinned], None] = lambda old, new: None

@@ -37,3 +37,4 @@ class FileService(Struct, frozen=True):
     def require_live(self) -> None:
         if self.kernel.why_ended():
             raise error(errno.EACCES)
+        self.host.on_long_work()

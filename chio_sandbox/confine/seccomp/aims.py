@@ -5,6 +5,7 @@ the tracer collects none between the verdict and the end of the call. So Linux c
 """
 
 import errno
+import fcntl
 import os
 import signal
 from collections.abc import Collection, Iterable, Mapping
@@ -16,6 +17,7 @@ from chio_sandbox.linux import tracing
 
 FREELY, ALONE = "freely", "alone"  # how Linux may make the call
 Verdict = int | str  # a number is the call's result
+_LINKS_WITH_ONE_THREAD, _MOST_PID = 3, (1 << 31) - 1
 
 
 class Aims:
@@ -40,7 +42,7 @@ class Aims:
                 return self._group(call, pid or os.getpgid(thread))
             case ("process", int(pid)) | ("priority", _, int(pid), _):
                 return self._process(thread, call, pid)
-            case "owner", int(owner):  # of a descriptor, whose signals it gets
+            case "owner", fcntl.F_SETOWN, int(owner):  # a worker's own filter can bring us a command that waits
                 return self._process(thread, call, owner) if owner >= 0 else self._group(call, -owner)
             case "clock", int(clock):  # it counts the processor time of the process that its number holds
                 verdict = self._process(thread, call, ~(clock >> 3))
@@ -63,11 +65,13 @@ class Aims:
             return ALONE
         if not (ids := self._ids_of_zombie(pid)):
             return -errno.ESRCH
+        if ids[0] == thread and os.stat(f"/proc/{thread}/task").st_nlink == _LINKS_WITH_ONE_THREAD:
+            return FREELY  # only the caller could reap it
         return {"getpgid": ids[1], "getsid": ids[2]}.get(call, _as_for_the_dead(call))
 
     def _group(self, call: str, group: int) -> Verdict:
         """A group lies within one session, and a worker's session has no stranger in it but init."""
-        if group <= 0 or group == self._init:
+        if not 0 < group <= _MOST_PID or group == self._init:
             return -errno.ESRCH
         if tracing.is_ours(group) or any(map(tracing.is_ours, _members(group, self.pids()))):
             return ALONE

@@ -121,7 +121,7 @@ AIMED = {
     **dict.fromkeys(("getpriority", "setpriority"), "priority i0 i1 0"),
     **dict.fromkeys(("ioprio_get", "ioprio_set"), "priority i0 i1 1"),
     **dict.fromkeys(("clock_gettime", "clock_getres", "clock_nanosleep", "timer_create"), "clock i0"),
-    "fcntl": "owner i2",
+    "fcntl": "owner i1 i2",
     "setpgid": "regroup i0 i1",
     "setsid": "regroup 0 0",
 }

@@ -38,9 +38,12 @@ class Loans:
                 elif (loan := (path, access, opened.status.st_ino)) not in self._pins:
                     self._pins[loan] = files.reopen(opened.fd, os.O_PATH)
 
+    def has_any(self) -> bool:
+        return bool(self._pins or self._untold)
+
     def tick(self) -> None:
         kernel, judge = self._kernel, self._kernel.judge
-        if not (self._pins or self._untold) or kernel.why_ended():
+        if not self.has_any() or kernel.why_ended():
             return
         self._sweep()
         if judge.has_lost_a_grant or judge.policy.private:

@@ -30,6 +30,7 @@ class Opening:
         self._operations = OpenOperations(service, paths)
         self._stand_ins = StandIns(service, paths, standins)
         self._loans = Loans(service.kernel)
+        self.has_loans = self._loans.has_any
         self.handlers: dict[str, Handler] = {"open": self._open}
 
     def tick(self) -> None:

@@ -39,6 +39,7 @@ class Tracer:
         self._tracees: dict[int, Tracee] = {}
         self._forking: set[int] = set()
         self._zombies: set[int] = set()
+        self._heirs: dict[int, int] = {}  # the first thread's id, for each other that has tried to start a program
         self._usage = resource.getrusage(resource.RUSAGE_CHILDREN)
         self._aims = aims.Aims(self._tracees, self._zombies)
         self.pids = self._aims.pids
@@ -93,13 +94,13 @@ class Tracer:
             self._channel.send(self._unsent.popleft())
 
     def _hold_if_unwatched(self) -> None:
-        if (has_lapsed := self._lease.has_lapsed()) and not self._is_holding:
+        if not self._is_holding and self._lease.has_lapsed():
             self._is_holding = True
             # A newborn starts in a stop, and a suspended thread comes to one before it goes on.
             for thread in (each.thread for each in self._tracees.values() if not each.is_suspended):
                 with suppress(ProcessLookupError):
                     tracing.interrupt(thread)
-        self._is_holding = self._is_holding and not self._lease.lets_go(has_lapsed)
+        self._is_holding = self._is_holding and not self._lease.lets_go()
 
     def _collect(self) -> Iterator[tuple[int, int]]:
         """All stops are collected before any thread goes on, or the newest threads could keep the others waiting."""
@@ -110,7 +111,7 @@ class Tracer:
                 self._stops.pop(thread, None)
                 if os.WIFSTOPPED(status):
                     self._stops[thread] = status
-                elif self._has_reaped(self._tracees.pop(thread, None)):
+                elif self._has_reaped(self._forget(thread)):
                     yield thread, status
 
     def _serve_all(self) -> Iterator[tuple[int, int]]:
@@ -128,6 +129,13 @@ class Tracer:
         if ended and ended.is_leader and self._usage == before:  # its parent hears next
             self._zombies.add(ended.thread)
         return self._usage != before
+
+    def _forget(self, thread: int) -> Tracee | None:
+        """If an heir is killed as its program starts, Linux reports no end under its old id."""
+        self._heirs.pop(thread, None)
+        for heir in [heir for heir, leader in self._heirs.items() if leader == thread]:
+            self._forget(heir)
+        return self._tracees.pop(thread, None)
 
     def _adopt(self, thread: int) -> Tracee:
         if thread not in self._tracees:
@@ -177,6 +185,9 @@ class Tracer:
             case "accept" | "accept4":
                 return detours.accept(tracee, stop)
             case "execve" | "execveat":
+                for pid in () if tracee.is_leader else self.pids():
+                    if tracing.is_thread_of(pid, tracee.thread):
+                        self._heirs[tracee.thread] = pid
                 self._before_start(tracee.thread)
                 return detours.execute(tracee, stop)
             case None:  # a filter of the worker's own asks for a tracer of its own
@@ -206,7 +217,8 @@ class Tracer:
 
     def _check_start(self, pid: int) -> None:
         """Whichever thread started the program, it now has the leader's id, and the others have gone."""
-        tracee = self._tracees.pop(tracing.other_thread(pid))
+        tracee = self._tracees.pop(former := tracing.other_thread(pid))
+        self._heirs.pop(former, None)
         self._tracees[pid] = tracee
         tracee.thread, tracee.is_leader, tracee.has_executed, tracee.detour = pid, True, True, None
         if not detours.has_started_as_allowed(tracee):

@@ -106,7 +106,7 @@ def _aiming() -> Iterator[Rule]:
                 yield from _either(call, differs(0, int(a_process)), differs(1, 0), action=TRACE)
             case ["clock", _]:
                 yield Rule(TRACE, call, (equal(0, _PROCESS_CLOCK, _CLOCK_KIND),))
-            case ["owner", _]:
+            case ["owner", _, _]:
                 yield Rule(TRACE, call, (equal(1, fcntl.F_SETOWN),))
             case _:
                 yield Rule(TRACE, call)
