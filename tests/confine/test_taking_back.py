@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from chio_sandbox.confine.seccomp import lease
 from chio_sandbox.errors import SandboxError
 from chio_sandbox.store import sandboxes
 from chio_sandbox.supervisor import live_socket
@@ -161,3 +162,52 @@ def test_a_failed_command_is_told_of_the_calls_that_were_withheld(project, statu
         worker.process.stdin.close()
         assert worker.process.wait(TIMEOUT) == status
         assert ("refused openat2 and sendfile and splice" in worker.process.stderr.read()) == bool(status)
+
+
+# It stands for a copy of any size, which goes on until the test has seen enough.
+LONG_COPY = """
+import os, time
+from chio_sandbox.brokers.files.operations.opening import OpenOperations as Operations
+create = Operations.create
+
+def slowly(self, directory, name, *more):
+    while name == "slow" and not os.path.exists({enough!r}):
+        open({begun!r}, "w").close()
+        self._host.require_live()
+        time.sleep(0.05)
+    return create(self, directory, name, *more)
+
+Operations.create = slowly
+"""
+
+
+@pytest.mark.thorough
+def test_a_long_request_disturbs_no_worker_unless_a_revocation_waits(project):
+    """To hold a thread cuts its write short, and makes some waits fail with EINTR."""
+    begun, enough, state = project.workspace / "begun", project.workspace / "enough", state_of(project)
+    with patched(project, LONG_COPY.format(begun=str(begun), enough=str(enough)), *SECCOMP) as worker:
+        grant = json.loads(ok(project.ctl("grant", "--to", "another", "--json")).stdout)["id"]
+        worker.do("import ctypes; queue = ctypes.CDLL(None).epoll_create1(0); wait = ctypes.CDLL(None).epoll_wait")
+        worker.do("threading.Thread(target=open, args=['slow', 'w']).start()")
+        wait_until(begun.exists)
+        assert worker("wait(queue, bytes(16), 1, 4000)") == 0
+        ok(project.ctl("revoke", grant))
+        assert any(sandboxes.is_suspended(state, run) for run in sandboxes.names(state))
+        enough.touch()
+        assert worker("os.path.exists('slow')") is True
+
+
+@pytest.mark.parametrize("seconds", [0.6, 1.5, 4])
+def test_workers_go_on_after_a_hold_even_if_every_round_of_the_supervisor_is_slow(tmp_path, monkeypatch, seconds):
+    now = 0
+    monkeypatch.setattr(lease, "monotonic", lambda: now)
+    with open(tmp_path / "note", "w+") as note, open(tmp_path / "mark", "w") as mark, open(os.devnull) as changes:
+        lender, held = lease.Lender(note.fileno(), changes.fileno()), lease.Lease(note.fileno(), mark.fileno())
+        now, verdicts = 60, []
+        for _ in range(4):
+            verdicts.append(held.lets_go())
+            now += 0.01
+            lender.renew(None)
+            verdicts.append(held.lets_go())
+            now += seconds
+    assert not any(verdicts[:5]) and any(verdicts)  # one whole round must follow the removal of the mark

@@ -123,7 +123,8 @@ class SeccompConfinement(InitLine):
         launch, run_dir = self._launch, self._run_dir
         mounts = Mounts(launch, service, run_dir, self._spaces)
         mounts.keep_as_they_are(path for paths in self._listed or () for path in paths)
-        lender = Lender(lease := self._held.enter_context(descriptors.holding("lease", b"")))
+        self._held.callback(os.close, changes := os.open(self._state.changes, os.O_RDONLY))
+        lender = Lender(lease := self._held.enter_context(descriptors.holding("lease", b"")), changes)
         with descriptors.packed(map(os.fsencode, executable := mounts.fill_root())) as listed:
             filters = wall.filters_for("ipc" in self.namespaces, "pid" in self.namespaces)
             self._send(Runnable(filters=filters, fds=(listed, lease, run_dir.suspended)))
@@ -161,6 +162,9 @@ class SeccompConfinement(InitLine):
         door.each_tick(lambda: self._queue(*self._starts.retry()))
         door.each_tick(self._watch_scratch)
         door.each_tick(lambda: lender.renew(service.kernel.judge.ended))
+        needs_a_tick = service.kernel.why_ended, opening.has_loans, writers.has_filled_a_disk, scratch.exceeds
+        service.host.on_long_work = lambda: lender.prolong(needs_a_tick)
+        self._held.callback(setattr, service.host, "on_long_work", lambda: None)  # some follows the sandbox's end
         door.also_read(sockets.events.fileno(), sockets.take_event)
         door.also_read(sockets.exits.ports.fileno(), sockets.exits.let_in)
         self._queue(events.WritingFixed(), *sockets.exits.open(), *mounts.first_events)
