@@ -14,7 +14,7 @@ from support.launching import wait_until
 from support.memory import memory_of
 from support.model_bench import CLIENT, Say, provider_of
 from support.postgres import PASSWORD, Cable, Server
-from support.project import TIMEOUT, ok
+from support.project import BACKEND, TIMEOUT, ok
 from support.puppet import confined
 
 pytestmark = pytest.mark.thorough
@@ -42,6 +42,7 @@ def link_of(worker):
 def test_a_run_that_is_cut_off_refuses_calls_and_goes_on_when_the_ledger_returns(ordinary_project, ledger_url):
     with Cable(ledger_url) as cable:
         grant = joined(ordinary_project, cable.url)
+        ordinary_project.write("unseen")
         with confined(ordinary_project, "--grant", grant) as worker:
             assert worker.eventually(f"{READ} == 'text'")
             cable.sent.clear()
@@ -57,7 +58,12 @@ def test_a_run_that_is_cut_off_refuses_calls_and_goes_on_when_the_ledger_returns
             worker.do("held = open('file', 'r+b', 0)")
             cable.cut()
             assert worker.eventually(f"{READ} == 'EACCES'")
-            assert worker("[attempt(os.mkdir, 'made'), attempt(held.write, b't')]") == ["EACCES", "EACCES"]
+            assert worker("attempt(os.mkdir, 'made')") == "EACCES"
+            for name in ("unseen", "missing", str(ordinary_project.workspace / "unseen")):
+                assert worker(f"attempt(os.stat, {name!r})") == "EACCES"
+            assert worker("attempt(held.write, b't')") == ("EACCES" if BACKEND == "namespaces" else 1)
+            if BACKEND == "seccomp":  # where it keeps the full use of an open file
+                assert worker("os.fstat(held.fileno()).st_size, held.seek(0)") == (4, 0)
             cable.mend()
             assert worker.eventually(f"{READ} == 'text'")
             assert worker("os.mkdir('made'), held.write(b't')") == (None, 1)

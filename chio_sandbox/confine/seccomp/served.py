@@ -93,7 +93,7 @@ class ServedFiles:
         if target.entry is None:
             above, name = paths.split(target.path)
             return self._looking.pin_name(Target(above, target.resource), name)
-        if target.resource and self._service.kernel.sees(target.path):
+        if target.resource and self._looking.sees(target.path):
             target.mode = _TYPES[target.entry.kind]
             with suppress(OSError):  # the frame stands even where the host has nothing
                 return self.pin(target)

@@ -27,6 +27,7 @@ from chio_sandbox.confine.seccomp.procfs import Procfs
 from chio_sandbox.confine.seccomp.served import Entry, ServedFiles
 from chio_sandbox.confine.seccomp.terminals import Terminals
 from chio_sandbox.kernel import paths
+from chio_sandbox.kernel.calls import Refused
 from chio_sandbox.linux import files
 
 _MOST_SYMLINKS = 40
@@ -404,7 +405,7 @@ class Walker(ServedFiles):
         known = self._stood_for if is_stand_in else self._last_names
         last = [known[inode]] if inode in known and not originals else []
         for shown in last if is_stand_in else chain(self._mounts.shown_paths(on_host), last) if status.st_nlink else ():
-            with suppress(OSError):
+            with suppress(OSError, OSError if kind == stat.S_IFDIR else Refused):  # an open file keeps its use
                 if place := self._resolve(None, _CWD, shown, follows=False)[2]:
                     if inode_of(place.pinned.status) == inode or (is_stand_in and stat.S_IFMT(place.mode) == kind):
                         known.keep(inode, place.shown)

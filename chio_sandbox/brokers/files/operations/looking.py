@@ -28,9 +28,16 @@ class LookupOperations(Operations[T]):
         self._note_found(path, pinned.status)
         return pinned
 
+    def sees(self, path: str) -> bool:
+        """Raises Refused while the ledger is lost, or a command that goes on would take its files for deleted."""
+        is_seen = self._kernel.sees(path)
+        if not is_seen and self._kernel.why_ended() and not self._kernel.judge.ended:
+            self._check(file_call("lookup", Touch(Action.SEE, path)))
+        return is_seen
+
     def _path_if_seen(self, directory: T, name: str) -> str:
         path = paths.join(directory.path, name)
-        if directory.resource is None or not self._kernel.sees(path):
+        if directory.resource is None or not self.sees(path):
             with suppress(OSError, Refused):  # the user is told only of names that exist
                 if self._host.status(path, directory.resource) if directory.resource else os.path.lexists(path):
                     self._check(file_call("lookup", Touch(Action.SEE, self._name_of(directory, name))))
