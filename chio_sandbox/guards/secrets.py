@@ -129,15 +129,9 @@ class SecretsGuard(Guard):
         )
 
     def _is_secret(self, path: str, suspicion: Suspicion, files: Files) -> bool:
-        if not suspicion or files.kind(path) != "file":
+        if not suspicion or files.kind(path) != "file" or files.is_own(path):
             return False
-        try:
-            content = _secret_in(path, suspicion, files)
-        except OSError:  # too large, or unreadable
-            if files.is_own(path):
-                return False
-            raise
-        if content is None or files.is_own(path):
+        if (content := _secret_in(path, suspicion, files)) is None:
             return False
         if self._memory.has(paths.WORKSPACE, _MARK + content) or files.is_tracked(path):
             return False

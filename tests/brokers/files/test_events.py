@@ -120,8 +120,8 @@ def test_the_workers_own_changes_are_heard_once(project, flags):
             project.write(name)
         with watching(puppet, project, "src", "node_modules") as (worker, heard):
             worker.do(steps)
-            # The first change in a directory gives a layer its own copy of that. Linux may or may not merge repeats.
-            events = [each for each in heard() if each not in ("attrib src/", "attrib node_modules/")]
+            # A fork's first change in a directory copies that. Linux may or may not merge repeats.
+            events = [each for each in heard() if not flags or each not in ("attrib src/", "attrib node_modules/")]
             heard_by.append([each for each, _ in groupby(events)])
     assert heard_by[1] == heard_by[0]
 

@@ -20,6 +20,7 @@ from chio_sandbox.guards.swept_paths import SweptPaths
 from chio_sandbox.kernel import paths
 
 Stamp = tuple[int, ...]  # empty if nothing is there
+_NO_DIRECTORY = (0,)  # nor is the directory that would hold it
 # Tools write these caches in an environment during normal use, so they don't indicate an install.
 _CACHES = (names.BYTECODE, ".cache", ".vite", ".vite-temp", ".tmp", ".lock")
 _MOST_UNSWEPT = 10_000
@@ -51,10 +52,12 @@ class Bases:
         if zone.rule is ZoneRule.CACHE and names.BYTECODE in path:
             return  # Python checks each file against its source
         root, directory = zone.root or path, dir_of(path)
-        if not is_dir(self._layer.on_host(directory)):
+        if (stamp := stamp_of(self._layer, path)) == _NO_DIRECTORY or (
+            "/refs/" in path and not is_dir(self._layer.on_host(directory))
+        ):
             self.note_root(path, zone)
             return
-        entries = [Base(paths.to_wire(root), zone.quiet, time.time(), paths.to_wire(path), stamp_of(self._layer, path))]
+        entries = [Base(paths.to_wire(root), zone.quiet, time.time(), paths.to_wire(path), stamp)]
         if zone.rule is ZoneRule.ENVIRONMENT and path != root and directory not in self._listed:
             self._listed.add(directory)  # the host may install something beside what a worker did
             entries.append(
@@ -155,7 +158,7 @@ def stamp_of(layer: Layer, path: str) -> Stamp:
 
         return _digest(on_host(layer, path, MAX_INDEX_BYTES))
     if (status := layer.on_host(path)) is None:
-        return () if is_dir(layer.on_host(dir_of(path))) else (0,)
+        return () if is_dir(layer.on_host(dir_of(path))) else _NO_DIRECTORY
     return (stat.S_IFDIR,) if stat.S_ISDIR(status.st_mode) else (status.st_mode, status.st_size, status.st_mtime_ns)
 
 

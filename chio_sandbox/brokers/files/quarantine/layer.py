@@ -123,10 +123,10 @@ class Layer:
                 shown = []
                 for entry in batch:
                     name, _, kind = entry
-                    if kind == stat.S_IFDIR and is_merged and is_dir(_status(lower.fd, f"/{name}")):
+                    if kind == stat.S_IFDIR and is_merged and is_dir(_status_in(lower.fd, name)):
                         continue
                     may_be_mark = kind in (stat.S_IFDIR, stat.S_IFIFO) or name.endswith(SIDECAR)
-                    if not may_be_mark or not is_mark(_status(upper.fd, f"/{name}")):
+                    if not may_be_mark or not is_mark(_status_in(upper.fd, name)):
                         shown.append(entry)
                     elif kind == stat.S_IFDIR:
                         continue
@@ -206,6 +206,13 @@ def _status(top: int, path: str) -> os.stat_result | None:
         return os.fstat(fd)
     finally:
         os.close(fd)
+
+
+def _status_in(directory: int, name: str) -> os.stat_result | None:
+    try:
+        return os.stat(name, dir_fd=directory, follow_symlinks=False)
+    except FileNotFoundError:
+        return None
 
 
 def _merged(base: os.stat_result, upper: os.stat_result) -> os.stat_result:

@@ -33,10 +33,12 @@ def is_change(layer: Layer, path: str, status: os.stat_result) -> bool:
 def standing(layer: Layer, entries: list[Base]) -> list[Base]:
     """The entries for which the layer still has a change."""
     roots = {root for root in {base.root for base in entries} if has_changes(layer, paths.from_wire(root))}
+    hidden = {root for root in roots if (status := layer.in_layer(paths.from_wire(root))) and not is_dir(status)}
     return [
         base
         for base in entries
-        if base.root in roots and (base.path is None or base.is_listing or layer.has_say(paths.from_wire(base.path)))
+        if base.root in roots
+        and (base.root in hidden or base.path is None or base.is_listing or layer.has_say(paths.from_wire(base.path)))
     ]
 
 
@@ -91,15 +93,17 @@ def set_aside(layer: Layer, root: str, aside: str) -> str:
 
 def drop_unchanged(layer: Layer, written: set[str]) -> None:
     """Drop written files that equal the host's, as many do. Call this only while no other run uses the layer."""
-    directories = set()
-    for path in written:
+    parents, on_both_sides = set(map(dir_of, written)), set()
+    for path in parents:
+        with suppress(OSError):
+            if is_dir(layer.in_layer(path)) and is_dir(layer.on_host(path)):
+                on_both_sides.add(path)
+    comparable = [path for path in written if dir_of(path) in on_both_sides]
+    for path in comparable:
         with suppress(OSError):
             if layer.on_host(path) and _is_as_on_host(layer, path):
                 upper.drop(layer, path)
-        while path and path not in directories:
-            directories.add(path)
-            path = dir_of(path)
-    for path in sorted(directories, key=len, reverse=True):
+    for path in sorted(paths.with_ancestors((*parents, *comparable)) - {"", "/"}, key=len, reverse=True):
         with suppress(OSError):
             if is_dir(status := layer.in_layer(path)) and status and not is_change(layer, path, status):
                 with layer.pin_in_layer(dir_of(path)) as above:

@@ -93,6 +93,16 @@ def test_writing_what_was_there_leaves_nothing_in_quarantine(project):
     assert "you have changed" not in attempt(project, ["grep two node_modules/.bin/a"]).stderr
 
 
+def test_a_removed_environment_comes_back_once_the_user_edits_a_file_deep_in_it(project):
+    project.write("node_modules/a/lib/index.js", "one\n")
+    attempt(project, ["rm -r node_modules"])
+    attempt(project, ["! test -e node_modules"])
+
+    project.write("node_modules/a/lib/index.js", "longer\n")
+
+    assert "you have changed node_modules" in attempt(project, ["grep longer node_modules/a/lib/index.js"]).stderr
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     "by_the_user",

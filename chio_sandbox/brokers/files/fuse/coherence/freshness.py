@@ -105,6 +105,7 @@ class Freshness:
         sources = {event.cookie: place for event, place in heard if event.mask & inotify.MOVED_FROM}
         arrived = {event.cookie for event, _ in heard if event.mask & inotify.MOVED_TO}
         fleeting = set()  # names that came and went unseen
+        mirrored = set()  # directories that only gained a part in the quarantine's layer, which marks it by a chmod
         for event, place in heard:
             directory, name = place
             node = directory.child(name) if name else directory
@@ -113,12 +114,15 @@ class Freshness:
                 self._watches.remove(directory)
             elif not event.mask & inotify.NAMES:
                 self._expire(node, and_beneath=bool(event.mask & inotify.IS_DIR))
-                if name and place not in fleeting:
+                if name and place not in fleeting and place not in mirrored:
                     self._echoes.add(HostEvent(_CONTENT_ECHOES[event.mask & ~inotify.IS_DIR], place))
             elif directory.entry and name in directory.entry.children:
                 self._expire(node)
                 self._echoes.add(HostEvent("modify", place))
             elif status := self._tree.status_if_any(directory, name):
+                is_unchanged = node and (node.inode, node.mode) == (host.inode_of(status), status.st_mode)
+                if event.mask & inotify.CREATE and is_unchanged and node and node.watches:
+                    mirrored.add(place)
                 if event.mask & (inotify.CREATE | inotify.MOVED_TO):
                     self._came(place, status, "move" if event.cookie else "make", sources.get(event.cookie))
                 self._expire(node, and_beneath=not node or node.inode != host.inode_of(status))
