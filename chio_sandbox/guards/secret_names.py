@@ -2,6 +2,7 @@
 
 import re
 from enum import IntEnum
+from functools import lru_cache
 
 
 class Suspicion(IntEnum):
@@ -74,25 +75,34 @@ def suspicion_of(path: str) -> Suspicion:
     is_code_or_program = name.rpartition(".")[2] in CODE or "." not in name
     if is_code_or_program and not (directory.endswith("/.ssh") or _TELLING.search(name)):
         return Suspicion.NONE  # every open is judged, and most end here
-    found = _of_name(directory, name)
+    found, original = _of_copy(directory[directory.rindex("/") :] if directory.endswith(HOLDERS) else "", name)
     if name.endswith((".swp", ".swo", ".un~")) and not name.startswith(".env."):  # vim hides its files with a dot
         found = max(found, suspicion_of(f"{directory}/{name.removeprefix('.').rpartition('.')[0]}"))
-    for _ in range(_MAX_MARKS):
-        name, marks = _COPY_MARK.subn("", name)
-        if not marks:
-            break
-        found = max(found, _of_name(directory, name))
-    if found and "/.git/" in path and (found is not Suspicion.SECRET or "/refs/" in path[path.index("/.git/") :]):
+    if not found:
+        return found
+    if "/.git/" in path and (found is not Suspicion.SECRET or "/refs/" in path[path.index("/.git/") :]):
         return Suspicion.NONE  # git's settings have a check of their own, and a branch may be called anything
-    if found > Suspicion.SETTINGS and re.search(_HARMLESS, f"{directory}/{name}"):
+    if found > Suspicion.SETTINGS and re.search(_HARMLESS, f"{directory}/{original}"):
         return Suspicion.SETTINGS  # people do paste a real token into an example
-    if Suspicion.SETTINGS < found < Suspicion.SECRET and re.search(_DESCRIPTION, f"{directory}/{name}"):
+    if Suspicion.SETTINGS < found < Suspicion.SECRET and re.search(_DESCRIPTION, f"{directory}/{original}"):
         return Suspicion.SETTINGS
     return found
 
 
-def _of_name(directory: str, name: str) -> Suspicion:
-    if directory.endswith(HOLDERS) and (directory.endswith("/.ssh") or f"{directory}/{name}".endswith(_IN_HOLDERS)):
+@lru_cache(maxsize=2048)
+def _of_copy(holder: str, name: str) -> tuple[Suspicion, str]:
+    """The highest suspicion as the marks of a copy come off, and the name that is left. `holder` may be empty."""
+    found = _of_name(holder, name)
+    for _ in range(_MAX_MARKS):
+        name, marks = _COPY_MARK.subn("", name)
+        if not marks:
+            break
+        found = max(found, _of_name(holder, name))
+    return found, name
+
+
+def _of_name(holder: str, name: str) -> Suspicion:
+    if holder == "/.ssh" or f"{holder}/{name}" in _IN_HOLDERS:
         return Suspicion.SECRET
     stem, dot, suffix = name.rpartition(".")
     if name in _SECRETS or name.startswith(_SECRET_STARTS):

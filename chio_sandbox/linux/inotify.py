@@ -3,6 +3,7 @@
 import os
 import select
 import struct
+import sys
 
 from msgspec import Struct
 
@@ -19,6 +20,7 @@ _ONLY_DIR, _NOT_UNLINKED = 0x100_0000, 0x400_0000
 _WANTED = CHANGES | _ONLY_DIR | _NOT_UNLINKED
 _HEADER = struct.Struct("=iIII")
 LARGEST_EVENT = _HEADER.size + 256
+_NAME_ENCODING = sys.getfilesystemencoding()
 _LIMITS = ("/proc/sys/fs/inotify/max_user_watches", "/proc/sys/user/max_inotify_watches")
 
 
@@ -92,5 +94,6 @@ def decode(records: bytes) -> list[Event]:
     while at < len(records):
         watch, mask, cookie, length = _HEADER.unpack_from(records, at)
         at += _HEADER.size + length
-        events.append(Event(watch, mask, cookie, os.fsdecode(records[at - length : at].rstrip(b"\0"))))
+        name = records[at - length : at].rstrip(b"\0").decode(_NAME_ENCODING, "surrogateescape")
+        events.append(Event(watch, mask, cookie, name))
     return events
