@@ -19,7 +19,7 @@ from chio_sandbox.store.interfaces import RunStatus
 from chio_sandbox.store.state_dir import StateDir, home_dir
 from chio_sandbox.store.store import Store
 from chio_sandbox.supervisor import live_protocol, live_socket
-from chio_sandbox.supervisor.live_protocol import Failed, Granted, Needs, Reply, Request
+from chio_sandbox.supervisor.live_protocol import AllowRequest, Failure, Granted, Needs, Reply
 from chio_sandbox.text import some_of
 
 GRANTING = ("read", "write", "net", "credential", "budget")
@@ -44,7 +44,7 @@ def allow(
         if run.parent:
             cause = f"run {run.id} is a sub-worker, which has only what run {run.parent} passed on"
             raise InputError(cause, "add to that one")
-        request = Request(options, home_dir(os.environ), actor, question, once)
+        request = AllowRequest(options, home_dir(os.environ), actor, question, once)
         if options.credential:
             from chio_sandbox.admin import late_credentials  # it loads ssl
 
@@ -89,7 +89,9 @@ def live_run(store: Store, asked: str, directory: str, otherwise: str) -> RunSta
     return live[name]
 
 
-def _exchange(state: StateDir, run: RunStatus, request: Request, fds: list[int], held: ExitStack) -> tuple[Reply, int]:
+def _exchange(
+    state: StateDir, run: RunStatus, request: AllowRequest, fds: list[int], held: ExitStack
+) -> tuple[Reply, int]:
     require_awake(run)
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
         connection.settimeout(_SECONDS_TO_ANSWER)
@@ -104,7 +106,7 @@ def _exchange(state: StateDir, run: RunStatus, request: Request, fds: list[int],
                 f"see with 'chioctl ps' that it is live, and that {state.live} can hold a socket",
             ) from None
     held.callback(os.close, init)
-    if isinstance(reply, Failed):
+    if isinstance(reply, Failure):
         raise getattr(errors, reply.kind, errors.ChioError)(reply.cause, reply.remedy)
     return reply, init
 

@@ -85,7 +85,7 @@ class Line:
 
     def send_signal(self, number: int) -> None:
         with suppress(ConnectionError):
-            jobs.send(self._socket, jobs.Signal(signal.Signals(number).value))
+            jobs.send(self._socket, jobs.SendSignal(signal.Signals(number).value))
 
     def kill(self) -> None:
         """End the command's whole tree, even if it is yet to begin."""

@@ -1,6 +1,6 @@
 """What is said about one command that joins a live run, on a connection of its own to the live socket.
 
-    caller -> supervisor     Join, then any Signal; hanging up ends the command's tree
+    caller -> supervisor     Join, then any SendSignal; hanging up ends the command's tree
     keeper -> caller         Begun or NotBegun, then perhaps Executed
     supervisor -> caller     Ended
 
@@ -37,7 +37,7 @@ class Join(Struct, frozen=True, tag=True):
     timeout: float | None
 
 
-class Signal(Struct, frozen=True, tag=True):
+class SendSignal(Struct, frozen=True, tag=True):
     number: int
 
 
@@ -64,7 +64,7 @@ class Ended(Struct, frozen=True, tag=True):
     spent: int  # nano-dollars
 
 
-Said = Join | Signal | Begun | NotBegun | Executed | Ended
+Said = Join | SendSignal | Begun | NotBegun | Executed | Ended
 _DECODER: "msgpack.Decoder[Said]" = msgpack.Decoder(Said)
 
 

@@ -47,7 +47,7 @@ class HomeFile(Struct, frozen=True):
         return "home-" + self.path.replace("%", "%25").replace("/", "%2F")
 
 
-class Resume(Struct, frozen=True):
+class ResumeSettings(Struct, frozen=True):
     """How an agent continues a conversation, as [run.resume] says."""
 
     command: tuple[str, ...] = ()

@@ -14,12 +14,12 @@ from chio_sandbox.kernel import paths
 from chio_sandbox.text import quoted
 
 
-class Unreadable(InputError):
+class UnreadableFile(InputError):
     """A file that decides what to guard can't be read."""
 
 
-def unreadable(path: str, fault: str, remedy: str) -> Unreadable:
-    return Unreadable(f"can't tell what to guard, since {_quoted(path)} {fault}", remedy)
+def unreadable(path: str, fault: str, remedy: str) -> UnreadableFile:
+    return UnreadableFile(f"can't tell what to guard, since {_quoted(path)} {fault}", remedy)
 
 
 def status_of(path: str) -> os.stat_result | None:

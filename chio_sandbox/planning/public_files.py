@@ -107,7 +107,7 @@ class PublicFiles:
         return [globs.compiled(pattern) for pattern in patterns]
 
     @cached_property
-    def _owners(self) -> dict[str, dpkg.Owner]:
+    def _owners(self) -> dict[str, dpkg.OwningPackage]:
         return dpkg.owners()
 
     @cached_property

@@ -48,7 +48,7 @@ class ListedRun(msgspec.Struct, omit_defaults=True):
     commands: int = 0
 
 
-class Manifest(msgspec.Struct):
+class BundleManifest(msgspec.Struct):
     schema: str
     version: int
     kernel_key: str
@@ -87,7 +87,7 @@ def verify(name: str, file: BinaryIO, witness: Witness) -> Iterator[LogVerdict]:
         )
 
 
-def _read_manifest(name: str, line: bytes, key: str) -> Manifest:
+def _read_manifest(name: str, line: bytes, key: str) -> BundleManifest:
     record = parse(without_end(line))
     body = record.get("bundle") if isinstance(record, dict) else None
     if not isinstance(body, dict) or record.keys() != {"bundle", "signature"} or canonical(record) != without_end(line):
@@ -101,12 +101,12 @@ def _read_manifest(name: str, line: bytes, key: str) -> Manifest:
     if body.get("version") not in (VERSION, VERSION_WITH_COMMANDS):
         raise InputError(f"{name}: a bundle of the unknown version {body.get('version')}", "upgrade chio-sandbox")
     try:
-        return msgspec.convert(body, Manifest)
+        return msgspec.convert(body, BundleManifest)
     except msgspec.ValidationError as error:
         raise FormatError(f"the manifest is malformed: {error}") from None
 
 
-def _grants_problem(manifest: Manifest, lines: "_Lines", key: str) -> str | None:
+def _grants_problem(manifest: BundleManifest, lines: "_Lines", key: str) -> str | None:
     tokens: dict[str, Json] = {}
     for listed in manifest.grants:
         if lines.is_at_heading():

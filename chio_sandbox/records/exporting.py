@@ -98,7 +98,7 @@ def inert(text: str) -> str:
 def _write_bundle(store: Store, runs: Sequence[PastRun], file: BinaryIO) -> int:
     signer = store.kernel_signer()
     grants = _grants_of(store, runs)
-    manifest = bundles.Manifest(bundles.SCHEMA, bundles.VERSION, signer.public_key, int(time.time()), [], [])
+    manifest = bundles.BundleManifest(bundles.SCHEMA, bundles.VERSION, signer.public_key, int(time.time()), [], [])
     for token, revoked_at in grants:
         manifest.grants.append(bundles.ListedGrant(token["id"], sha256_hex(canonical(token)), revoked_at))
     commands: dict[str, list[bytes]] = {}

@@ -11,7 +11,7 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from chio_sandbox.config import bundled, config_file
-from chio_sandbox.confine.launch import CONVERSATIONS, SESSION, SHARED_CONVERSATION, Resume
+from chio_sandbox.confine.launch import CONVERSATIONS, SESSION, SHARED_CONVERSATION, ResumeSettings
 from chio_sandbox.errors import InputError, StateError
 from chio_sandbox.kernel import paths
 from chio_sandbox.planning.spec import RunSpec
@@ -64,7 +64,7 @@ def resumed(spec: RunSpec, state: StateDir, last: Resumable, words: Sequence[str
     return replace(spec, command=(*how.command, *start, *rest, *(kept or _parted(old, how.keep)[0])))
 
 
-def _runner_named(program: str) -> Resume | None:
+def _runner_named(program: str) -> ResumeSettings | None:
     """An agent may be started without its runner. To other programs, such as git, --continue means something else."""
     path = f"{bundled.directory('runners')}/{os.path.basename(program)}.toml"
     return config_file.read(path, "/").resume if os.path.isfile(path) else None

@@ -75,9 +75,9 @@ class Joining:
     def _hear(self, number: int) -> None:
         connection = self.live[number].connection
         said, _ = jobs.receive(connection)
-        if not isinstance(said, jobs.Signal):
+        if not isinstance(said, jobs.SendSignal):
             self._watch.stop_reading(connection.fileno())
-        self._signal(number, said.number if isinstance(said, jobs.Signal) else signal.SIGKILL)
+        self._signal(number, said.number if isinstance(said, jobs.SendSignal) else signal.SIGKILL)
 
     def _signal(self, number: int, which: int) -> None:
         if which == signal.SIGKILL:

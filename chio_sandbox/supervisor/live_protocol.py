@@ -15,7 +15,7 @@ from chio_sandbox.linux import descriptors
 _MAX_BYTES = 128 << 10
 
 
-class Request(Struct, frozen=True, tag=True):
+class AllowRequest(Struct, frozen=True, tag=True):
     options: RunOptions  # with `cwd`
     home: str
     by: str
@@ -41,16 +41,16 @@ class Granted(Struct, frozen=True, tag=True):
     seconds_cached: float  # how long Linux may still take a new name for absent
 
 
-class Failed(Struct, frozen=True, tag=True):
+class Failure(Struct, frozen=True, tag=True):
     kind: str  # the name of a ChioError's class
     cause: str
     remedy: str | None
 
 
-Reply = Needs | Granted | Failed
+Reply = Needs | Granted | Failure
 
 
-def send(connection: socket.socket, message: Request | Reply, fds: list[int]) -> None:
+def send(connection: socket.socket, message: AllowRequest | Reply, fds: list[int]) -> None:
     # msgspec's own JSON refuses the surrogates that stand for a file name's undecodable bytes.
     data = json.dumps(msgspec.to_builtins(message)).encode()
     if len(data) > _MAX_BYTES or len(fds) > descriptors.MAX_PASSED:

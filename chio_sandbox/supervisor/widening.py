@@ -44,7 +44,7 @@ from chio_sandbox.policy.program_files import ProgramFiles
 from chio_sandbox.policy.resources import writable_host_paths
 from chio_sandbox.supervisor import confinement, live_protocol
 from chio_sandbox.supervisor.gateways import Gateways
-from chio_sandbox.supervisor.live_protocol import Failed, Granted, Needs, Reply, Request
+from chio_sandbox.supervisor.live_protocol import AllowRequest, Failure, Granted, Needs, Reply
 from chio_sandbox.supervisor.quarantines import Quarantining
 from chio_sandbox.supervisor.session import Authority
 from chio_sandbox.text import quoted
@@ -98,7 +98,7 @@ class Widening:
     def answer(self, connection: socket.socket) -> None:
         with suppress(OSError), connection:
             connection.settimeout(_SECONDS_TO_ASK)
-            request, fds = live_protocol.receive(connection, Request)
+            request, fds = live_protocol.receive(connection, AllowRequest)
             try:
                 waiting = select.poll()
                 waiting.register(connection, select.POLLHUP)
@@ -142,16 +142,16 @@ class Widening:
         for file in ProgramFiles(launched, entries).entries_for if entries else ():
             yield file, "its profile's list of programs"
 
-    def _reply(self, request: Request, fds: list[int]) -> Reply:
+    def _reply(self, request: AllowRequest, fds: list[int]) -> Reply:
         try:
             with self.authority.kernel.lock:
                 return self._add(request, fds)
         except ChioError as error:
-            return Failed(type(error).__name__, error.cause, error.remedy)
+            return Failure(type(error).__name__, error.cause, error.remedy)
         except OSError as error:
-            return Failed("InputError", f"{error.filename or 'a path'}: {error.strerror}", "check it, and try again")
+            return Failure("InputError", f"{error.filename or 'a path'}: {error.strerror}", "check it, and try again")
 
-    def _add(self, request: Request, fds: list[int]) -> Reply:
+    def _add(self, request: AllowRequest, fds: list[int]) -> Reply:
         authority, options = self.authority, request.options
         store, kernel, judge = authority.store, authority.kernel, authority.kernel.judge
         if ended := kernel.why_ended():

@@ -1,4 +1,4 @@
-"""With no mount namespace, the seccomp back end counts scratch space at the door."""
+"""With no mount namespace, the seccomp back end counts scratch space at the dispatcher."""
 
 import pytest
 

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from chio_sandbox.confine.seccomp import lease
+from chio_sandbox.confine.seccomp import heartbeat
 from chio_sandbox.errors import SandboxError
 from chio_sandbox.store import sandboxes
 from chio_sandbox.supervisor import live_socket
@@ -200,14 +200,17 @@ def test_a_long_request_disturbs_no_worker_unless_a_revocation_waits(project):
 @pytest.mark.parametrize("seconds", [0.6, 1.5, 4])
 def test_workers_go_on_after_a_hold_even_if_every_round_of_the_supervisor_is_slow(tmp_path, monkeypatch, seconds):
     now = 0
-    monkeypatch.setattr(lease, "monotonic", lambda: now)
+    monkeypatch.setattr(heartbeat, "monotonic", lambda: now)
     with open(tmp_path / "note", "w+") as note, open(tmp_path / "mark", "w") as mark, open(os.devnull) as changes:
-        lender, held = lease.Lender(note.fileno(), changes.fileno()), lease.Lease(note.fileno(), mark.fileno())
+        beat, held = (
+            heartbeat.Heartbeat(note.fileno(), changes.fileno()),
+            heartbeat.HeartbeatMonitor(note.fileno(), mark.fileno()),
+        )
         now, verdicts = 60, []
         for _ in range(4):
             verdicts.append(held.lets_go())
             now += 0.01
-            lender.renew(None)
+            beat.renew(None)
             verdicts.append(held.lets_go())
             now += seconds
     assert not any(verdicts[:5]) and any(verdicts)  # one whole round must follow the removal of the mark

@@ -156,7 +156,7 @@ def test_dev_tty_is_the_callers_own_terminal(each_user):
     assert said(each_user, source) == ["True", "ptmx"]
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root's door could read more than its worker")
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root's dispatcher could read more than its worker")
 def test_roots_worker_reads_of_the_system_only_what_anyone_may(project):
     for name, mode in (("open", 0o644), ("private", 0o600), ("closed/open", 0o644)):
         project.write(f"../system/{name}", "text", mode)

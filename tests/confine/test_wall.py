@@ -58,7 +58,7 @@ NAMING_NOTHING = """
     sync_file_range syncfs sysinfo tee time timer_delete timer_getoverrun timer_gettime timer_settime timerfd_create
     timerfd_gettime timerfd_settime times umask vmsplice write writev
 """
-# Linux keeps these to the caller's children, or to a pidfd or a connected socket that the door gave.
+# Linux keeps these to the caller's children, or to a pidfd or a connected socket that the dispatcher gave.
 KEPT_IN_BY_LINUX = "pidfd_send_signal sendmmsg sendmsg sendto wait4 waitid"
 BY_ARGUMENT = {
     ("ioctl", NO_FD, 0x5401): "EBADF",  # TCGETS

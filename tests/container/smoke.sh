@@ -9,4 +9,4 @@ fi
 exec pytest -n 2 tests/diagnostics/test_selftest.py::test_every_probe_holds tests/container tests/test_completeness.py \
     tests/brokers/files/test_random_operations.py \
     tests/confine/test_tracing.py::test_a_pid_stays_in_use_from_its_check_to_the_end_of_the_call \
-    tests/confine/test_door.py::test_a_worker_names_its_own_processes_and_no_others
+    tests/confine/test_dispatcher.py::test_a_worker_names_its_own_processes_and_no_others

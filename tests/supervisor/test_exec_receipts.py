@@ -169,7 +169,7 @@ def test_where_the_host_has_the_listener_a_command_that_forks_at_once_still_runs
         import ctypes, struct, time
         from chio_sandbox.confine.namespaces.starts import StartWatchers
         from chio_sandbox.linux import libc, process, seccomp
-        allow_all = seccomp.Program(1, struct.pack("HBBI", 6, 0, 0, seccomp.ALLOW))
+        allow_all = seccomp.BpfProgram(1, struct.pack("HBBI", 6, 0, 0, seccomp.ALLOW))
         def install(install=seccomp.install, **how):
             libc.syscall(seccomp.number("seccomp"), 1, seccomp._NEW_LISTENER, ctypes.addressof(allow_all))
             return install(**how)

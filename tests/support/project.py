@@ -68,7 +68,7 @@ class Project:
         }
 
     def forbid_namespaces(self):
-        """To every later command, as a container does. The seccomp back end then has only its door."""
+        """To every later command, as a container does. The seccomp back end then has only its dispatcher."""
         self._prefix = [sys.executable, "-Pc", _FORBIDDING]
 
     def write(self, path, content="", mode=None):

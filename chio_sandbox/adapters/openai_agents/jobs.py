@@ -13,7 +13,7 @@ _POLL_SECONDS = 0.01
 _READ_SIZE = 1 << 20  # a whole pipe
 
 
-class Job:
+class BackgroundJob:
     """Its output is read all the time, so that it never waits for the model, and only the end of that is kept."""
 
     def __init__(self, command: Command) -> None:

@@ -18,7 +18,7 @@ from agents.sandbox.session.workspace_payloads import coerce_write_payload
 
 from chio_sandbox import AsyncSession, ChioError, InputError, SandboxError
 from chio_sandbox.adapters.lease import MAX_OUTPUT, Lease, shell_status
-from chio_sandbox.adapters.openai_agents.jobs import Job
+from chio_sandbox.adapters.openai_agents.jobs import BackgroundJob
 from chio_sandbox.adapters.settings import ChioSettings
 
 WORKSPACE = "/workspace"
@@ -53,7 +53,7 @@ class ChioSession(BaseSandboxSession):
     def __init__(self, state: ChioSessionState, settings: ChioSettings) -> None:
         self.state, self._settings = state, settings
         self._open: tuple[Lease, AsyncSession] | None = None
-        self._jobs: dict[int, Job] = {}
+        self._jobs: dict[int, BackgroundJob] = {}
         self._job_ids = itertools.count(pty_types.PTY_PROCESS_ID_MIN)
         published = [str(each).split(":") for each in getattr(settings, "publish", ())]
         self._host_ports = {int(ports[-1]): int(ports[0]) for ports in published}
@@ -175,7 +175,7 @@ class ChioSession(BaseSandboxSession):
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
             )
-        self._jobs[number := next(self._job_ids)] = job = Job(started)
+        self._jobs[number := next(self._job_ids)] = job = BackgroundJob(started)
         if len(self._jobs) > pty_types.PTY_PROCESSES_MAX:
             self._jobs.pop(min(self._jobs)).close()
         seconds = pty_types.clamp_pty_yield_time_ms(int(1000 * (10 if yield_time_s is None else yield_time_s))) / 1000
@@ -191,7 +191,9 @@ class ChioSession(BaseSandboxSession):
         seconds = pty_types.resolve_pty_write_yield_time_ms(yield_time_ms=asked, input_empty=not chars) / 1000
         return await self._update(session_id, job, seconds, max_output_tokens)
 
-    async def _update(self, number: int, job: Job, seconds: float, max_tokens: int | None) -> pty_types.PtyExecUpdate:
+    async def _update(
+        self, number: int, job: BackgroundJob, seconds: float, max_tokens: int | None
+    ) -> pty_types.PtyExecUpdate:
         with _failing_as_exec(()):
             output, status = await job.collect(seconds)
         if status is not None:

@@ -10,7 +10,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from chio_sandbox.brokers.credentials.credential import Authority
+from chio_sandbox.brokers.credentials.credential import CertificateAuthority
 from chio_sandbox.kernel import network
 from chio_sandbox.linux import descriptors, files
 
@@ -18,7 +18,7 @@ _PEM = serialization.Encoding.PEM
 _DAY = datetime.timedelta(days=1)
 
 
-def new_authority() -> Authority:
+def new_authority() -> CertificateAuthority:
     key = ec.generate_private_key(ec.SECP256R1())
     name = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, f"chio-sandbox run {os.urandom(4).hex()}")])
     signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
@@ -27,10 +27,10 @@ def new_authority() -> Authority:
         .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
         .add_extension(signs_certificates, critical=True)
     )
-    return Authority(built.sign(key, hashes.SHA256()).public_bytes(_PEM).decode(), _pem(key))
+    return CertificateAuthority(built.sign(key, hashes.SHA256()).public_bytes(_PEM).decode(), _pem(key))
 
 
-def server_context(authority: Authority, host: str) -> ssl.SSLContext:
+def server_context(authority: CertificateAuthority, host: str) -> ssl.SSLContext:
     issuer = x509.load_pem_x509_certificate(authority.certificate.encode())
     issuer_key = serialization.load_pem_private_key(authority.key.encode(), None)
     assert isinstance(issuer_key, ec.EllipticCurvePrivateKey)

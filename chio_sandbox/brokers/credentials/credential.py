@@ -39,7 +39,7 @@ class Unlocked(Struct, frozen=True):
         return f"<the credential {self.settings.name}>"
 
 
-class Authority(Struct, frozen=True):
+class CertificateAuthority(Struct, frozen=True):
     """The certificate authority of one run and its sub-workers, in PEM. Only they trust it."""
 
     certificate: str

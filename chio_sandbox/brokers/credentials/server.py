@@ -10,7 +10,7 @@ from typing import Any
 import h11
 
 from chio_sandbox.brokers.credentials import admitting, certificates, git_push, keys, ranges, reading, ready_made, ssh
-from chio_sandbox.brokers.credentials.credential import Authority, Unlocked
+from chio_sandbox.brokers.credentials.credential import CertificateAuthority, Unlocked
 from chio_sandbox.brokers.http import dialling, forwarding, http_server
 from chio_sandbox.brokers.http.context import BrokerContext
 from chio_sandbox.brokers.http.dialling import ProxyFailure
@@ -31,7 +31,11 @@ _MAX_REPOSITORIES, _MAX_EARLIER_KEYS = 4096, 3
 
 class CredentialBroker:
     def __init__(
-        self, table: dict[str, Unlocked], authority: Authority, context: BrokerContext[Any], resolve: dialling.Resolver
+        self,
+        table: dict[str, Unlocked],
+        authority: CertificateAuthority,
+        context: BrokerContext[Any],
+        resolve: dialling.Resolver,
     ) -> None:
         self.credentials, self._authority = table, authority
         self.kernel, self._launcher = context.kernel, next(iter(context.sockets.get("ssh", ())), None)

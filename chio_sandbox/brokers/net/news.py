@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from msgspec import Struct
 
-from chio_sandbox.brokers.credentials.credential import Authority, Unlocked
+from chio_sandbox.brokers.credentials.credential import CertificateAuthority, Unlocked
 from chio_sandbox.kernel.scope import Scope
 from chio_sandbox.linux import descriptors
 
@@ -15,7 +15,7 @@ class News(Struct, frozen=True):
     """It comes as a file, since no message may be large enough. Further descriptors listen on ports of localhost."""
 
     credentials: dict[str, Unlocked]  # all that the run has now
-    authority: Authority | None
+    authority: CertificateAuthority | None
     scope: Scope  # a connection outside it is to be cut
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import h11
 
-from chio_sandbox.brokers.credentials.credential import Authority, Unlocked
+from chio_sandbox.brokers.credentials.credential import CertificateAuthority, Unlocked
 from chio_sandbox.brokers.http import http_server
 from chio_sandbox.brokers.http.context import BrokerContext
 from chio_sandbox.brokers.http.counted import CountedSocket
@@ -56,7 +56,7 @@ class NetworkBroker:
         self._use(context.settings.credentials, context.settings.authority)
         self._names = NameServer(context.kernel, self._is_claimed)
 
-    def _use(self, table: dict[str, Unlocked], authority: Authority | None) -> None:
+    def _use(self, table: dict[str, Unlocked], authority: CertificateAuthority | None) -> None:
         if self._credentials:
             lost = [each.settings.rules for name, each in self._credentials.credentials.items() if name not in table]
             self._credentials.credentials = table

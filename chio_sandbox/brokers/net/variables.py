@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from chio_sandbox.brokers.credentials.credential import Authority, Unlocked
+from chio_sandbox.brokers.credentials.credential import CertificateAuthority, Unlocked
 from chio_sandbox.kernel.network import HOSTNAME, LOCALHOST
 
 ANNOUNCEMENT_BYTES = 4096  # see `announced.py`
@@ -18,7 +18,7 @@ class HostSocket(Struct, frozen=True):
 class NetSettings(Struct, frozen=True):
     has_hosts: bool = False
     credentials: dict[str, Unlocked] = {}
-    authority: Authority | None = None
+    authority: CertificateAuthority | None = None
     sockets: tuple[HostSocket, ...] = ()
     published: dict[int, int] = {}  # the worker's port for each of the host's
 

@@ -9,7 +9,7 @@ from msgspec import UNSET, DecodeError, Raw, Struct, UnsetType, field, json
 from chio_sandbox import __version__
 from chio_sandbox.brokers.http import json_limits
 from chio_sandbox.brokers.http.async_kernel import AsyncKernel
-from chio_sandbox.brokers.tools.upstream import Fields, ToolFailure, Upstream
+from chio_sandbox.brokers.tools.upstream import Fields, ToolFailure, ToolUpstream
 from chio_sandbox.kernel.calls import Call, Refused
 
 WITH_HANDSHAKE = ("2024-11-05", "2025-03-26", "2025-06-18", "2025-11-25")
@@ -60,7 +60,7 @@ class RpcError(Exception):
 
 
 class Methods:
-    def __init__(self, upstreams: Mapping[str, Upstream], kernel: AsyncKernel) -> None:
+    def __init__(self, upstreams: Mapping[str, ToolUpstream], kernel: AsyncKernel) -> None:
         self._upstreams, self._kernel = upstreams, kernel
         self._calls = 0
 

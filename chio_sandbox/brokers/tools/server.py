@@ -16,7 +16,7 @@ from chio_sandbox.brokers.http.http_server import Http
 from chio_sandbox.brokers.tools import surrogates
 from chio_sandbox.brokers.tools.methods import INTERNAL_ERROR, INVALID_REQUEST, MAX_CALLS, Methods, RpcError, RpcMessage
 from chio_sandbox.brokers.tools.servers import ToolServer
-from chio_sandbox.brokers.tools.upstream import Fields, Upstream
+from chio_sandbox.brokers.tools.upstream import Fields, ToolUpstream
 
 MAX_BODY = 4 << 20
 MAX_HELD = 128 << 20  # of all requests and unread replies together
@@ -33,7 +33,7 @@ async def serve(context: BrokerContext[Mapping[str, ToolServer]]) -> None:
     surrogates.install()
     (listener,), (launcher,), kernel = context.sockets["tools"], context.sockets["tool_servers"], context.kernel
     upstreams = {
-        name: Upstream(each, context.environ, launcher, kernel.notify) for name, each in context.settings.items()
+        name: ToolUpstream(each, context.environ, launcher, kernel.notify) for name, each in context.settings.items()
     }
     broker = _ToolBroker(context.settings, Methods(upstreams, kernel))
     try:

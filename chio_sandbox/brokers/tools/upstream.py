@@ -50,7 +50,7 @@ class _ServerStart:
         self.retry_at = 0.0
 
 
-class Upstream:
+class ToolUpstream:
     """All that it returns has the server's credentials redacted. Each request may raise ToolFailure."""
 
     def __init__(

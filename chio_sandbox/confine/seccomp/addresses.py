@@ -14,7 +14,7 @@ LOCAL_4, LOCAL_6 = _MAPPED + b"\x7f\0\0\1", bytes(15) + b"\1"
 _SIZES: dict[int, tuple[int, int]] = {socket.AF_UNIX: (2, 110), socket.AF_INET: (16, 128), socket.AF_INET6: (24, 128)}
 
 
-class Endpoint(NamedTuple):
+class IpAddress(NamedTuple):
     ip: bytes  # as IPv6 has it, also for IPv4
     port: int
 
@@ -31,7 +31,7 @@ class Endpoint(NamedTuple):
         return socket.inet_ntoa(self.ip[12:]) if self.is_v4 else socket.inet_ntop(socket.AF_INET6, self.ip)
 
 
-Address = Endpoint | bytes  # the latter is all that follows the family, such as a path
+Address = IpAddress | bytes  # the latter is all that follows the family, such as a path
 
 
 def read(caller: Caller, family: int, at: int, length: int) -> Address:
@@ -44,7 +44,7 @@ def read(caller: Caller, family: int, at: int, length: int) -> Address:
         raise error(errno.EINVAL if family == socket.AF_UNIX else errno.EAFNOSUPPORT)
     if family == socket.AF_UNIX:
         return raw[2:] if raw[2:3] == b"\0" else raw[2:].partition(b"\0")[0]
-    return Endpoint(_MAPPED + raw[4:8] if family == socket.AF_INET else raw[8:24], int.from_bytes(raw[2:4]))
+    return IpAddress(_MAPPED + raw[4:8] if family == socket.AF_INET else raw[8:24], int.from_bytes(raw[2:4]))
 
 
 def write(caller: Caller, family: int, address: Address, at: int, length_at: int) -> None:

@@ -14,7 +14,7 @@ from chio_sandbox.brokers.files.host import Pinned, error
 from chio_sandbox.brokers.files.operations.attributes import AttributeOperations, NewAttributes
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp import file_calls
-from chio_sandbox.confine.seccomp.interfaces import Caller, Handler, Place, Proceed
+from chio_sandbox.confine.seccomp.interfaces import Caller, Continue, Handler, Place
 from chio_sandbox.confine.seccomp.scratch import Scratch
 from chio_sandbox.confine.seccomp.spaces import Spaces
 from chio_sandbox.confine.seccomp.walk import Walker
@@ -26,7 +26,7 @@ _TIMES = struct.Struct("=4q")
 _LONGEST_NAME, _LONGEST_VALUE = 255, 1 << 16
 
 
-class Attributes:
+class AttributeCalls:
     def __init__(self, service: FileService, paths: Walker, writers: Writers, scratch: Scratch, spaces: Spaces) -> None:
         self._paths, self._writers, self._scratch, self._spaces = paths, writers, scratch, spaces
         self._owner = service.host.owner
@@ -71,10 +71,10 @@ class Attributes:
             os.truncate(place.pinned.path, size)
         return 0
 
-    def _allocate(self, caller: Caller, fd: int, how: int, offset: int, length: int) -> int | Proceed:
+    def _allocate(self, caller: Caller, fd: int, how: int, offset: int, length: int) -> int | Continue:
         """It could fill a disk at once. Like a write, it belongs to the receipt of the open."""
         if how & _PUNCH_HOLE:
-            return Proceed()
+            return Continue()
         access, place = caller.descriptor_state(fd)[1] & os.O_ACCMODE, self._paths.find(caller, fd, "")
         if not length or max(offset, length) > files.END_OF_FILE:
             raise error(errno.EINVAL)

@@ -23,7 +23,7 @@ class Thread:
     def __init__(self, thread: int, call: str, listener: int = -1, notification: int = 0) -> None:
         """With no listener, init holds it. Raises ESRCH if it has gone."""
         self.thread, self.call, self.listener, self.notification = thread, call, listener, notification
-        self.held: list[int] = []  # descriptors of ours, which the door closes once the handler is done
+        self.held: list[int] = []  # descriptors of ours, which the dispatcher closes once the handler is done
         self.proc = self._memory = -1
         try:
             self.proc = os.open(f"/proc/{thread}", os.O_PATH)

@@ -18,8 +18,8 @@ from chio_sandbox.confine.first_process import FirstProcess
 from chio_sandbox.confine.launch import Launch
 from chio_sandbox.confine.messages import AnyMessage, Filtered, Resume, Runnable
 from chio_sandbox.confine.seccomp import builder, inside
+from chio_sandbox.confine.seccomp.heartbeat import HeartbeatMonitor
 from chio_sandbox.confine.seccomp.inside import END
-from chio_sandbox.confine.seccomp.lease import Lease
 from chio_sandbox.confine.seccomp.tracer import Tracer
 from chio_sandbox.confine.seccomp.wall import Wall
 from chio_sandbox.linux import cgroup, descriptors, landlock, memory, orphans, process
@@ -67,8 +67,8 @@ class Init(FirstProcess):
             with step("enter the worker's root"):
                 inside.enter_root(*root)
         self._tracer = Tracer(
-            inside.Line.of(os.dup(self._channel.fileno())) if root else self._channel,
-            Lease(*runnable.fds[1:]),
+            inside.PidOneChannel.of(os.dup(self._channel.fileno())) if root else self._channel,
+            HeartbeatMonitor(*runnable.fds[1:]),
             self._pids + (not self._launch.command),  # and a keeper
             on_full=cache(lambda: self._channel.send(events.LimitMet("pids", self._pids))),
             before_start=self._joined.announcement,

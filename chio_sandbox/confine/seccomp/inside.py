@@ -22,7 +22,7 @@ END = signal.SIGTERM  # on which the supervisor's child ends every process
 _SET_OWNER, _GET_OWNER, _THREAD, _OWNER = 15, 16, 0, struct.Struct("ii")
 
 
-class Line(Channel):
+class PidOneChannel(Channel):
     """Init's channel, once it is process 1."""
 
     def send(self, message: AnyMessage) -> None:

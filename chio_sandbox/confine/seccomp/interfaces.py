@@ -14,29 +14,29 @@ Caller = Thread  # the one that waits in a call
 
 
 class Give(Struct, frozen=True):
-    """The call returns a copy of this descriptor. The door closes ours."""
+    """The call returns a copy of this descriptor. The dispatcher closes ours."""
 
     fd: int
     closes_on_exec: bool
 
 
-class Proceed(Struct, frozen=True):
+class Continue(Struct, frozen=True):
     """Linux makes the call. Only for a decision that registers alone have settled."""
 
 
 class Wait(Struct, frozen=True):
-    """`work` runs in a thread of its own, and touches no shared state. Then `finish` runs in the door's."""
+    """`work` runs in a thread of its own, and touches no shared state. Then `finish` runs in the dispatcher's."""
 
     work: Callable[[], int]
     finish: Callable[[int], "Answer"]
     cancel: Callable[[], None]  # makes `work` end, since a signal has interrupted the call
 
 
-Answer = int | Give | Proceed | Wait
+Answer = int | Give | Continue | Wait
 Handler = Callable[..., Answer]  # takes a Caller, then its row's arguments; raises OSError, Refused or Undecided
 
 
-class Family(Protocol):
+class CallFamily(Protocol):
     @property
     def handlers(self) -> Mapping[str, Handler]: ...
 

@@ -1,4 +1,4 @@
-"""The supervisor's side of this back end: it starts init, and joins the parts of the door.
+"""The supervisor's side of this back end: it starts init, and joins the parts of the dispatcher.
 
     supervisor -- anchor, if there is a pid namespace -- init -- each command
 
@@ -23,24 +23,24 @@ from chio_sandbox.confine.init_line import InitLine
 from chio_sandbox.confine.launch import BindDevice, Launch
 from chio_sandbox.confine.messages import Failed, Filtered, Paused, Resume, Runnable, Started, Swapped
 from chio_sandbox.confine.seccomp import builder, calls, init, inside, wall
-from chio_sandbox.confine.seccomp.attributes import Attributes
+from chio_sandbox.confine.seccomp.attributes import AttributeCalls
 from chio_sandbox.confine.seccomp.caller import Thread
-from chio_sandbox.confine.seccomp.door import Door
-from chio_sandbox.confine.seccomp.interfaces import Family
-from chio_sandbox.confine.seccomp.lease import Lender
-from chio_sandbox.confine.seccomp.listings import Listings
-from chio_sandbox.confine.seccomp.looking import Looking
+from chio_sandbox.confine.seccomp.dispatcher import Dispatcher
+from chio_sandbox.confine.seccomp.heartbeat import Heartbeat
+from chio_sandbox.confine.seccomp.interfaces import CallFamily
+from chio_sandbox.confine.seccomp.listings import ListingCalls
+from chio_sandbox.confine.seccomp.looking import LookingCalls
 from chio_sandbox.confine.seccomp.mounts import Mounts
-from chio_sandbox.confine.seccomp.naming import Naming
+from chio_sandbox.confine.seccomp.naming import NamingCalls
 from chio_sandbox.confine.seccomp.neighbours import Neighbours
-from chio_sandbox.confine.seccomp.opening import Opening
+from chio_sandbox.confine.seccomp.opening import OpeningCalls
 from chio_sandbox.confine.seccomp.programs import Starts
 from chio_sandbox.confine.seccomp.run_dir import RunDir
 from chio_sandbox.confine.seccomp.scratch import Scratch
 from chio_sandbox.confine.seccomp.sockets import Sockets
 from chio_sandbox.confine.seccomp.spaces import Spaces
 from chio_sandbox.confine.seccomp.walk import Walker
-from chio_sandbox.confine.seccomp.watches import Watches
+from chio_sandbox.confine.seccomp.watches import InotifyCalls
 from chio_sandbox.confine.seccomp.writers import Writers
 from chio_sandbox.linux import cgroup, descriptors, landlock
 from chio_sandbox.linux.syscall_policy import NOT_FOR_THE_SUPERVISOR, Calls, When
@@ -72,9 +72,9 @@ class SeccompConfinement(InitLine):
     def __init__(self, launch: Launch, state: StateDir) -> None:
         self.gone = -1  # init's pidfd
         devices = (each.path for each in launch.operations if isinstance(each, BindDevice))
-        # The door opens these for a worker, and writes to a worker's memory by /proc. It never opens our own terminal.
+        # We open these for a worker, and write to a worker's memory by /proc. We never open our own terminal.
         self.writable = list(filter(os.path.exists, {"/proc", "/dev/ptmx", "/dev/pts", *devices} - {"/dev/tty"}))
-        self.forbidden = _not_for_the_door()
+        self.forbidden = _not_for_the_dispatcher()
         self._launch, self._state = launch, state
         self._inherited = init.Inherited(resource.getrlimit(resource.RLIMIT_NOFILE), cgroup.own_hierarchy())
         self._init = 0
@@ -119,15 +119,15 @@ class SeccompConfinement(InitLine):
             self._cgroup.admit(self._init)
         self._spaces.hand_over(self._channel)
 
-    def serve_files(self, service: FileService, after_receipt: Callable[[], None]) -> Door:
+    def serve_files(self, service: FileService, after_receipt: Callable[[], None]) -> Dispatcher:
         launch, run_dir = self._launch, self._run_dir
         mounts = Mounts(launch, service, run_dir, self._spaces)
         mounts.keep_as_they_are(path for paths in self._listed or () for path in paths)
         self._held.callback(os.close, changes := os.open(self._state.changes, os.O_RDONLY))
-        lender = Lender(lease := self._held.enter_context(descriptors.holding("lease", b"")), changes)
+        heartbeat = Heartbeat(note := self._held.enter_context(descriptors.holding("heartbeat", b"")), changes)
         with descriptors.packed(map(os.fsencode, executable := mounts.fill_root())) as listed:
             filters = wall.filters_for("ipc" in self.namespaces, "pid" in self.namespaces)
-            self._send(Runnable(filters=filters, fds=(listed, lease, run_dir.suspended)))
+            self._send(Runnable(filters=filters, fds=(listed, note, run_dir.suspended)))
         self._neighbours = neighbours = Neighbours(self._init, mounts.notes, self._queue)
         self._paths = paths = Walker(mounts, service, neighbours)
         rescued = f"{self._state.path}/rescued/{launch.variables['CHIO_RUN']}"
@@ -136,39 +136,44 @@ class SeccompConfinement(InitLine):
         counted = {path for path, each in mounts.table.items() if each.source.startswith(f"{run_dir.path}/scratch/")}
         self._scratch = scratch = Scratch(counted, launch.limits.scratch, neighbours)
         self._held.callback(scratch.close)
-        opening = Opening(service, paths, writers, scratch, self._spaces.root + run_dir.standins)
-        naming, attributes = Naming(service, paths, scratch), Attributes(service, paths, writers, scratch, self._spaces)
+        opening = OpeningCalls(service, paths, writers, scratch, self._spaces.root + run_dir.standins)
+        naming, attributes = (
+            NamingCalls(service, paths, scratch),
+            AttributeCalls(service, paths, writers, scratch, self._spaces),
+        )
         self._sockets = sockets = Sockets(launch, run_dir.net, paths, naming, neighbours, mounts.notes)
         self._held.callback(sockets.close)
         for copying in (opening.handlers, naming.handlers, attributes.handlers):
             writers.readers.follow(copying)
-        families: list[Family] = [
+        families: list[CallFamily] = [
             sockets,
             neighbours,
             opening,
             naming,
             attributes,
-            Looking(service, paths),
-            Listings(service, paths),
+            LookingCalls(service, paths),
+            ListingCalls(service, paths),
         ]
-        self._door = door = Door(service, families, after_receipt, writers.drain, paths.follow_view, mounts.notes)
-        door.add(Watches(door, service, paths))
-        door.each_tick(opening.tick)
-        door.each_tick(watch_disks := partial(self._watch_disks, writers))
-        door.between_ticks(watch_disks, writers.may_soon_fill_a_disk)
-        self._held.callback(door.close)
-        self._starts = Starts(door, service, paths, self._resume, executable, run_dir.standins)
+        self._dispatcher = dispatcher = Dispatcher(
+            service, families, after_receipt, writers.drain, paths.follow_view, mounts.notes
+        )
+        dispatcher.add(InotifyCalls(dispatcher, service, paths))
+        dispatcher.each_tick(opening.tick)
+        dispatcher.each_tick(watch_disks := partial(self._watch_disks, writers))
+        dispatcher.between_ticks(watch_disks, writers.may_soon_fill_a_disk)
+        self._held.callback(dispatcher.close)
+        self._starts = Starts(dispatcher, service, paths, self._resume, executable, run_dir.standins)
         self._starts.listed = self._listed
-        door.each_tick(lambda: self._queue(*self._starts.retry()))
-        door.each_tick(self._watch_scratch)
-        door.each_tick(lambda: lender.renew(service.kernel.judge.ended))
-        needs_a_tick = service.kernel.why_ended, opening.has_loans, writers.has_filled_a_disk, scratch.exceeds
-        service.host.on_long_work = lambda: lender.prolong(needs_a_tick)
+        dispatcher.each_tick(lambda: self._queue(*self._starts.retry()))
+        dispatcher.each_tick(self._watch_scratch)
+        dispatcher.each_tick(lambda: heartbeat.renew(service.kernel.judge.ended))
+        needs_a_tick = service.kernel.why_ended, opening.has_revocable, writers.has_filled_a_disk, scratch.exceeds
+        service.host.on_long_work = lambda: heartbeat.prolong(needs_a_tick)
         self._held.callback(setattr, service.host, "on_long_work", lambda: None)  # some follows the sandbox's end
-        door.also_read(sockets.events.fileno(), sockets.take_event)
-        door.also_read(sockets.exits.ports.fileno(), sockets.exits.let_in)
+        dispatcher.also_read(sockets.events.fileno(), sockets.take_event)
+        dispatcher.also_read(sockets.exits.ports.fileno(), sockets.exits.let_in)
         self._queue(events.WritingFixed(), *sockets.exits.open(), *mounts.first_events)
-        return door
+        return dispatcher
 
     def fileno(self) -> int:
         return self._sources.fileno()
@@ -186,7 +191,7 @@ class SeccompConfinement(InitLine):
                 self._neighbours.init = inside.owner_of(token)
             case Filtered(fds=(listener,)):
                 self._spaces.dismiss_builder()
-                self._door.listen(listener)
+                self._dispatcher.listen(listener)
             case Paused(result=None):
                 return self._starts.take(message)
             case Paused(thread, _, arguments, int(connection)):
@@ -259,14 +264,16 @@ class SeccompConfinement(InitLine):
         arguments = calls.arguments_for(calls.TRACED["accept"], registers)
         try:
             with Thread(thread, "accept") as caller:
-                self._door.attempt(self._sockets.accepted, caller, [*arguments, connection])
+                self._dispatcher.attempt(self._sockets.accepted, caller, [*arguments, connection])
         except OSError as failure:
             return failure.errno or errno.EIO
         return 0
 
     def _note_swap(self, program: bytes) -> None:
-        if not any(note.endswith(_SWAPPED) for note in self._door.notes):
-            self._door.notes.append(f"a process was killed as it started {shown(os.fsdecode(program))}, {_SWAPPED}")
+        if not any(note.endswith(_SWAPPED) for note in self._dispatcher.notes):
+            self._dispatcher.notes.append(
+                f"a process was killed as it started {shown(os.fsdecode(program))}, {_SWAPPED}"
+            )
 
 
 def try_namespaces() -> str:
@@ -277,7 +284,7 @@ def try_namespaces() -> str:
     return f"with the namespaces {kinds}" + (spaces.obstacle and f" only, since it {spaces.obstacle}")
 
 
-def _not_for_the_door() -> Calls:
+def _not_for_the_dispatcher() -> Calls:
     """It makes and connects a worker's sockets, but none is of another family than Unix."""
     making, families = ("socket", "socketpair"), set(range(_FAMILIES)) - {socket.AF_UNIX}
     return [

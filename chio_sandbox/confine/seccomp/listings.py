@@ -31,7 +31,7 @@ _END = (1 << 31) - 2  # every file system takes a position up to this
 _MOST_UNREAD, _MOST_READ = 256, 128
 
 
-class Listings:
+class ListingCalls:
     def __init__(self, service: FileService, paths: Walker) -> None:
         self._paths, self._kernel = paths, service.kernel
         self._looking = LookupOperations(service, paths)

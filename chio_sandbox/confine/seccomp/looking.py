@@ -16,7 +16,7 @@ from chio_sandbox.linux.files import AT_FDCWD
 _AT_EACCESS, _AT_NO_AUTOMOUNT, _AT_STATX_SYNC_TYPE = 0x200, 0x800, 0x6000
 
 
-class Looking:
+class LookingCalls:
     def __init__(self, service: FileService, paths: Walker) -> None:
         self._paths = paths
         self._owner = service.host.owner

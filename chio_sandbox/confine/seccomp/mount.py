@@ -38,6 +38,6 @@ class Mount(Struct, eq=False):
         return bool(self.masked) and shown.casefold() in self.masked
 
     def permits(self, status: os.stat_result, access: int) -> bool:
-        """By the mode bits, which Linux would let root's door bypass. It checks any other user by itself."""
+        """By the mode bits, which Linux would let root's dispatcher bypass. It checks any other user by itself."""
         is_owner = self.kind == "writable" or (self.idmapped and status.st_uid == 0)
         return not _IS_ROOT or (status.st_mode >> (6 if is_owner else 0)) & access == access

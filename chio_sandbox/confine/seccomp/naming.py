@@ -18,7 +18,7 @@ from chio_sandbox.linux import files
 _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW = 0x200, 0x400
 
 
-class Naming:
+class NamingCalls:
     def __init__(self, service: FileService, paths: Walker, scratch: Scratch) -> None:
         self._paths, self._scratch = paths, scratch
         self._operations = NameOperations(service, paths)

@@ -1,4 +1,4 @@
-"""The door's calls about processes and the machine, and which processes it shows. Init judges the rest."""
+"""The dispatcher's calls about processes and the machine, and which processes it shows. Init judges the rest."""
 
 import errno
 import os

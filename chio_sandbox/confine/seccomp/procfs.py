@@ -57,7 +57,7 @@ class Procfs:
             return Pinned(files.pin_beneath(process.fd, f".{shown[match.end(1) :]}"))
 
     def require_inspectable(self, caller: Caller, shown: str) -> None:
-        """Linux would keep a run's commands apart, and each from our own processes. It sees only the door, though."""
+        """Linux would keep a run's commands apart, and each from our own processes. It sees only us, though."""
         match = _OF_A_PROCESS.fullmatch(shown)
         if not (match and (match[2] or "").startswith(_PRIVATE)) or match[1] in _ids_of(caller):
             return

@@ -1,4 +1,4 @@
-"""The door's half of execve: find in the view what is to start, and tell init what it must then find started.
+"""The dispatcher's half of execve: find in the view what is to start, and tell init what it must then find started.
 
 Linux reads the call's path and words again, so nothing here binds the worker. Init's check afterwards does.
 """
@@ -18,7 +18,7 @@ from chio_sandbox.confine.events import Starting
 from chio_sandbox.confine.messages import Paused, Resume
 from chio_sandbox.confine.seccomp import calls
 from chio_sandbox.confine.seccomp.caller import Thread
-from chio_sandbox.confine.seccomp.door import Door
+from chio_sandbox.confine.seccomp.dispatcher import Dispatcher
 from chio_sandbox.confine.seccomp.file_calls import AT_SYMLINK_NOFOLLOW
 from chio_sandbox.confine.seccomp.interfaces import Caller, Place
 from chio_sandbox.confine.seccomp.walk import Walker
@@ -43,7 +43,7 @@ class _Start(Struct, frozen=True):
 class Starts:
     def __init__(
         self,
-        door: Door,
+        dispatcher: Dispatcher,
         service: FileService,
         paths: Walker,
         send: Callable[[Resume], None],
@@ -54,7 +54,7 @@ class Starts:
         self.listed: tuple[Collection[str], Collection[str]] | None = None  # the only programs, and their loaders
         self._standins = standins
         self._aliases: dict[tuple[str, str], str] = {}
-        self._door, self._paths, self._send = door, paths, send
+        self._dispatcher, self._paths, self._send = dispatcher, paths, send
         self._kernel = service.kernel
         self._opening = OpenOperations(service, paths)
         self._executable = set(map(os.path.realpath, executable))
@@ -69,8 +69,8 @@ class Starts:
         arguments = calls.arguments_for(calls.TRACED[call], paused.arguments)
         try:
             with Thread(paused.thread, call) as caller:
-                self._door.forget_memory(caller.thread, int(caller.status("Tgid")))
-                return self._door.attempt(self._find, caller, arguments)
+                self._dispatcher.forget_memory(caller.thread, int(caller.status("Tgid")))
+                return self._dispatcher.attempt(self._find, caller, arguments)
         except Undecided as waiting:
             self._undecided.append((paused, waiting))
         except OSError as failure:
@@ -161,7 +161,7 @@ class Starts:
         mode = file.pinned.status.st_mode
         if not (stat.S_ISREG(mode) and mode & 0o111):
             raise error(errno.ELOOP if stat.S_ISLNK(mode) else errno.EACCES)
-        if not os.access(file.pinned.path, os.R_OK):  # Linux would hide its memory from the door
+        if not os.access(file.pinned.path, os.R_OK):  # Linux would hide its memory from the dispatcher
             raise self._refusal(file, "this user may not read it; use --backend namespaces")
         if file.resource:
             opened = self._opening.open(file, os.O_RDONLY, executes=True, pinned=file.pinned)
@@ -200,7 +200,7 @@ class Starts:
     def _refusal(self, file: Place, cause: str, code: int = errno.EACCES) -> OSError:
         if file.shown not in self._noted and len(self._noted) < _MAX_NOTES:
             self._noted.add(file.shown)
-            self._door.notes.append(f"the seccomp back end could not start {shown(file.shown)}, since {cause}")
+            self._dispatcher.notes.append(f"the seccomp back end could not start {shown(file.shown)}, since {cause}")
         return error(code)
 
 

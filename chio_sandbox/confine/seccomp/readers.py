@@ -56,7 +56,7 @@ class Readers:
 
     def _switch(self, old: Inode, copy: Pinned, is_its_name: Callable[[str], bool]) -> None:
         judge, caller = self._kernel.judge, self._caller
-        if caller is None or judge.further or judge.policy.private:  # each such descriptor must be a known loan
+        if caller is None or judge.further or judge.policy.private:  # each such descriptor must be in RevocableFiles
             return
         if self._held is None:
             self._held = {}

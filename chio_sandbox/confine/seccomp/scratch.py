@@ -1,4 +1,4 @@
-"""How much scratch space a worker uses. Every change passes the door, so files are counted by inode and never sought.
+"""How much scratch space a worker uses. We make every change, so files are counted by inode and never sought.
 
 Each is pinned from a change until it can change no more. So it counts wherever it moves, and with no name at all.
 """

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from chio_sandbox.brokers.files.host import error
 from chio_sandbox.confine.seccomp import addresses
-from chio_sandbox.confine.seccomp.interfaces import Answer, Caller, Proceed
+from chio_sandbox.confine.seccomp.interfaces import Answer, Caller, Continue
 from chio_sandbox.confine.seccomp.switchboard import Socket
 
 _PLAIN, _IP, _TCP = socket.SOL_SOCKET, socket.IPPROTO_IP, socket.IPPROTO_TCP
@@ -33,15 +33,15 @@ class SocketOptions:
 
     def _get(self, caller: Caller, fd: int, level: int, name: int, at: int, length_at: int) -> Answer:
         if not (found := self._find(caller, fd)) or (value := _value(found, level, name)) is None:
-            return Proceed()
+            return Continue()
         caller.write(at, value := value[: addresses.room(caller, length_at)])
         caller.write(length_at, struct.pack("i", len(value)))
         return 0
 
     def _set(self, caller: Caller, fd: int, level: int, name: int, at: int, length: int) -> Answer:
         """SO_SNDBUF is among them, since connecting and resetting rely on the buffer's size."""
-        if not (found := self._find(caller, fd)) or not isinstance(found.own, addresses.Endpoint):
-            return Proceed()
+        if not (found := self._find(caller, fd)) or not isinstance(found.own, addresses.IpAddress):
+            return Continue()
         if not 0 <= length <= _MOST_BYTES or len(found.options.keys() - {(level, name)}) >= _MOST_OPTIONS:
             raise error(errno.EINVAL)
         found.options[level, name] = caller.read(at, length)
@@ -49,7 +49,7 @@ class SocketOptions:
 
 
 def _value(found: Socket, level: int, name: int) -> bytes | None:
-    is_ip = isinstance(found.own, addresses.Endpoint)
+    is_ip = isinstance(found.own, addresses.IpAddress)
     if is_ip and (level in _LEVELS or (level, name) == (_PLAIN, socket.SO_REUSEPORT)):
         return found.options.get((level, name), _DEFAULTS.get((level, name), bytes(4)))
     facts = {socket.SO_DOMAIN: found.family, socket.SO_TYPE: found.kind}

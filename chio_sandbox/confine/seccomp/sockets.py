@@ -18,10 +18,10 @@ from threading import Event
 from chio_sandbox.brokers.files.host import error, inode_of
 from chio_sandbox.confine.launch import Launch
 from chio_sandbox.confine.seccomp import addresses, loopback_device
-from chio_sandbox.confine.seccomp.addresses import ANY_4, ANY_6, LOCAL_4, LOCAL_6, Address, Endpoint
+from chio_sandbox.confine.seccomp.addresses import ANY_4, ANY_6, LOCAL_4, LOCAL_6, Address, IpAddress
 from chio_sandbox.confine.seccomp.exits import NAMES_PORT, Exits
-from chio_sandbox.confine.seccomp.interfaces import Answer, Caller, Give, Proceed, Processes, Wait
-from chio_sandbox.confine.seccomp.naming import Naming
+from chio_sandbox.confine.seccomp.interfaces import Answer, Caller, Continue, Give, Processes, Wait
+from chio_sandbox.confine.seccomp.naming import NamingCalls
 from chio_sandbox.confine.seccomp.socket_options import SocketOptions
 from chio_sandbox.confine.seccomp.socket_table import SocketTable, inode_at
 from chio_sandbox.confine.seccomp.switchboard import BACKLOG, Socket, Switchboard
@@ -35,8 +35,8 @@ _IP = {(_STREAM, 0), (_STREAM, socket.IPPROTO_TCP), (_DATAGRAM, 0), (_DATAGRAM, 
 # For each family, its types with their protocols, and the address of a new socket.
 _OFFERED: dict[int, tuple[set[tuple[int, int]], Address]] = {
     _UNIX: ({(kind, protocol) for kind in (_STREAM, _DATAGRAM, _PACKETS) for protocol in (0, _UNIX)}, b""),
-    socket.AF_INET: ({*_IP}, Endpoint(ANY_4, 0)),
-    socket.AF_INET6: ({*_IP}, Endpoint(ANY_6, 0)),
+    socket.AF_INET: ({*_IP}, IpAddress(ANY_4, 0)),
+    socket.AF_INET6: ({*_IP}, IpAddress(ANY_6, 0)),
     _NETLINK: ({(_DATAGRAM, 0), (socket.SOCK_RAW, 0)}, loopback_device.OWN_ADDRESS),
 }
 _SEND_BUFFER = 2 << 20  # about what TCP grows to; Linux may give less
@@ -49,7 +49,7 @@ _NO_DATAGRAMS = (
 
 class Sockets:
     def __init__(
-        self, launch: Launch, directory: int, paths: Walker, making: Naming, processes: Processes, notes: list[str]
+        self, launch: Launch, directory: int, paths: Walker, making: NamingCalls, processes: Processes, notes: list[str]
     ) -> None:
         self._paths, self._making, self._notes = paths, making, notes
         self._board = Switchboard(directory)
@@ -128,7 +128,7 @@ class Sockets:
 
     def _name(self, caller: Caller, fd: int, found: Socket, address: Address) -> None:
         key: Hashable
-        if isinstance(address, Endpoint):
+        if isinstance(address, IpAddress):
             if self.exits.is_outside(address):
                 raise error(errno.EADDRNOTAVAIL)
             if self.exits.is_forwarded(address) and found.kind == _STREAM:
@@ -159,7 +159,7 @@ class Sockets:
         if not found or not found.copy or found.peer is not None or (found.key is None and found.family == _UNIX):
             raise error(errno.EINVAL)
         if found.key is None:
-            self._name(caller, fd, found, Endpoint(ANY_4 if found.family == socket.AF_INET else ANY_6, 0))
+            self._name(caller, fd, found, IpAddress(ANY_4 if found.family == socket.AF_INET else ANY_6, 0))
         self._board.require_free(found, found.key)
         # TCP's clients try again when a backlog is full, so a short one would be noticed here.
         self._board.listen(found, found.copy, backlog if found.family == _UNIX else BACKLOG)
@@ -211,12 +211,12 @@ class Sockets:
                 return listener
         raise error(errno.ECONNREFUSED)
 
-    def _dial(self, found: Socket, real: socket.socket, target: Endpoint) -> None:
-        assert isinstance(found.own, Endpoint)
+    def _dial(self, found: Socket, real: socket.socket, target: IpAddress) -> None:
+        assert isinstance(found.own, IpAddress)
         local = LOCAL_4 if target.is_v4 else LOCAL_6
         target = target._replace(ip=local) if target.ip in (ANY_4, ANY_6) else target
         unbound, port = found.own, found.own.port or self._board.spare_port()
-        found.own = Endpoint(unbound.ip if unbound.is_loopback and unbound.is_v4 == target.is_v4 else local, port)
+        found.own = IpAddress(unbound.ip if unbound.is_loopback and unbound.is_v4 == target.is_v4 else local, port)
         try:
             if target.port and (self.exits.is_outside(target) or self.exits.is_forwarded(target)):
                 self.exits.dial(found, real, target)
@@ -250,22 +250,22 @@ class Sockets:
 
     def _address(self, caller: Caller, fd: int, at: int, length_at: int, is_own: bool) -> Answer:
         if not (found := self._settled(caller, fd)):
-            return Proceed()
+            return Continue()
         if (address := found.own if is_own else found.peer if found.waiters is None else None) is None:
             raise error(errno.ENOTCONN)
         addresses.write(caller, found.family, address, at, length_at)
         return 0
 
-    def _send_to(self, caller: Caller, fd: int) -> Proceed:
+    def _send_to(self, caller: Caller, fd: int) -> Continue:
         """This only gives a better error."""
         if (found := self._table.get(caller, fd)) and found.kind == _DATAGRAM and found.family != _NETLINK:
             self._note_datagrams()
             raise error(errno.ENETUNREACH)
-        return Proceed()
+        return Continue()
 
     def _refuse_datagrams(self, caller: Caller, target: Address) -> int:
         """The C library connects such sockets to sort addresses and to look for syslog, which is worth no note."""
-        if isinstance(target, Endpoint):
+        if isinstance(target, IpAddress):
             if target.port == NAMES_PORT:
                 self._note_datagrams()
             raise error(errno.ENETUNREACH)

@@ -1,4 +1,4 @@
-"""The supervisor's side of the namespaces, a second wall behind the door. A host may allow all, some or none."""
+"""The supervisor's side of the namespaces, a second wall behind the dispatcher. A host may allow all, some or none."""
 
 import errno
 import os

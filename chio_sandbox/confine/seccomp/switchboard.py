@@ -14,7 +14,7 @@ from threading import Event
 from msgspec import Struct
 
 from chio_sandbox.brokers.files.host import error
-from chio_sandbox.confine.seccomp.addresses import ANY_4, ANY_6, Address, Endpoint
+from chio_sandbox.confine.seccomp.addresses import ANY_4, ANY_6, Address, IpAddress
 from chio_sandbox.linux import files
 
 BACKLOG = 4096
@@ -121,7 +121,7 @@ class Switchboard:
         """It never blocks, though `real` may be set to, since only this thread adds to a backlog. Raises EAGAIN."""
         if (code := self._test(listener)) != errno.EISCONN or (code := real.connect_ex(listener.file)):
             raise error(code)
-        client.peer = target if isinstance(target, Endpoint) or listener.arrivals is None else listener.own
+        client.peer = target if isinstance(target, IpAddress) or listener.arrivals is None else listener.own
         if listener.arrivals is not None:
             listener.arrivals.append(Socket(listener.family, listener.kind, client.peer, client.own))
 
@@ -147,5 +147,5 @@ def _is_held(bound: Socket) -> bool:
 def _reuses(bound: Socket) -> bool:
     """One whose real end we lack is taken to allow it."""
     if not bound.copy or bound.kind == socket.SOCK_DGRAM:
-        return isinstance(bound.own, Endpoint)
-    return isinstance(bound.own, Endpoint) and bool(bound.copy.getsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR))
+        return isinstance(bound.own, IpAddress)
+    return isinstance(bound.own, IpAddress) and bool(bound.copy.getsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR))

@@ -16,7 +16,7 @@ from chio_sandbox.brokers.files.host import Inode, error, inode_of, list_dir
 from chio_sandbox.brokers.files.operations.looking import LookupOperations
 from chio_sandbox.brokers.files.quarantine.layer import SIDECAR
 from chio_sandbox.brokers.files.service import FileService
-from chio_sandbox.confine.seccomp.door import Door
+from chio_sandbox.confine.seccomp.dispatcher import Dispatcher
 from chio_sandbox.confine.seccomp.interfaces import Answer, Caller, Give, Place
 from chio_sandbox.confine.seccomp.walk import Walker
 from chio_sandbox.kernel.paths import join
@@ -24,7 +24,7 @@ from chio_sandbox.linux import inotify
 from chio_sandbox.linux.files import AT_FDCWD
 from chio_sandbox.linux.inotify import Event
 
-_READING = 0x31  # ACCESS, CLOSE_NOWRITE and OPEN, which the door's own looking would raise without end
+_READING = 0x31  # ACCESS, CLOSE_NOWRITE and OPEN, which the dispatcher's own looking would raise without end
 _EVENTS, _UNMOUNT, _DONT_FOLLOW, _ADD_TO_MASK = 0xFFF, 0x2000, 0x200_0000, 0x2000_0000
 _MAX_UNSENT = 16384  # as in Linux
 _LAYER_CHECKS_PER_TICK = 500
@@ -43,10 +43,10 @@ class _Queue(Struct, eq=False):
     unsent: deque[Event] = field(default_factory=deque)
 
 
-class Watches:
-    def __init__(self, door: Door, service: FileService, paths: Walker) -> None:
-        self._door = door
-        door.each_tick(self._tick)
+class InotifyCalls:
+    def __init__(self, dispatcher: Dispatcher, service: FileService, paths: Walker) -> None:
+        self._dispatcher = dispatcher
+        dispatcher.each_tick(self._tick)
         self._host, self._kernel, self._paths = service.host, service.kernel, paths
         self._looking = LookupOperations(service, paths)
         self._queues: dict[Inode, _Queue] = {}  # by the inode of the worker's end
@@ -79,8 +79,8 @@ class Watches:
         with theirs:
             key = inode_of(os.fstat(theirs.fileno()))
             queue = self._queues[key] = _Queue(inotify.new_queue(), ours)
-            self._door.also_read(queue.real, partial(self._relay, queue))
-            self._door.also_read(ours.fileno(), partial(self._close, key))
+            self._dispatcher.also_read(queue.real, partial(self._relay, queue))
+            self._dispatcher.also_read(ours.fileno(), partial(self._close, key))
             theirs.setblocking(not flags & os.O_NONBLOCK)
             return Give(theirs.detach(), bool(flags & os.O_CLOEXEC))
 
@@ -88,8 +88,8 @@ class Watches:
         """The worker has closed its end, or written to it, as no program does to a real one."""
         queue = self._queues.pop(key)
         queue.watches.clear()
-        self._door.stop_reading(queue.real)
-        self._door.stop_reading(queue.line.fileno())
+        self._dispatcher.stop_reading(queue.real)
+        self._dispatcher.stop_reading(queue.line.fileno())
         os.close(queue.real)
         queue.line.close()
 

@@ -16,7 +16,7 @@ from chio_sandbox.kernel.tokens.grant_rules import conditions_in
 from chio_sandbox.planning.spec import DEFAULT_LIFETIME
 from chio_sandbox.records.learn.carried import Carried
 from chio_sandbox.records.learn.exceptions import Exceptions
-from chio_sandbox.records.learn.narrowing import Narrowing
+from chio_sandbox.records.learn.narrowing import NarrowedGrant
 from chio_sandbox.records.learn.toml_text import assignment, comment, is_spellable, key, suggestion
 from chio_sandbox.records.learn.usage import ObservedUse, RefusedCall
 from chio_sandbox.records.verified_runs import PastRun
@@ -32,7 +32,7 @@ class Document:
         self._run, self._usage, self._policy = run, usage, run.launch["policy"]
         self._home = home_dir(os.environ)
         self._grant = run.grant
-        self._narrowing = Narrowing(run, usage)
+        self._narrowing = NarrowedGrant(run, usage)
         self._carried = Carried(run, self._home)
         self._files = self._file_entries()
         self._brokered = self._brokered_entries()

@@ -9,7 +9,7 @@ from collections import deque
 
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.globs import is_pattern
-from chio_sandbox.records.learn.narrowing import Narrowing
+from chio_sandbox.records.learn.narrowing import NarrowedGrant
 from chio_sandbox.records.learn.toml_text import is_spellable
 
 _MAX_IN_A_DIR = 40
@@ -18,7 +18,7 @@ _MAX_DIRS_READ = 2000
 
 
 class Exceptions:
-    def __init__(self, narrowing: Narrowing) -> None:
+    def __init__(self, narrowing: NarrowedGrant) -> None:
         self._narrowing = narrowing
         self.is_complete = True
         touched, whole = narrowing.touched, narrowing.whole

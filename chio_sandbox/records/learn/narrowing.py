@@ -24,7 +24,7 @@ _COMPANION = re.compile(r"(\.(tmp|lock|new|bak|part)|~|-(journal|wal|shm))\Z")  
 _WORDS = re.compile(r"([A-Z]?[a-z]{2,}|[A-Z]{2,})([A-Z][a-z]{2,})*[0-9]{0,3}")
 
 
-class Narrowing:
+class NarrowedGrant:
     def __init__(self, run: PastRun, usage: ObservedUse) -> None:
         self.view, self.scope = run.view, run.scope
         self.needed: dict[str, set[str]] = {"read": set(), "write": set()}

@@ -38,7 +38,7 @@ _GUARD = "SELECT 1 / count(*) FROM ledger WHERE version = ? AND id = ?"
 _TURNED_AWAY = r"password|authentication|does not exist|pg_hba|certificate|permission denied|invalid \w+ value"
 
 
-class Connection:
+class PostgresConnection:
     def __init__(self, address: Address) -> None:
         try:
             self._options: dict[str, Any] = _DEFAULTS | conninfo_to_dict(address.url) | {"client_encoding": "UTF8"}

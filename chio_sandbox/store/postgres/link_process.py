@@ -28,12 +28,12 @@ _CHANGES = "SELECT number, subject FROM changes ORDER BY number DESC LIMIT 32"
 class _Link:
     def __init__(self, url: str, state: str) -> None:
         try:
-            from chio_sandbox.store.postgres.connection import Connection
+            from chio_sandbox.store.postgres.connection import PostgresConnection
         except ImportError:
             raise InputError(
                 "CHIO_LEDGER needs psycopg, which is not installed", "install chio-sandbox[postgres]"
             ) from None
-        self._connection = Connection(Address(url))
+        self._connection = PostgresConnection(Address(url))
         self._directory = directory = StateDir(state)
         self._site, self._name = pulse.site_of(directory), os.urandom(8).hex()
         self._pulses = f"{directory.path}/pulses"
