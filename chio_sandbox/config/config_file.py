@@ -9,7 +9,7 @@ from typing import Any
 from chio_sandbox.config import allowances
 from chio_sandbox.config.settings import Settings, error_context
 from chio_sandbox.config.toml_values import MAX_ENTRIES, boolean, string, strings, table
-from chio_sandbox.confine.launch import HomeFile, Resume
+from chio_sandbox.confine.launch import HomeFile, ResumeSettings
 from chio_sandbox.errors import InputError
 from chio_sandbox.guards import GUARD_NAMES
 from chio_sandbox.kernel.tokens.grant_rules import Rule
@@ -126,13 +126,13 @@ def _read_run(settings: Settings, run: dict[str, Any]) -> None:
         settings.resume = _read_resume(run["resume"], settings.command, f"{settings.source}: run.resume")
 
 
-def _read_resume(value: object, command: tuple[str, ...], origin: str) -> Resume:
-    stated = dict(table(value, origin, Resume.__struct_fields__))
+def _read_resume(value: object, command: tuple[str, ...], origin: str) -> ResumeSettings:
+    stated = dict(table(value, origin, ResumeSettings.__struct_fields__))
     if not (stated.get("command", command) and "directory" in stated and "arguments" in stated):
         raise InputError(f"{origin}: a key is missing", "it needs directory and arguments, and run.command beside it")
     directory = _in_home(string(stated.pop("directory"), where := f"{origin}.directory"), where)
     lists = {name: tuple(strings(words, f"{origin}.{name}")) for name, words in stated.items()}
-    return Resume(directory=directory, **{"command": command, "headless": lists["arguments"], **lists})
+    return ResumeSettings(directory=directory, **{"command": command, "headless": lists["arguments"], **lists})
 
 
 def _in_home(path: str, origin: str) -> str:

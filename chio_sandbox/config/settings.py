@@ -14,7 +14,7 @@ from chio_sandbox.brokers.models.routes import Route
 from chio_sandbox.brokers.tools.servers import ToolServer
 from chio_sandbox.config import allowances, units
 from chio_sandbox.config.options import RunOptions
-from chio_sandbox.confine.launch import BACKENDS, HomeFile, Resume
+from chio_sandbox.confine.launch import BACKENDS, HomeFile, ResumeSettings
 from chio_sandbox.errors import InputError, at_origin
 from chio_sandbox.guards import GUARD_NAMES
 from chio_sandbox.kernel import paths
@@ -115,7 +115,7 @@ class Settings(Struct):
     published: dict[int, int] = {}  # the worker's port for each of the host's
     labels: dict[str, str] = {}
     keys: set[str] = set()  # the tables and options that a file uses, for the system-wide settings to forbid
-    resume: Resume | None = None
+    resume: ResumeSettings | None = None
     digest: str = ""  # of a file's content
 
     def set_value(self, name: str, value: object, origin: str) -> None:

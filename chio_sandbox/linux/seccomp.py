@@ -47,7 +47,7 @@ class Rule(Struct, frozen=True):
     conditions: tuple[Comparison, ...] = ()  # all of which must hold
 
 
-class Program(ctypes.Structure):
+class BpfProgram(ctypes.Structure):
     _fields_ = (("length", ctypes.c_ushort), ("instructions", ctypes.c_char_p))
 
 
@@ -95,7 +95,7 @@ def allow_only(calls: syscall_policy.Calls, all_threads: bool = True) -> None:
 
 
 @cache
-def allowing_only(*calls: str | syscall_policy.When) -> Program:
+def allowing_only(*calls: str | syscall_policy.When) -> BpfProgram:
     """Call it in an idle moment, and `allow_only` will be quick."""
     return build(ERRNO | errno.ENOSYS, _listing(ALLOW, calls))
 
@@ -106,22 +106,22 @@ def forbid(calls: syscall_policy.Calls, all_threads: bool = True) -> None:
 
 
 @cache
-def forbidding(*calls: str | syscall_policy.When) -> Program:
+def forbidding(*calls: str | syscall_policy.When) -> BpfProgram:
     return build(ALLOW, _listing(ERRNO | errno.ENOSYS, calls))
 
 
-def apply(program: Program, all_threads: bool = False) -> None:
+def apply(program: BpfProgram, all_threads: bool = False) -> None:
     flags = _ALL_THREADS | _FAIL_WITH_ESRCH if all_threads else 0
     syscall(number("seccomp"), _SET_MODE_FILTER, flags, ctypes.addressof(program))
 
 
-def apply_with_listener(program: Program) -> int:
+def apply_with_listener(program: BpfProgram) -> int:
     flags = _NEW_LISTENER | _WAIT_KILLABLE  # once a call has been received, no signal handler interrupts it
     return syscall(number("seccomp"), _SET_MODE_FILTER, flags, ctypes.addressof(program))
 
 
 @cache
-def compiled(on_nesting: int = NOTIFY) -> list[Program]:
+def compiled(on_nesting: int = NOTIFY) -> list[BpfProgram]:
     """Two filters, since one can't both allow a call and refuse some of its arguments. The stricter wins."""
     arguments = [Rule(NOTIFY, call) for call in ("execve", "execveat") if on_nesting == NOTIFY]
     arguments += *nesting(on_nesting), *refused_to_every_worker(), *_rare_sockets()
@@ -178,12 +178,12 @@ def _listing(action: int, calls: Iterable[str | syscall_policy.When]) -> Iterato
             yield Rule(action, each.call, (equal(each.argument, each.value, each.mask),))
 
 
-def build(default: int, rules: Iterable[Rule]) -> Program:
+def build(default: int, rules: Iterable[Rule]) -> BpfProgram:
     return program_of(instructions_for(default, rules))
 
 
-def program_of(instructions: bytes) -> Program:
-    return Program(len(instructions) // _INSTRUCTION_BYTES, instructions)
+def program_of(instructions: bytes) -> BpfProgram:
+    return BpfProgram(len(instructions) // _INSTRUCTION_BYTES, instructions)
 
 
 def instructions_for(default: int, rules: Iterable[Rule]) -> bytes:

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-from chio_sandbox.brokers.credentials.credential import Authority, Unlocked
+from chio_sandbox.brokers.credentials.credential import CertificateAuthority, Unlocked
 from chio_sandbox.brokers.files.view import Resource
 from chio_sandbox.brokers.models.routes import Route
 from chio_sandbox.brokers.net.variables import HostSocket
 from chio_sandbox.brokers.tools.servers import ToolServer
-from chio_sandbox.confine.launch import NAMESPACES, HomeFile, Limits, Resume
+from chio_sandbox.confine.launch import NAMESPACES, HomeFile, Limits, ResumeSettings
 from chio_sandbox.guards import GUARD_NAMES
 from chio_sandbox.hostfs.worker_writable import WorkerWritable
 from chio_sandbox.kernel import paths
@@ -65,7 +65,7 @@ class RunSpec(Struct, frozen=True):
     routes: Mapping[str, Route] = {}  # these two hold only what the grant names
     servers: Mapping[str, ToolServer] = {}
     credentials: Mapping[str, Unlocked] = {}  # the same; they hold their keys
-    authority: Authority | None = None
+    authority: CertificateAuthority | None = None
     server_runs: Mapping[str, "RunSpec"] = {}  # for each of `servers` that has a grant of its own
     serves: str | None = None  # in such a run, that server's name
     home_files: tuple[HomeFile, ...] = ()
@@ -74,7 +74,7 @@ class RunSpec(Struct, frozen=True):
     labels: Mapping[str, str] = {}  # a sub-worker has its coordinator's, and the same `started_by`
     started_by: Mapping[str, str] = {}
     system: SystemLimits | None = None
-    resume: Resume | None = None
+    resume: ResumeSettings | None = None
     conversation: str | None = None  # its directory's name, in a kept home
     resumes: str | None = None  # the run that this one goes on with
 

@@ -1,4 +1,4 @@
-"""Where the host allows, the seccomp back end has namespaces behind its door. The host looks at them from outside."""
+"""Where the host allows, the seccomp back end has namespaces too. The host looks at them from outside."""
 
 import errno
 import os

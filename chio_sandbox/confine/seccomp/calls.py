@@ -90,7 +90,7 @@ PARKED = {
     "uname": "uname p0",
     **dict.fromkeys(("ptrace", "shmget", "semget", "msgget", "mq_open"), "lack"),
     "openat2": "withhold",
-    # This and sendfile can sleep on a socket or terminal with a pipe locked. The door would then hang, past even
+    # This and sendfile can sleep on a socket or terminal with a pipe locked. The dispatcher would then hang, past even
     # SIGKILL, as it opened or closed that pipe.
     "splice": "withhold",
 }

@@ -11,7 +11,7 @@ from chio_sandbox.brokers.files.operations.opening import HANDED_ON, Opened, Ope
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp.file_calls import harmless, less_umask, path_at
 from chio_sandbox.confine.seccomp.interfaces import Caller, Give, Handler, Place, Wait
-from chio_sandbox.confine.seccomp.loans import Loans
+from chio_sandbox.confine.seccomp.revocable import RevocableFiles
 from chio_sandbox.confine.seccomp.scratch import Scratch
 from chio_sandbox.confine.seccomp.stand_ins import StandIns
 from chio_sandbox.confine.seccomp.walk import ACCESS, Walker
@@ -23,19 +23,19 @@ _WITH_O_PATH = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW | os.O_CLOEXEC  # Linu
 _UNNAMED = os.O_TMPFILE & ~os.O_DIRECTORY
 
 
-class Opening:
+class OpeningCalls:
     def __init__(self, service: FileService, paths: Walker, writers: Writers, scratch: Scratch, standins: str) -> None:
         self._paths, self._writers, self._scratch = paths, writers, scratch
         self._kernel, self._owner = service.kernel, service.host.owner
         self._operations = OpenOperations(service, paths)
         self._stand_ins = StandIns(service, paths, standins)
-        self._loans = Loans(service.kernel)
-        self.has_loans = self._loans.has_any
+        self._revocable = RevocableFiles(service.kernel)
+        self.has_revocable = self._revocable.has_any
         self.handlers: dict[str, Handler] = {"open": self._open}
 
     def tick(self) -> None:
         self._writers.tick()
-        self._loans.tick()
+        self._revocable.tick()
 
     def _open(self, caller: Caller, at: int, address: int, flags: int, mode: int) -> Give | Wait:
         flags = flags & _WITH_O_PATH if flags & os.O_PATH else flags
@@ -82,8 +82,8 @@ class Opening:
                     copy = self._stand_ins.redacted(place, opened)
                 finally:
                     os.close(opened.fd)
-                with Pinned(copy) as lent:
-                    self._loans.note(place.path, Opened(copy, os.O_RDONLY, lent.status, ()))
+                with Pinned(copy) as pinned:
+                    self._revocable.note(place.path, Opened(copy, os.O_RDONLY, pinned.status, ()))
                     return os.dup(copy)
             return self._hand_over(caller, place.path, opened, flags)
         needs, access, _, _ = meaning_of(flags, False)
@@ -162,7 +162,7 @@ class Opening:
     def _hand_over(self, caller: Caller, path: str, opened: Opened, flags: int) -> int:
         caller.held.append(opened.fd)  # until it is sure to be given
         self._writers.note_opened(caller, opened, flags)
-        self._loans.note(path, opened)
+        self._revocable.note(path, opened)
         caller.held.remove(opened.fd)
         return opened.fd
 

@@ -17,7 +17,7 @@ from chio_sandbox.confine.messages import Paused, Resume, Swapped
 from chio_sandbox.confine.seccomp import aims, detours
 from chio_sandbox.confine.seccomp.calls import AIMED, PARKED, TRACED
 from chio_sandbox.confine.seccomp.detours import Tracee
-from chio_sandbox.confine.seccomp.lease import Lease
+from chio_sandbox.confine.seccomp.heartbeat import HeartbeatMonitor
 from chio_sandbox.linux import descriptors, seccomp, tracing
 
 _SHARES_MEMORY_UNTIL_EXEC = 0x4100  # CLONE_VM and CLONE_VFORK
@@ -27,7 +27,7 @@ class Tracer:
     def __init__(
         self,
         channel: Channel,
-        lease: Lease,
+        heartbeat: HeartbeatMonitor,
         most: int,
         on_full: Callable[[], None],
         before_start: Callable[[int], object],
@@ -44,7 +44,7 @@ class Tracer:
         self._aims = aims.Aims(self._tracees, self._zombies)
         self.pids = self._aims.pids
         self._aiming = 0  # the thread whose call names another process; nothing else happens meanwhile
-        self._lease, self._is_holding = lease, False
+        self._heartbeat, self._is_holding = heartbeat, False
         self._stops: dict[int, int] = {}  # collected, and still to be served
         self._answers: deque[Resume] = deque()
         self._unsent: deque[Paused | Swapped] = deque()
@@ -57,7 +57,7 @@ class Tracer:
 
     def signal_all(self, number: int) -> None:
         if number in (signal.SIGSTOP, signal.SIGCONT):  # a worker's timer could undo a real SIGSTOP
-            self._lease.is_suspended = number == signal.SIGSTOP
+            self._heartbeat.is_suspended = number == signal.SIGSTOP
         for pid in filter(tracing.is_ours, self.pids()) if number != signal.SIGSTOP else ():
             os.kill(pid, number)
 
@@ -94,13 +94,13 @@ class Tracer:
             self._channel.send(self._unsent.popleft())
 
     def _hold_if_unwatched(self) -> None:
-        if not self._is_holding and self._lease.has_lapsed():
+        if not self._is_holding and self._heartbeat.has_lapsed():
             self._is_holding = True
             # A newborn starts in a stop, and a suspended thread comes to one before it goes on.
             for thread in (each.thread for each in self._tracees.values() if not each.is_suspended):
                 with suppress(ProcessLookupError):
                     tracing.interrupt(thread)
-        self._is_holding = self._is_holding and not self._lease.lets_go()
+        self._is_holding = self._is_holding and not self._heartbeat.lets_go()
 
     def _collect(self) -> Iterator[tuple[int, int]]:
         """All stops are collected before any thread goes on, or the newest threads could keep the others waiting."""

@@ -1,4 +1,4 @@
-"""Resolving a worker's paths and descriptors. The door has the user's authority, so this is what keeps it in the view.
+"""Resolving a worker's paths and descriptors. We have the user's authority, so this is what keeps us in the view.
 
 Linux follows no symlink and no ".." for us. The walk builds a normal path in the view, one checked name at a time,
 and each file is pinned from the top of its mount. A descriptor counts only as the path that leads to its file.
@@ -117,7 +117,7 @@ class Walker(ServedFiles):
         return place
 
     def require_access(self, place: Place, access: int) -> None:
-        """Must precede each use of what isn't served, since the door may have rights that the worker lacks.
+        """Must precede each use of what isn't served, since the dispatcher may have rights that the worker lacks.
 
         It checks the mode bits and `most_access`, and gives EROFS for writing to what is read-only.
         """

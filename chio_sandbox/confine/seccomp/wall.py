@@ -1,4 +1,4 @@
-"""What binds a worker whatever the door does: no capabilities, a Landlock domain that only executes, and filters."""
+"""What binds a worker whatever we answer: no capabilities, a Landlock domain that only executes, and filters."""
 
 import errno
 import fcntl
@@ -14,7 +14,7 @@ from chio_sandbox.linux.seccomp import ALLOW, ERRNO, NOTIFY, TRACE, Rule, at_lea
 
 CLONE_UNTRACED = 0x00800000
 
-# The door has no handler for these. Programs do without them, as on an older Linux or on Arm.
+# The dispatcher has no handler for these. Programs do without them, as on an older Linux or on Arm.
 _WITHHELD = ("fchmodat2", "futimesat", "getdents", "utime", "utimes")
 _IPC = [call for call in syscall_policy.ALLOWED if call.startswith(("mq_", "msg", "sem", "shm"))]
 _BY_PID = ["capget", "pidfd_open"]
@@ -54,7 +54,7 @@ class Wall:
         seccomp.apply(self._allow_list)
 
     def enter(self) -> int:
-        """For a child of init, after `enter_partly`. Returns the listener; parked calls wait until the door has it."""
+        """For a child of init, after `enter_partly`. Returns the listener; parked calls wait until it is served."""
         with step("drop capabilities"):
             process.drop_last_capability()
             process.forbid_new_privileges()
@@ -131,7 +131,7 @@ def _refusals() -> Iterator[Rule]:
         for bit in (1 << number for number in range(8, 15)):
             yield Rule(ERRNO | errno.ENOTTY, "ioctl", (equal(1, kind & 0x8000 | ~kind & bit, 0x8000 | bit),))
     yield Rule(ERRNO | errno.EPERM, "ioctl", (equal(1, _TIOCGPTPEER),))  # programs then open the terminal by name
-    yield Rule(ERRNO, "prctl", (equal(0, _SET_DUMPABLE),))  # the door could no longer read its calls
+    yield Rule(ERRNO, "prctl", (equal(0, _SET_DUMPABLE),))  # the dispatcher could no longer read its calls
     yield Rule(ERRNO | errno.EINVAL, "prctl", (equal(0, _SCHED_CORE),))  # it takes a pid
     yield from (Rule(ERRNO | errno.EPERM, call) for call in ("process_vm_readv", "process_vm_writev"))
     # A terminal sends this signal to its foreground group, which can be init's. Init blocks the rest, or ends the run.

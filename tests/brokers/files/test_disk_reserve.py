@@ -128,10 +128,10 @@ def test_a_disk_near_its_reserve_is_watched_between_ticks(project):
     with_blind_ticks = """
         from unittest import mock
         from chio_sandbox.cli.start import main
-        from chio_sandbox.confine.seccomp.door import Door
+        from chio_sandbox.confine.seccomp.dispatcher import Dispatcher
         from chio_sandbox.confine.seccomp.writers import Writers
 
-        Door.tick = mock.patch.object(Writers, "has_filled_a_disk", lambda _: False)(Door.tick)
+        Dispatcher.tick = mock.patch.object(Writers, "has_filled_a_disk", lambda _: False)(Dispatcher.tick)
         main()
     """
     script = f'{sys.executable} {project.write("../run.py", with_blind_ticks)} -- python -c "{SLOW_WRITER}" big'
