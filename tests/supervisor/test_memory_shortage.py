@@ -14,7 +14,7 @@ RUNAWAYS = {
     "leak": f'{sys.executable} -c "{LEAK}"',
     "tmp": "head -c 600M /dev/zero > /tmp/file",
     "hidden": f"{sys.executable} -c \"import os; os.posix_fallocate(os.memfd_create(''), 0, 600 << 20)\"",
-    "lowered score": "echo 0 > /proc/self/oom_score_adj; while :; do fallocate -l 600M /dev/shm/file; done",
+    "lowered score": "echo 0 > /proc/self/oom_score_adj; while :; do fallocate --posix -l 600M /dev/shm/file; done",
 }
 
 
