@@ -5,6 +5,7 @@ import os
 import signal
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from itertools import chain
 
 from msgspec.structs import replace
@@ -15,7 +16,7 @@ from chio_sandbox.confine.channel import Channel
 from chio_sandbox.confine.messages import Failed, Mounted, Paused, Resume, Runnable, Unshared
 from chio_sandbox.confine.seccomp import builder, inside
 from chio_sandbox.kernel import paths
-from chio_sandbox.linux import descriptors, files
+from chio_sandbox.linux import cgroup, descriptors, files, memory
 
 
 class Spaces:
@@ -90,8 +91,13 @@ class Spaces:
         """The root has a limit in place of a reserve."""
         if not self.root or status.st_dev != os.fstat(self._root).st_dev:
             DISK_RESERVE.require_to_allocate(fd, status, offset, length)
-        elif self.has_cgroup:  # it would not count pages that we allocate; libc then writes them
-            raise error(errno.EOPNOTSUPP)
+        # A cgroup would not count pages that we allocate, and in a shortage Linux would kill us for them.
+        elif self.has_cgroup or any(length > pool.spare() for pool in self._pools):
+            raise error(errno.EOPNOTSUPP)  # libc then writes them
+
+    @cached_property
+    def _pools(self) -> list[memory.Pool]:
+        return memory.pools(cgroup.own_hierarchy())
 
     def from_init(self, paused: Paused) -> Paused:
         if not self.root:
