@@ -12,7 +12,7 @@ from chio_sandbox.kernel import fleet
 from chio_sandbox.kernel.accounts import Account
 from chio_sandbox.kernel.fleet import Machine, Membership
 from chio_sandbox.policy.grants.stored_grants import MACHINE_NAME
-from chio_sandbox.store.fleet import Checkpoint, Fleet
+from chio_sandbox.store.fleet import Checkpoint, FleetStore
 from chio_sandbox.store.state_dir import StateDir, checked_name
 from chio_sandbox.store.store import Store
 
@@ -53,7 +53,7 @@ def remove(store: Store, name: str) -> Machine:
     return next(each for each in ledger.machines() if each.key == present[name].key)
 
 
-def joined(store: Store) -> Fleet:
+def joined(store: Store) -> FleetStore:
     """The shared ledger, unless this machine has no say in it."""
     if objection := Membership(ledger := _ledger(store), store.kernel_signer().public_key).objection():
         raise AuthorityError(objection, fleet.REMEDIES[objection])
@@ -76,7 +76,7 @@ def share_accounts(store: Store, keys: Iterable[str], until: int) -> None:
             ledger.share_account(key, account)
 
 
-def ledger_with_account(store: Store, key: str, name: str) -> Fleet | None:
+def ledger_with_account(store: Store, key: str, name: str) -> FleetStore | None:
     """Where a change to the account must go too. Raises if it can't."""
     if _shared_until(store, key) <= time.time():
         return None
@@ -110,7 +110,7 @@ def _host(store: Store, host: str) -> str:
     return os.path.realpath(path)
 
 
-def _ledger(store: Store) -> Fleet:
+def _ledger(store: Store) -> FleetStore:
     if store.fleet is None:
         raise InputError(
             "there is no shared ledger",
@@ -119,7 +119,7 @@ def _ledger(store: Store) -> Fleet:
     return store.fleet
 
 
-def _by_name(ledger: Fleet) -> dict[str, Machine]:
+def _by_name(ledger: FleetStore) -> dict[str, Machine]:
     return {each.name: each for each in ledger.machines() if each.removed_at is None}
 
 

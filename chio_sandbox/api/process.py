@@ -20,7 +20,7 @@ from chio_sandbox.api.usd import USD
 from chio_sandbox.config.options import RunOptions
 from chio_sandbox.confine.launch import SESSION
 from chio_sandbox.kernel import money
-from chio_sandbox.policy.workspace import host_variables
+from chio_sandbox.policy.workspace import supervisor_variables
 from chio_sandbox.runs.spawning import (
     QUICK,
     SMALL,
@@ -71,8 +71,7 @@ class Process(ForkedPopen, _Record):
     ) -> None:
         self._state = state
         self._channel = channel = SupervisorChannel()
-        ours = {"CHIO_HOME": state.path, "CHIO_LEDGER": os.environ.get("CHIO_LEDGER", "")}
-        variables = dict(filter(_is_variable, (host_variables(state, environ) | ours).items()))
+        variables = dict(filter(_is_variable, supervisor_variables(state, environ).items()))
         super().__init__(list(options.command), partial(_start, RunJob(options, variables, is_owned), channel), streams)
         with channel.wakeups:
             while channel.wakeups.read(1) and all(isinstance(report, RunNotice) for report in channel.read()[0]):

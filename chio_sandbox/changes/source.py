@@ -1,6 +1,5 @@
 """Anything that holds changes to a project, and so can be compared with it, shown as a patch and applied."""
 
-import errno
 import math
 import os
 import stat
@@ -15,6 +14,7 @@ from chio_sandbox.changes.git import git_files
 from chio_sandbox.changes.versions import Difference, Version
 from chio_sandbox.errors import InputError, StateError
 from chio_sandbox.linux import files
+from chio_sandbox.linux.files import ABSENT
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.text import shown
 
@@ -122,7 +122,7 @@ class Source(ABC):
                 is_readable = not stat.S_ISREG(pinned.status.st_mode) or os.access(pinned.path, os.R_OK)
                 return Version.on_disk(pinned.status, partial(self._pin_in_project, path) if is_readable else None)
         except OSError as failure:
-            if failure.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            if failure.errno in ABSENT:
                 return None
             raise
 

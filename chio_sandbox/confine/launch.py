@@ -17,6 +17,20 @@ TOOL_LISTS, TOOL_LISTS_LINK = ".tool-lists", f"{CONTROL_DIR}/tool-lists"  # the 
 LAST_TOOL_LISTS = "last"  # for a run that brings none
 
 
+class Traits(Struct, frozen=True):
+    """All that the rest of the package needs to know of how back ends differ."""
+
+    has_mounts: bool  # its view is made of mounts, whose names Linux caches, and a live run can get more
+    has_udp: bool
+    ends_on_full_scratch: bool  # it may end such a run, where a tmpfs would only refuse the write
+
+
+TRAITS = {
+    NAMESPACES: Traits(has_mounts=True, has_udp=True, ends_on_full_scratch=False),
+    SECCOMP: Traits(has_mounts=False, has_udp=False, ends_on_full_scratch=True),
+}
+
+
 class Identity(Struct, frozen=True):
     uid: int
     gid: int

@@ -8,7 +8,7 @@ from chio_sandbox.brokers.tools.servers import ToolServer
 from chio_sandbox.config import units
 from chio_sandbox.config.settings import Settings, Wiring
 from chio_sandbox.confine import backends
-from chio_sandbox.confine.launch import HOME, SECCOMP
+from chio_sandbox.confine.launch import HOME
 from chio_sandbox.kernel.system_limits import SystemLimits
 from chio_sandbox.kernel.tokens import grant_rules
 from chio_sandbox.linux import cgroup, memory
@@ -25,7 +25,7 @@ def plan_lines(plan: Plan) -> Iterator[str]:
     sections = {
         "command": [" ".join(map(quoted, spec.command))],
         "start in": [spec.cwd],
-        "back end": [backend(spec.backend)],
+        "back end": [backends.described(spec.backend)],
         "agent": [spec.agent],
         "labels": [f"{key}={value}" for key, value in spec.labels.items()],
         "grant": [f"{prefix:{width}}  {', '.join(sorted(ops))}" for prefix, ops in spec.grant.items()] or ["no files"],
@@ -65,13 +65,6 @@ def plan_lines(plan: Plan) -> Iterator[str]:
         ],
     }
     return table(sections.items())
-
-
-def backend(name: str) -> str:
-    if name != SECCOMP:
-        return name
-    obstacle, chosen = backends.obstacle(), f"{name}, {backends.second_wall()}"
-    return f"{chosen}; the namespaces back end {obstacle.cause}" if obstacle else chosen
 
 
 def _system_lines(system: SystemLimits) -> Iterator[str]:

@@ -78,7 +78,7 @@ def _backend(name: str) -> str:
         diagnosis.require_tracing()
     elif obstacle := backends.obstacle():
         raise obstacle
-    return describe.backend(name)
+    return backends.described(name)
 
 
 def _memory() -> str:

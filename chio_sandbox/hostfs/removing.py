@@ -9,16 +9,13 @@ from chio_sandbox.linux import files
 
 def remove_tree(path: str) -> None:
     """Each directory is moved to the top before it is emptied, so no path grows long and no call recurses."""
-    top = _open_up(files.AT_FDCWD, path)
-    try:
+    with files.closing(_open_up(files.AT_FDCWD, path)) as top:
         pending = ["."]
         while pending:
             name = pending.pop()
             pending += _empty(top, name)
             if name != ".":
                 os.rmdir(name, dir_fd=top)
-    finally:
-        os.close(top)
     os.rmdir(path)
 
 
@@ -39,10 +36,7 @@ def _empty(top: int, name: str) -> list[str]:
 
 
 def _open_up(parent: int, name: str) -> int:
-    pin = os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
-    try:
+    with files.closing(os.open(name, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)) as pin:
         if os.fstat(pin).st_mode & stat.S_IRWXU != stat.S_IRWXU:
             os.chmod(files.by_descriptor(pin), stat.S_IRWXU)
         return files.reopen(pin, os.O_RDONLY)
-    finally:
-        os.close(pin)

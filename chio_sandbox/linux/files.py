@@ -8,6 +8,7 @@ import signal
 import struct
 import sys
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from chio_sandbox.linux.libc import checked, libc, syscall
@@ -19,6 +20,7 @@ UTIME_OMIT = (1 << 30) - 2
 END_OF_FILE = 2**63 - 1
 AT_FDCWD = -100
 AT_EMPTY_PATH = 0x1000
+ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)  # how pinning says that a path names nothing
 
 _OPENAT2 = 437
 _FICLONE = 0x40049409
@@ -44,6 +46,33 @@ class RangeLock(NamedTuple):
     kind: int  # fcntl.F_RDLCK, F_WRLCK or F_UNLCK
     start: int = 0
     end: int = END_OF_FILE  # inclusive
+
+
+@contextmanager
+def closing(fd: int) -> Iterator[int]:
+    try:
+        yield fd
+    finally:
+        os.close(fd)
+
+
+@contextmanager
+def flocked(fd: int, how: int) -> Iterator[int]:
+    """Closes `fd`, also if the lock is refused."""
+    try:
+        fcntl.flock(fd, how)
+        yield fd
+    finally:
+        fcntl.flock(fd, fcntl.LOCK_UN)  # a child process may have a copy of the descriptor
+        os.close(fd)
+
+
+def write_whole(path: str, content: bytes) -> None:
+    """Replace a private file, so that no reader sees a part of it. It is not synced."""
+    draft = f"{path}.{os.getpid()}"
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
+        file.write(content)
+    os.rename(draft, path)
 
 
 def path_of(fd: int) -> str:

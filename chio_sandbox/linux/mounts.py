@@ -6,7 +6,7 @@ import struct
 
 from msgspec import Struct
 
-from chio_sandbox.linux.files import AT_EMPTY_PATH, AT_FDCWD, by_descriptor
+from chio_sandbox.linux.files import AT_EMPTY_PATH, AT_FDCWD, by_descriptor, closing
 from chio_sandbox.linux.libc import checked, libc, syscall
 
 READ_ONLY, NO_SUID, NO_DEVICES, NO_EXEC = 1, 2, 4, 8
@@ -31,15 +31,12 @@ class MountInfo(Struct, frozen=True):
 
 def new(kind: str, attributes: int, **options: str | int | None) -> int:
     """A new file system. An option whose value is None is a flag."""
-    context = syscall(_FSOPEN, kind.encode(), _CLOEXEC, subject=kind)
-    try:
+    with closing(syscall(_FSOPEN, kind.encode(), _CLOEXEC, subject=kind)) as context:
         for name, value in options.items():
             command, text = (_SET_FLAG, None) if value is None else (_SET_STRING, os.fsencode(str(value)))
             syscall(_FSCONFIG, context, command, name.encode(), text, 0, subject=kind)
         syscall(_FSCONFIG, context, _CREATE, None, None, 0, subject=kind)
         return syscall(_FSMOUNT, context, _CLOEXEC, attributes, subject=kind)
-    finally:
-        os.close(context)
 
 
 def clone(source: int, attributes: int = 0, owners_as_in: int | None = None) -> int:

@@ -4,6 +4,7 @@ import contextlib
 import os
 
 from chio_sandbox.linux.libc import prctl
+from chio_sandbox.linux.process import stat_fields
 
 _SET_CHILD_SUBREAPER = 36
 
@@ -26,7 +27,7 @@ def children() -> list[int]:
     """A child's id can't pass to another process before it is reaped, so these are safe to signal."""
     found = []
     for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as file:
-            if int(file.read().rpartition(b")")[2].split()[1]) == os.getpid():
+        with contextlib.suppress(OSError, IndexError):
+            if int(stat_fields(name)[1]) == os.getpid():
                 found.append(int(name))
     return found

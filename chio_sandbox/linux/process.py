@@ -71,9 +71,26 @@ def close_all_but(*kept: int) -> None:
 
 def map_own_ids(uid: int, gid: int) -> None:
     """In a new user namespace, keep the ids that we had before it."""
-    for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
-        with open(f"/proc/self/{name}", "w") as file:
+    map_ids("self", f"{uid} {uid} 1", f"{gid} {gid} 1")
+
+
+def map_ids(pid: int | str, uid_map: str, gid_map: str) -> None:
+    for name, text in (("setgroups", "deny"), ("uid_map", uid_map), ("gid_map", gid_map)):
+        with open(f"/proc/{pid}/{name}", "w") as file:
             file.write(text)
+
+
+def mapped_ids(name: str) -> list[range]:
+    """The ids that exist in our user namespace, by "uid_map" or "gid_map"."""
+    with open(f"/proc/self/{name}") as table:
+        rows = [[int(field) for field in line.split()] for line in table]
+    return [range(first, first + count) for first, _, count in rows]
+
+
+def stat_fields(pid: int | str, top: str = "/proc") -> list[bytes]:
+    """The fields of its `stat` that follow the name."""
+    with open(f"{top}/{pid}/stat", "rb") as file:
+        return file.read().rpartition(b")")[2].split()
 
 
 def keep_only(kept: int) -> None:
@@ -95,8 +112,7 @@ def allow_inspection() -> None:
 
 def replace_command_line(name: bytes) -> None:
     """Overwrite argv in memory, since anyone who can see the process can read /proc/PID/cmdline."""
-    with open("/proc/self/stat", "rb") as status:
-        start, end = map(int, status.read().rpartition(b")")[2].split()[45:47])
+    start, end = map(int, stat_fields("self")[45:47])
     ctypes.memmove(start, name[: end - start - 1].ljust(end - start, b"\0"), end - start)
 
 

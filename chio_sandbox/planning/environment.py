@@ -6,7 +6,7 @@ import pwd
 import sys
 from collections.abc import Callable, Iterable, Mapping
 
-from chio_sandbox.confine.launch import CONTROL_DIR, HOME, SECCOMP, Identity
+from chio_sandbox.confine.launch import CONTROL_DIR, HOME, TRAITS, Identity
 from chio_sandbox.hostfs.symlinks import trace
 from chio_sandbox.hostfs.worker_writable import WorkerWritable
 from chio_sandbox.kernel import paths
@@ -90,6 +90,11 @@ def for_the_host(environ: Mapping[str, str], writable: WorkerWritable, roots: It
     return others | {name: ":".join(entries) for name, entries in lists.items() if entries}
 
 
+def with_ledger(environ: Mapping[str, str]) -> dict[str, str]:
+    """Put back what `for_the_host` leaves out, for a process that is or starts a supervisor."""
+    return {**environ, "CHIO_LEDGER": os.environ.get("CHIO_LEDGER", "")}
+
+
 def for_python(environ: Mapping[str, str]) -> dict[str, str]:
     """The few of them that a Python of ours needs, if it is no supervisor."""
     return {name: environ[name] for name in (*_FOR_PYTHON, "SSL_CERT_FILE", "SSL_CERT_DIR") if name in environ}
@@ -111,7 +116,7 @@ def etc_files(who: Identity, backend: str) -> dict[str, str]:
         users.append("root:x:0:0::/root:/bin/sh")
     if who.gid != 0:
         groups.append("root:x:0:")
-    by_tcp = " use-vc" if backend == SECCOMP else ""  # its worker has no UDP
+    by_tcp = "" if TRAITS[backend].has_udp else " use-vc"
     return {
         "/etc/passwd": "\n".join(users) + "\n",
         "/etc/group": "\n".join(groups) + "\n",

@@ -123,13 +123,10 @@ class PublicFiles:
 
 def _read_as_anyone(path: str) -> bytes | None:
     """By the mode, since root's supervisor can read everything."""
-    pinned = files.pin_exact(path)
-    try:
+    with files.closing(files.pin_exact(path)) as pinned:
         mode = os.fstat(pinned).st_mode
         if not (stat.S_ISREG(mode) and mode & stat.S_IROTH):
             return None
         with open(files.reopen(pinned, os.O_RDONLY), "rb") as file:
             content = file.read(_MAX_BYTES + 1)
         return content if len(content) <= _MAX_BYTES else None
-    finally:
-        os.close(pinned)

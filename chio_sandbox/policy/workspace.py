@@ -10,7 +10,7 @@ from chio_sandbox.hostfs import host_files
 from chio_sandbox.hostfs.symlinks import trace
 from chio_sandbox.hostfs.worker_writable import WorkerWritable
 from chio_sandbox.kernel import paths
-from chio_sandbox.planning.environment import for_the_host, loading_paths
+from chio_sandbox.planning.environment import for_the_host, loading_paths, with_ledger
 from chio_sandbox.planning.plan import SPECIAL_DIRS
 from chio_sandbox.store.state_dir import Past, StateDir
 from chio_sandbox.store.store import Store
@@ -45,6 +45,11 @@ def host_variables(state: StateDir, environ: Mapping[str, str] | None = None) ->
     environ = os.environ if environ is None else environ
     writable = read_past(state).writable if loading_paths(environ, WorkerWritable(())) else ()
     return for_the_host(environ, WorkerWritable(writable))
+
+
+def supervisor_variables(state: StateDir, environ: Mapping[str, str] | None = None) -> dict[str, str]:
+    """As `host_variables`, for a process that must use our state directory and ledger."""
+    return with_ledger(host_variables(state, environ)) | {"CHIO_HOME": state.path}
 
 
 def choose(

@@ -24,6 +24,7 @@ from chio_sandbox.errors import ChioError, DelegationError, InputError, SandboxE
 from chio_sandbox.kernel.receipts.canonical import Json
 from chio_sandbox.kernel.tokens.issuing import Terms
 from chio_sandbox.linux import descriptors, own_python
+from chio_sandbox.planning.environment import with_ledger
 from chio_sandbox.planning.plan import Plan
 from chio_sandbox.policy import subworkers
 from chio_sandbox.policy.grants import children, stored_grants
@@ -72,7 +73,7 @@ def programs(plan: Plan, environ: dict[str, str]) -> Table:
     """The plan is fixed here, before the worker starts, so a request can't add a path or a tool server to it."""
     command = [*own_python.command("chio_sandbox.runs.subworker_start"), plan.spec.backend]
     at_once = _MAX_SUBWORKERS_IN_ALL  # they are counted before they are asked for
-    environ = {**environ, "CHIO_LEDGER": os.environ.get("CHIO_LEDGER", "")}  # only a sub-worker's supervisor gets it
+    environ = with_ledger(environ)  # only a sub-worker's supervisor gets it
     row = Program(command, environ, None, encode(plan), takes_descriptors=True, at_once=at_once, seconds_to_end=0)
     return {b"subworker": row}
 

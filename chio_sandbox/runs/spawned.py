@@ -15,11 +15,10 @@ from chio_sandbox.linux import descriptors, process
 from chio_sandbox.planning.plan import Plan
 from chio_sandbox.policy.subworkers import narrowed_plan
 from chio_sandbox.runs import spawning
-from chio_sandbox.runs.running import PreparedRun, supervised
+from chio_sandbox.runs.running import PreparedRun, say_to_parent, supervised
 from chio_sandbox.runs.spawning import RunEnded, RunFailed, RunJob, RunLaunched, RunNotice, RunReport, SubworkerJob
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.supervisor.outcome import SANDBOX_FAILED, Outcome
-from chio_sandbox.text import shown
 
 _Send = Callable[[RunReport], None]
 
@@ -37,7 +36,7 @@ def carry_out(job: spawning.Job, reports: int, wakeups: int, caller_gone: int = 
     except ChioError as error:
         send(RunFailed(type(error).__name__, error.cause, error.remedy))
         if isinstance(job, SubworkerJob):
-            _tell_coordinator(str(error))
+            say_to_parent(str(error))
         return SANDBOX_FAILED
 
 
@@ -77,15 +76,10 @@ def _run_subworker(job: SubworkerJob, send: _Send) -> int:
     outcome = supervised(plan, state, plan_streams(), lambda text: send(RunNotice(text)), lambda begun: None)
     send(_ended(outcome, ending := summary.ending(plan.spec, outcome)))
     if ending:
-        _tell_coordinator(ending)
+        say_to_parent(ending)
     return outcome.status
 
 
 def _ended(outcome: Outcome, ending: str | None) -> RunEnded:
     spending = outcome.tally.spending
     return RunEnded(outcome.run, outcome.grant_id, outcome.ended_by, ending, outcome.spent, spending, outcome.status)
-
-
-def _tell_coordinator(message: str) -> None:
-    with suppress(OSError):
-        os.write(2, os.fsencode(f"chio-run: {shown(message)}\n"))

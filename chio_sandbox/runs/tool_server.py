@@ -19,11 +19,10 @@ from chio_sandbox.planning.plan import Plan
 from chio_sandbox.planning.planner import make_plan
 from chio_sandbox.planning.spec import RunSpec
 from chio_sandbox.policy.workspace import read_past
-from chio_sandbox.runs.running import supervised
+from chio_sandbox.runs.running import say_to_parent, supervised
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.store.store import Store
 from chio_sandbox.supervisor.outcome import SANDBOX_FAILED, Outcome
-from chio_sandbox.text import shown
 
 _SECONDS_TO_LEAVE = 1
 
@@ -45,12 +44,12 @@ def main() -> None:
     try:
         plan = _plan(_with_log_left(spec, state), state)
         if not _has_broker_gone(0):
-            outcome = supervised(plan, state, plan_streams(), _say, on_launch)
+            outcome = supervised(plan, state, plan_streams(), say_to_parent, on_launch)
             status = outcome.status
             if ending := summary.ending(spec, outcome):
-                _say(ending)
+                say_to_parent(ending)
     except ChioError as error:
-        _say(str(error))
+        say_to_parent(str(error))
     os._exit(status)
 
 
@@ -81,9 +80,3 @@ def _has_broker_gone(milliseconds: int | None) -> bool:
     poller = select.poll()
     poller.register(0, select.POLLHUP)
     return bool(poller.poll(milliseconds))
-
-
-def _say(message: str) -> None:
-    """The broker shows the user the last of this if the server fails."""
-    with suppress(OSError):
-        os.write(2, os.fsencode(f"chio-run: {shown(message)}\n"))

@@ -20,7 +20,7 @@ class Checkpoint(NamedTuple):
     is_last: bool = False
 
 
-class Fleet(Machines, Protocol):
+class FleetStore(Machines, Protocol):
     def now(self) -> float: ...
 
     def machines(self) -> list[Machine]:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from chio_sandbox import ids
 from chio_sandbox.errors import InputError, StateError
+from chio_sandbox.linux import files
 from chio_sandbox.store.journals import JournalDir
 from chio_sandbox.store.state_dir import StateDir
 from chio_sandbox.store.store import Store
@@ -49,14 +50,10 @@ class ForkDir(JournalDir):
             fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         except FileNotFoundError:
             raise gone from None
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+        with files.flocked(fd, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB)):
             if not os.path.exists(self.record):
                 raise gone
             yield
-        finally:
-            fcntl.flock(fd, fcntl.LOCK_UN)  # a child process may have a copy of the descriptor
-            os.close(fd)
 
     @contextmanager
     def using(self, name: str) -> Iterator[None]:

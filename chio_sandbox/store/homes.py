@@ -9,6 +9,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from chio_sandbox.linux import files
 from chio_sandbox.store.state_dir import StateDir
 
 _IDENTITY_LENGTH = 16
@@ -43,10 +44,5 @@ def using(state: StateDir, home: str) -> Iterator[None]:
 @contextmanager
 def locked(home: str, how: int = fcntl.LOCK_EX | fcntl.LOCK_NB) -> Iterator[int]:
     """By default, raises BlockingIOError if a run is using it."""
-    fd = os.open(mark(home), os.O_RDWR | os.O_CREAT, 0o600)
-    try:
-        fcntl.flock(fd, how)
+    with files.flocked(os.open(mark(home), os.O_RDWR | os.O_CREAT, 0o600), how) as fd:
         yield fd
-    finally:
-        fcntl.flock(fd, fcntl.LOCK_UN)  # a child process may have a copy of the descriptor
-        os.close(fd)

@@ -11,6 +11,7 @@ import msgspec
 
 from chio_sandbox.errors import StateError
 from chio_sandbox.kernel import paths
+from chio_sandbox.linux import files
 
 _VERSION = 1
 
@@ -48,9 +49,7 @@ class QuarantineDir:
 
     def create(self, top: str) -> None:
         os.makedirs(self.drafts, mode=0o700, exist_ok=True)
-        with open(f"{self.record}.{os.getpid()}", "wb") as file:
-            file.write(msgspec.json.encode({"version": _VERSION, "top": paths.to_wire(top)}))
-        os.rename(file.name, self.record)
+        files.write_whole(self.record, msgspec.json.encode({"version": _VERSION, "top": paths.to_wire(top)}))
 
     def has_content(self) -> bool:
         return os.path.exists(self.bases) or os.path.exists(self._others)
@@ -75,17 +74,14 @@ class QuarantineDir:
         """Hold a shared flock on the directory. It is released however the process ends."""
         while True:
             os.makedirs(self.path, mode=0o700, exist_ok=True)
-            with suppress(FileNotFoundError):
+            try:
                 fd = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
-                fcntl.flock(fd, fcntl.LOCK_SH)
-                if os.fstat(fd).st_nlink:
-                    break
-                os.close(fd)  # it was pruned while we waited
-        try:
-            yield Use(fd, self.path)
-        finally:
-            fcntl.flock(fd, fcntl.LOCK_UN)  # a child process may have a copy of the descriptor
-            os.close(fd)
+            except FileNotFoundError:
+                continue
+            with files.flocked(fd, fcntl.LOCK_SH):
+                if os.fstat(fd).st_nlink:  # or else it was pruned while we waited
+                    yield Use(fd, self.path)
+                    return
 
 
 class Use:
@@ -96,12 +92,8 @@ class Use:
     @contextmanager
     def in_turn(self) -> Iterator[None]:
         """One user at a time."""
-        with open(f"{self._path}/turn.lock", "ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            try:
-                yield
-            finally:
-                fcntl.flock(lock, fcntl.LOCK_UN)
+        with files.flocked(os.open(f"{self._path}/turn.lock", os.O_WRONLY | os.O_CREAT, 0o666), fcntl.LOCK_EX):
+            yield
 
     @contextmanager
     def alone(self) -> Iterator[bool]:

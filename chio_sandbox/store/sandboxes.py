@@ -2,10 +2,10 @@
 
 import fcntl
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 
 from chio_sandbox.hostfs.removing import remove_tree
+from chio_sandbox.linux import files
 from chio_sandbox.store.state_dir import StateDir
 
 
@@ -47,13 +47,8 @@ def _top(state: StateDir) -> str:
     return f"{state.path}/sandboxes"
 
 
-@contextmanager
-def _opened(path: str) -> Iterator[int]:
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        yield fd
-    finally:
-        os.close(fd)
+def _opened(path: str) -> AbstractContextManager[int]:
+    return files.closing(os.open(path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
 
 
 def names(state: StateDir) -> list[str]:

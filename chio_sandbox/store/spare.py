@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+from chio_sandbox.linux import files
 from chio_sandbox.store.state_dir import StateDir
 
 # Several files, since SQLite needs inodes as well as bytes, and so that a part can be put back.
@@ -65,11 +66,8 @@ def _is_full(state: StateDir) -> bool:
         if space.f_bavail * space.f_frsize < _PIECES * _PIECE_BYTES or (space.f_files and space.f_favail < _PIECES):
             return True
         # A user's quota shows only when it is met.
-        fd = os.open(state.path, os.O_WRONLY | os.O_TMPFILE, 0o600)
-        try:
+        with files.closing(os.open(state.path, os.O_WRONLY | os.O_TMPFILE, 0o600)) as fd:
             os.posix_fallocate(fd, 0, _PIECE_BYTES)
-        finally:
-            os.close(fd)
     except OSError as error:
         return error.errno in (errno.ENOSPC, errno.EDQUOT)
     return False

@@ -4,7 +4,7 @@ import time
 from contextlib import suppress
 
 from chio_sandbox.errors import StateError
-from chio_sandbox.store.fleet import Checkpoint, Fleet
+from chio_sandbox.store.fleet import Checkpoint, FleetStore
 
 CHECKPOINT_SECONDS = 10.0
 
@@ -12,7 +12,7 @@ CHECKPOINT_SECONDS = 10.0
 class Checkpoints:
     """Only a log's start must arrive, so that no run goes unheard of."""
 
-    def __init__(self, ledger: Fleet, run: str, key: str) -> None:
+    def __init__(self, ledger: FleetStore, run: str, key: str) -> None:
         self._ledger, self._run, self._key = ledger, run, key
         self._told, self._due_at = 0, 0.0
         ledger.record([Checkpoint(run, key, 0, "")])

@@ -19,11 +19,8 @@ _SECONDS_TO_CATCH_UP = 20
 @contextmanager
 def address(state: StateDir, run: str) -> Iterator[str]:
     """By way of a descriptor, since a socket's address has room for only 107 bytes."""
-    directory = os.open(state.live, os.O_PATH)
-    try:
+    with files.closing(os.open(state.live, os.O_PATH)) as directory:
         yield f"{files.by_descriptor(directory)}/{run}"
-    finally:
-        os.close(directory)
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from chio_sandbox.brokers.net.news import News
 from chio_sandbox.config.options import RunOptions
 from chio_sandbox.config.settings import from_options
 from chio_sandbox.confine.backend import FileServer
-from chio_sandbox.confine.launch import SECCOMP
+from chio_sandbox.confine.launch import TRAITS
 from chio_sandbox.errors import AuthorityError, ChioError, InputError
 from chio_sandbox.guards import secrets
 from chio_sandbox.guards.rules import PathRule
@@ -126,8 +126,8 @@ class Widening:
             system_settings.require_addable(system, options, addition.rights, cents, defined)
         plan = late_paths.extended(self.plan, addition.spec, deepcopy(self.plan.view))
         relied_on.require_unwritable(self._relied_on(plan.spec), writable_host_paths(plan.view, addition.rights))
-        if own.backend == SECCOMP and self._closed(_written(plan, addition)):
-            cause = "on the seccomp back end, a live run can't be given a new path to write"
+        if not TRAITS[own.backend].has_mounts and self._closed(_written(plan, addition)):
+            cause = f"on the {own.backend} back end, a live run can't be given a new path to write"
             raise InputError(cause, "start one with -w, or with --backend namespaces")
         return addition, plan, [path.path for path, _ in typed.host_paths]
 
@@ -204,7 +204,7 @@ class Widening:
             if request.question:
                 self.questions.note_granted(request.question)
             self.questions.tick()
-        if plan.spec.backend == SECCOMP:  # its view has neither mounts nor a cache
+        if not TRAITS[plan.spec.backend].has_mounts:
             late_paths.link_from_home(self.plan, typed)
             self._parts.files.follow_view()
             return Granted(token["id"], {}, {}, seconds_cached=0)

@@ -9,7 +9,6 @@ import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TypeVar
 
 from msgspec.structs import replace
 
@@ -18,11 +17,12 @@ from chio_sandbox.api.computer import Computer, Fork
 from chio_sandbox.api.fleet import Fleet
 from chio_sandbox.api.process import Process
 from chio_sandbox.changes.forks import fork_commands
-from chio_sandbox.errors import ChioError, InputError, LedgerLost
+from chio_sandbox.errors import ChioError, InputError
 from chio_sandbox.records import exporting
 from chio_sandbox.store.store import Store
 from chio_sandbox.tasks import checkouts, local_ray
 from chio_sandbox.tasks.messages import DIFF, LOG, STDERR, STDOUT, Assignment, Attempt
+from chio_sandbox.tasks.outages import LedgerPatience
 from chio_sandbox.tasks.task import OWN_LABEL
 
 MAX_OUTPUT, MAX_DIFF, MAX_LOG = 4 << 20, 64 << 20, 1 << 30  # each passes through the caller's memory
@@ -31,7 +31,6 @@ _ENDING_SECONDS = 10
 _LEDGER_SECONDS = 30  # enough for a restart; meanwhile this slot can't fail task after task
 _ABOUT_THE_FORK = ("the project is untouched", "to go on")  # advice that won't hold once it is discarded
 
-_Value = TypeVar("_Value")
 Report = Callable[[Attempt], bool | None]  # whether to go on, or None if the caller can't be reached
 
 
@@ -48,15 +47,16 @@ class _Attempting:
     def __init__(self, assignment: Assignment, report: Report) -> None:
         self._batch, self._task, self._report = assignment.batch, assignment.task, report
         self._attempt = Attempt(assignment.key, machine=socket.gethostname())
+        self._ledger = LedgerPatience(_LEDGER_SECONDS, self._keep_on)
 
     def carry_out(self) -> Attempt:
         attempt = self._attempt
         try:
             self._keep_on()
-            self._with_ledger(self._require_grant)
+            self._ledger.retrying(self._require_grant)
             fork = self._project().fork()
             try:
-                process = self._with_ledger(lambda: self._launch(fork))
+                process = self._ledger.retrying(lambda: self._launch(fork))
             except BaseException:
                 _discard(fork)
                 raise
@@ -72,15 +72,6 @@ class _Attempting:
     def _keep_on(self) -> None:
         if not self._report(self._attempt):
             raise _Stopped
-
-    def _with_ledger(self, action: Callable[[], _Value]) -> _Value:
-        deadline = time.monotonic() + _LEDGER_SECONDS
-        while time.monotonic() < deadline:
-            with suppress(LedgerLost):
-                return action()
-            self._keep_on()
-            time.sleep(_REPORT_SECONDS)
-        return action()
 
     def _require_grant(self) -> None:
         if self._batch.is_shared:
@@ -168,7 +159,7 @@ class _Attempting:
             attempt.reason = "it lost the ledger, and calls were refused"
         if not attempt.reason:
             try:
-                if log := self._with_ledger(lambda: _bundle(process.run)):
+                if log := self._ledger.retrying(lambda: _bundle(process.run)):
                     attempt.files[LOG] = log
                 else:
                     attempt.messages.append(

@@ -1,13 +1,12 @@
 """What the caller believes of an attempt: only what its signed log, or the ledger, says."""
 
 import json
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from chio_sandbox.api.grant import Grant
-from chio_sandbox.errors import AuthorityError, ChioError, LedgerLost
+from chio_sandbox.errors import AuthorityError, ChioError
 from chio_sandbox.kernel import money
 from chio_sandbox.records import bundles, log_reader
 from chio_sandbox.records.listed_receipt import ListedReceipt
@@ -15,10 +14,10 @@ from chio_sandbox.records.recovery import recover
 from chio_sandbox.records.verify.verification import check_file
 from chio_sandbox.store import logs
 from chio_sandbox.store.store import Store
+from chio_sandbox.tasks.outages import LedgerPatience
 from chio_sandbox.tasks.task import OWN_LABEL
 
 _LEDGER_SECONDS = 60
-_Value = TypeVar("_Value")
 _Line = tuple[bytes, ListedReceipt]
 
 
@@ -35,14 +34,14 @@ class Checker:
     def __init__(self, grant: Grant) -> None:
         self._grant, self._state = grant, grant._state
         self._root = next((link["capability_id"] for link in grant.token.get("delegation_chain", ())), grant.id)
-        self._away_since: float | None = None
+        self._ledger = LedgerPatience(_LEDGER_SECONDS)
 
     def signed(self, bundle: str, key: str) -> Signed:
         """Raises a ChioError unless the bundle is untouched, from the fleet, and of this attempt under this grant.
 
         Only the task's own log must be whole, since a sub-worker's supervisor can be killed while the task goes on.
         """
-        verdicts = self._with_ledger(lambda: list(check_file(bundle, None, state=self._state)))
+        verdicts = self._ledger.retrying(lambda: list(check_file(bundle, None, state=self._state)))
         for verdict in verdicts:
             if verdict.status == "tampered" or (verdict is verdicts[0] and verdict.status != "ok"):
                 raise AuthorityError(f"it is {verdict.status}: {verdict.problem}")
@@ -60,7 +59,7 @@ class Checker:
     def spent_in(self, fork: str | None) -> int | None:
         """By an attempt with no whole log, and its sub-workers. None if that can't be told."""
         with suppress(ChioError, OSError):
-            return self._with_ledger(lambda: self._spent_in(fork))
+            return self._ledger.retrying(lambda: self._spent_in(fork))
         return None
 
     def _spent_in(self, fork: str | None) -> int:
@@ -72,18 +71,6 @@ class Checker:
             for run in runs:
                 recover(store, run)
             return sum(_charged(log_reader.receipts(self._state.log(run))) for run in runs)
-
-    def _with_ledger(self, action: Callable[[], _Value]) -> _Value:
-        """It waits once in an outage, and not for each task."""
-        while True:
-            try:
-                value, self._away_since = action(), None
-                return value
-            except LedgerLost:
-                self._away_since = self._away_since or time.monotonic()
-                if time.monotonic() - self._away_since > _LEDGER_SECONDS:
-                    raise
-                time.sleep(1)
 
 
 def _receipts_in(bundle: str) -> Iterator[_Line]:

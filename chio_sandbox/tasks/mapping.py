@@ -21,7 +21,7 @@ from chio_sandbox.config import config_file
 from chio_sandbox.config.toml_reading import document_in
 from chio_sandbox.errors import AuthorityError, ChioError, InputError, StateError
 from chio_sandbox.linux import own_python
-from chio_sandbox.policy.workspace import host_variables
+from chio_sandbox.policy.workspace import supervisor_variables
 from chio_sandbox.store.state_dir import StateDir, home_dir
 from chio_sandbox.tasks.keeping import ResultsDir
 from chio_sandbox.tasks.local_ray import LOCAL
@@ -179,7 +179,7 @@ def _driver(address: str | None, state: StateDir) -> Iterator[Connection]:
     with theirs:
         process = subprocess.Popen(
             [*own_python.command("chio_sandbox.tasks.connecting"), str(theirs.fileno()), address],
-            env={**host_variables(state), "CHIO_HOME": state.path, "CHIO_LEDGER": os.environ.get("CHIO_LEDGER", "")},
+            env=supervisor_variables(state),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],

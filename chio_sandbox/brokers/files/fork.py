@@ -15,6 +15,7 @@ from chio_sandbox.brokers.files.provenance import Provenance
 from chio_sandbox.brokers.files.view import View
 from chio_sandbox.kernel import paths
 from chio_sandbox.linux import files
+from chio_sandbox.linux.files import ABSENT
 
 
 class ForkOverlay:
@@ -89,7 +90,7 @@ class ForkOverlay:
         try:
             os.close(files.pin_beneath(self._layers.upper, relative))
         except OSError as failure:
-            if failure.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            if failure.errno not in ABSENT:
                 raise
             return False
         return True
@@ -258,6 +259,6 @@ def _pin_if_there(top: int, relative: str) -> Pinned | None:
     try:
         return Pinned(files.pin_beneath(top, relative))
     except OSError as failure:
-        if failure.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+        if failure.errno not in ABSENT:
             raise
         return None

@@ -23,6 +23,7 @@ from chio_sandbox.changes.versions import Difference, Stamp, Version, stamp_of
 from chio_sandbox.errors import StateError
 from chio_sandbox.kernel import paths
 from chio_sandbox.linux import files, mounts
+from chio_sandbox.linux.files import ABSENT
 from chio_sandbox.store import forks, journals
 from chio_sandbox.store.journals import JournalDir
 from chio_sandbox.store.state_dir import StateDir
@@ -188,7 +189,7 @@ def _unless_gone_or_closed() -> Iterator[None]:
     try:
         yield
     except OSError as failure:
-        if failure.errno not in (*steps.GONE, errno.EACCES, errno.EINVAL):
+        if failure.errno not in (*ABSENT, errno.EACCES, errno.EINVAL):
             raise
 
 

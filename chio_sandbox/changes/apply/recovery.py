@@ -16,6 +16,7 @@ from chio_sandbox.changes.versions import dirs_above
 from chio_sandbox.errors import ChioError, StateError
 from chio_sandbox.kernel import paths
 from chio_sandbox.linux import files
+from chio_sandbox.linux.files import ABSENT
 from chio_sandbox.store import forks, journals
 from chio_sandbox.store.journals import JournalDir
 from chio_sandbox.store.state_dir import StateDir
@@ -153,7 +154,7 @@ def _pin(kept: ApplyJournal, path: str) -> Pinned:
     try:
         return Pinned(files.pin_exact(path))
     except OSError as failure:
-        if failure.errno not in steps.GONE:
+        if failure.errno not in ABSENT:
             raise
         raise _half_applied(kept, f"{shown(path)} has gone", "put that directory back") from None
 

@@ -17,9 +17,9 @@ from chio_sandbox.changes.apply import open_files
 from chio_sandbox.changes.versions import Stamp, stamp_of
 from chio_sandbox.kernel import paths
 from chio_sandbox.linux import files
+from chio_sandbox.linux.files import ABSENT
 from chio_sandbox.text import shown
 
-GONE = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 RESCUED = ".before-apply"
 
 
@@ -62,7 +62,7 @@ def make(step: Step, project: int, staging: int) -> None:
             else:
                 _change_mode(directory.fd, name, step.new_mode)
     except OSError as failure:
-        if failure.errno in (*GONE, errno.EEXIST, errno.ENOTEMPTY):
+        if failure.errno in (*ABSENT, errno.EEXIST, errno.ENOTEMPTY):
             raise ChangedSinceCheck from None
         raise OSError(failure.errno, failure.strerror, paths.from_wire(step.path)) from None
     # Nobody can open the old file any more, so this is the last word on whether it was in use.
@@ -78,7 +78,7 @@ def undo(step: Step, project: int, staging: int) -> bool:
         try:
             directory = Pinned(files.pin_beneath(project, above or "."))
         except OSError as failure:
-            if failure.errno not in GONE:
+            if failure.errno not in ABSENT:
                 raise
             if step.op == "rmdir" or holds_original(step, staging) or _has_left(step, staging):
                 raise Stuck(f"the directory {shown(above)} has gone", "put it back") from None

@@ -7,8 +7,7 @@ broker's own process would then hang for good if it were killed. The broker give
 import os
 import select
 import stat
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 
 from chio_sandbox.confine.channel import Channel
 from chio_sandbox.confine.messages import Done, Echo, Sync
@@ -80,10 +79,5 @@ def _open_and_close(file: int, access: int) -> None:
         os.close(os.open(f"/{file}", access))  # the anchor's root is its /proc/self/fd
 
 
-@contextmanager
-def _pinned(tree: int, path: str) -> Iterator[int]:
-    fd = files.pin_beneath(tree, f".{path}")
-    try:
-        yield fd
-    finally:
-        os.close(fd)
+def _pinned(tree: int, path: str) -> AbstractContextManager[int]:
+    return files.closing(files.pin_beneath(tree, f".{path}"))

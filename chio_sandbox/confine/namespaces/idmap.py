@@ -14,22 +14,16 @@ from chio_sandbox.linux import files, mounts
 
 
 def send_mounts(launch: Launch, anchor: int, channel: Channel) -> None:
-    namespace = os.open(f"/proc/{anchor}/ns/user", os.O_RDONLY)
-    try:
+    with files.closing(os.open(f"/proc/{anchor}/ns/user", os.O_RDONLY)) as namespace:
         for each in launch.operations:
             if isinstance(each, HostMount) and each.idmapped and (mount := _mapped(each.source, namespace)) is not None:
                 channel.hand_over(IdmappedMount(os.fsencode(each.path), fds=(mount,)))
-    finally:
-        os.close(namespace)
 
 
 def _mapped(path: str, namespace: int) -> int | None:
     """None where the host or the file system can't map ids. The path is then mounted as it is."""
     try:
-        source = files.pin_exact(path)
-        try:
+        with files.closing(files.pin_exact(path)) as source:
             return mounts.clone(source, mounts.READ_ONLY | mounts.UNPRIVILEGED, namespace)
-        finally:
-            os.close(source)
     except OSError:
         return None

@@ -21,7 +21,7 @@ from chio_sandbox.confine.launch import Identity, Launch
 from chio_sandbox.confine.messages import Failed, Filtered, Mounted, Proceed, Runnable, Started, Unshared
 from chio_sandbox.confine.namespaces import idmap
 from chio_sandbox.errors import SandboxError
-from chio_sandbox.linux import descriptors, notifications, syscall_policy
+from chio_sandbox.linux import descriptors, notifications, process, syscall_policy
 from chio_sandbox.store.state_dir import StateDir
 
 if TYPE_CHECKING:
@@ -157,12 +157,9 @@ class NamespacesConfinement(InitLine):
 
     def _give_ids(self, host_ids: tuple[int, int]) -> None:
         who = self._launch.who
-        maps = {"uid_map": f"{who.uid} {host_ids[0]} 1", "gid_map": f"{who.gid} {host_ids[1]} 1"}
         try:
             with step(diagnosis.MAP_IDS):
-                for name, text in {"setgroups": "deny", **maps}.items():
-                    with open(f"/proc/{self._anchor_pid}/{name}", "w") as file:
-                        file.write(text)
+                process.map_ids(self._anchor_pid, f"{who.uid} {host_ids[0]} 1", f"{who.gid} {host_ids[1]} 1")
             if home := self._launch.kept_home:
                 with step("make the kept home"):
                     from chio_sandbox.confine import kept_home
@@ -182,16 +179,10 @@ def _host_ids(who: Identity) -> tuple[int, int]:
     """The worker's uid and gid on the host. Never the real root's, which can write /proc/sys unaided."""
     if who.uid != 0:
         return who.uid, who.gid
-    uids, gids = _mapped_ids("uid_map"), _mapped_ids("gid_map")
+    uids, gids = process.mapped_ids("uid_map"), process.mapped_ids("gid_map")
     for candidate in _UNPRIVILEGED_IDS:
         if all(any(candidate in ids for ids in table) for table in (uids, gids)):
             return candidate, candidate
     if os.stat("/proc/sys/kernel").st_uid != 0:  # we are root only in a namespace that an ordinary user made
         return who.uid, who.gid
     raise SandboxError("root is the only user here, so a worker can't be made unprivileged", "map more user ids")
-
-
-def _mapped_ids(name: str) -> list[range]:
-    with open(f"/proc/self/{name}") as table:
-        rows = [[int(field) for field in line.split()] for line in table]
-    return [range(first, first + count) for first, _, count in rows]

@@ -71,18 +71,14 @@ def _map_ids(pid: int) -> None:
     """Overlayfs copies only files whose owner and group are mapped. Only root can map more than its own."""
     try:
         with step(diagnosis.MAP_IDS):
-            _write(f"/proc/{pid}/setgroups", "deny")
-            for name, own in (("uid_map", os.geteuid()), ("gid_map", os.getegid())):
-                with open(f"/proc/self/{name}") as table:
-                    every = "".join(f"{first} {first} {count}\n" for first, _, count in map(str.split, table))
-                _write(f"/proc/{pid}/{name}", every if os.geteuid() == 0 else f"{own} {own} 1")
+            process.map_ids(pid, _id_map("uid_map", os.geteuid()), _id_map("gid_map", os.getegid()))
     except StepFailed as failure:
         raise diagnosis.explain_failure(failure.message) from None
 
 
-def _write(path: str, text: str) -> None:
-    with open(path, "w") as file:
-        file.write(text)
+def _id_map(name: str, own: int) -> str:
+    ranges = process.mapped_ids(name) if os.geteuid() == 0 else [range(own, own + 1)]
+    return "".join(f"{ids.start} {ids.start} {len(ids)}\n" for ids in ranges)
 
 
 def _require_own(workspace: str) -> None:

@@ -114,11 +114,8 @@ def _fill_in(mask: str, source: str) -> None:
 
 
 def _part_of(directory: str, attributes: int = 0) -> int:
-    source = files.pin_exact(directory)
-    try:
+    with files.closing(files.pin_exact(directory)) as source:
         return mounts.clone(source, attributes)
-    finally:
-        os.close(source)
 
 
 def _read_only(source: int, empty: int, path: str) -> int:

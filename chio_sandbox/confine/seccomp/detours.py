@@ -79,7 +79,7 @@ def accept(tracee: Tracee, stop: Stop) -> Steps[None]:
             _release(tracee, saved, -tracee.answer.error)
 
 
-def lend_memory(tracee: Tracee) -> Steps[None]:
+def follow_vfork(tracee: Tracee) -> Steps[None]:
     """A vfork's child shares its parent's memory, so what `execute` maps for it would pile up there."""
     tracee.child = None
     result = yield from _result(tracee)

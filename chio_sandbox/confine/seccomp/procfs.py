@@ -13,6 +13,7 @@ from chio_sandbox.confine.seccomp.mounts import Mounts
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.network import HOSTNAME
 from chio_sandbox.linux import files
+from chio_sandbox.linux.process import stat_fields
 
 _OF_THE_MACHINE = paths.with_ancestors(
     f"/proc/{name}"
@@ -61,11 +62,11 @@ class Procfs:
         match = _OF_A_PROCESS.fullmatch(shown)
         if not (match and (match[2] or "").startswith(_PRIVATE)) or match[1] in _ids_of(caller):
             return
-        facts = facts_of(pid := int(match[1]), self._top)
+        facts = stat_fields(pid := int(match[1]), self._top)
         while int(facts[6]) & _HAS_NOT_EXECUTED:  # so it may be a copy of init
             if not self._is_ours(parent := int(facts[1])):
                 raise error(errno.EACCES)
-            facts = facts_of(parent, self._top)
+            facts = stat_fields(parent, self._top)
         if _tag_of(pid, self._top) != _tag_of(caller.thread, "/proc"):
             raise error(errno.EACCES)
 
@@ -111,12 +112,6 @@ class Procfs:
 def _ids_of(caller: Caller) -> list[str]:
     """Those of its process and its thread, as it knows them."""
     return [caller.status(field).split()[-1] for field in ("NStgid", "NSpid")]
-
-
-def facts_of(pid: int, top: str = "/proc") -> list[bytes]:
-    """The fields of its `stat` that follow the name."""
-    with open(f"{top}/{pid}/stat", "rb") as file:
-        return file.read().rpartition(b")")[2].split()
 
 
 def _tag_of(pid: int, top: str) -> list[bytes]:

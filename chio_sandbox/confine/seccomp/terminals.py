@@ -8,8 +8,8 @@ import struct
 
 from chio_sandbox.brokers.files.host import Pinned, error
 from chio_sandbox.confine.seccomp.interfaces import Caller, Place
-from chio_sandbox.confine.seccomp.procfs import facts_of
 from chio_sandbox.linux import files
+from chio_sandbox.linux.process import stat_fields
 
 _TOP = "/dev/pts"
 _CONTROLLING, _MULTIPLEXER = os.makedev(5, 0), os.makedev(5, 2)
@@ -44,7 +44,7 @@ class Terminals:
     def open(self, caller: Caller, device: Place, flags: int) -> int:
         pin, number = device.pinned.fd, device.pinned.status.st_rdev
         if number == _CONTROLLING:  # opened here, it would be the supervisor's own
-            controlling = int(facts_of(caller.thread)[4])
+            controlling = int(stat_fields(caller.thread)[4])
             pin = next((each for each in self._live().values() if os.fstat(each).st_rdev == controlling), -1)
             if pin < 0:
                 raise error(errno.ENXIO)

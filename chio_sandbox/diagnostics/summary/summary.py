@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 
 from chio_sandbox.config import units
+from chio_sandbox.confine.launch import TRAITS
 from chio_sandbox.diagnostics.summary import spending
 from chio_sandbox.kernel import fleet
 from chio_sandbox.kernel.checks import ANOTHER_PLACE, PARENT_REVOKED, REVOKED, STILL_OPEN
@@ -60,7 +61,7 @@ def ending(spec: RunSpec, outcome: Outcome) -> str | None:
             return f"the grant expired after {units.show_duration(spec.expires)}; raise --expires"
         case "memory" if "shortage" in outcome.met:
             return f"ended because the host, or the cgroup that it runs in, ran out of memory; {_MEMORY_REMEDY}"
-        case "disk" if "scratch" in outcome.met and spec.backend == "seccomp" and not outcome.full_disk:
+        case "disk" if "scratch" in outcome.met and TRAITS[spec.backend].ends_on_full_scratch and not outcome.full_disk:
             return (
                 f"ended for keeping more than {units.show_size(limits.scratch)} in /tmp and HOME; raise limits.scratch"
             )

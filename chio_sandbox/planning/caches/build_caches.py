@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 from chio_sandbox.kernel import paths
+from chio_sandbox.linux import files
 from chio_sandbox.linux.disks import Reserve
 from chio_sandbox.planning.caches import cache_dirs
 from chio_sandbox.planning.plan import Plan
@@ -86,18 +87,14 @@ class _Copier:
             if not (is_dir and depth) and not stat.S_ISREG(status.st_mode):
                 stored.remove(path)  # overlayfs marks a removal with a device
                 continue
-            with suppress(PermissionError):
-                opened = os.open(name, _PLAINLY, dir_fd=source)
-                try:
-                    if not is_dir:
-                        self._copy_file(opened, status, path)
-                        continue
-                    if "user.overlay.opaque" in os.listxattr(opened) or not os.path.isdir(path):
-                        stored.remove(path)
-                        self._make_dir(path)
-                    self.copy(opened, path, depth - 1)
-                finally:
-                    os.close(opened)
+            with suppress(PermissionError), files.closing(os.open(name, _PLAINLY, dir_fd=source)) as opened:
+                if not is_dir:
+                    self._copy_file(opened, status, path)
+                    continue
+                if "user.overlay.opaque" in os.listxattr(opened) or not os.path.isdir(path):
+                    stored.remove(path)
+                    self._make_dir(path)
+                self.copy(opened, path, depth - 1)
 
     def _entries(self, directory: int) -> Iterator[tuple[str, os.stat_result]]:
         for name in os.listdir(directory):

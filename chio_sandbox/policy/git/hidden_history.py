@@ -15,6 +15,7 @@ from chio_sandbox.guards.rules import PathRule
 from chio_sandbox.hostfs import git_repository, host_files
 from chio_sandbox.kernel import paths
 from chio_sandbox.kernel.calls import Files
+from chio_sandbox.linux.files import write_whole
 from chio_sandbox.planning.plan import Plan
 
 
@@ -141,8 +142,5 @@ class _History:
 
     def _save(self, found: Findings) -> None:
         """Before the worker goes on. Without it, taking a file out of the index would free it for the next run."""
-        draft = f"{self._file}.{os.getpid()}"
-        os.makedirs(os.path.dirname(draft), mode=0o700, exist_ok=True)
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-            file.write(msgspec.msgpack.encode(found))
-        os.rename(draft, self._file)
+        os.makedirs(os.path.dirname(self._file), mode=0o700, exist_ok=True)
+        write_whole(self._file, msgspec.msgpack.encode(found))

@@ -9,7 +9,7 @@ from chio_sandbox.kernel.receipts.canonical import parse
 from chio_sandbox.kernel.receipts.signing import is_public_key
 from chio_sandbox.kernel.receipts.verifier import Audit, without_end
 from chio_sandbox.records.verify.verdict import LogVerdict, Status
-from chio_sandbox.store.fleet import Checkpoint, Fleet
+from chio_sandbox.store.fleet import Checkpoint, FleetStore
 
 
 def claims(first_line: bytes) -> tuple[str | None, str | None]:
@@ -26,7 +26,7 @@ def claims(first_line: bytes) -> tuple[str | None, str | None]:
 class Witness:
     """What the ledger has of one machine's logs. With no ledger it has nothing, and objects to nothing."""
 
-    def __init__(self, ledger: Fleet | None, own_key: str, claimed_key: str | None = None) -> None:
+    def __init__(self, ledger: FleetStore | None, own_key: str, claimed_key: str | None = None) -> None:
         """`key` becomes the claimed one only if that machine is or was joined, and this one is."""
         self._ledger = ledger
         self._is_joined = ledger is not None and not Membership(ledger, own_key).objection()

@@ -19,8 +19,7 @@ from psycopg.pq import TransactionStatus
 from chio_sandbox.errors import BusyError, InputError, LedgerLost, StateError
 from chio_sandbox.store.postgres import schema
 from chio_sandbox.store.postgres.address import FORM, Address
-
-Statement = tuple[str, Sequence[object]]
+from chio_sandbox.store.postgres.schema import Statement
 
 _SECONDS_TO_ANSWER = 3
 _DEFAULTS = {

@@ -4,21 +4,18 @@ import atexit
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from threading import Lock, RLock
 from typing import Any
 
-import msgspec
-
 from chio_sandbox.errors import BusyError, StateError
 from chio_sandbox.hostfs.worker_writable import WorkerWritable
-from chio_sandbox.kernel.receipts.canonical import Json
 from chio_sandbox.store.postgres import pulse, schema
 from chio_sandbox.store.postgres.address import Address
 from chio_sandbox.store.postgres.link import DIED, Link, silence
-
-Statement = tuple[str, Sequence[object]]
+from chio_sandbox.store.postgres.schema import Statement
+from chio_sandbox.store.sqlite.database import Sql
 
 PATIENCE_SECONDS = 5  # then a command fails, and a run refuses calls
 _SECONDS_FOR_A_CALL = 2
@@ -29,7 +26,7 @@ _opening = Lock()
 _opened: dict[tuple[int, str, str], "LedgerDatabase"] = {}
 
 
-class LedgerDatabase:
+class LedgerDatabase(Sql):
     """A process's stores share one, since a link is slow to start, and a confined supervisor can start none."""
 
     def __init__(self, address: Address, state: str) -> None:
@@ -91,12 +88,8 @@ class LedgerDatabase:
         assert self._unsent is not None
         self._unsent.append((sql, values))
 
-    def parsed(self, text: str) -> Json:
-        try:
-            parsed: Json = msgspec.json.decode(text)
-        except (msgspec.DecodeError, ValueError):
-            raise StateError(f"the ledger at {self.address.name} has a damaged grant", "restore it") from None
-        return parsed
+    def damage(self) -> StateError:
+        return StateError(f"the ledger at {self.address.name} has a damaged grant", "restore it")
 
     @contextmanager
     def transaction(self, lock: str) -> Iterator[None]:

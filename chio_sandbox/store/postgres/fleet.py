@@ -9,7 +9,7 @@ from chio_sandbox.errors import ChioError, LedgerLost, StateError
 from chio_sandbox.kernel.accounts import Account
 from chio_sandbox.kernel.fleet import Machine, is_shared
 from chio_sandbox.kernel.receipts.canonical import Json
-from chio_sandbox.store.fleet import Checkpoint, Fleet
+from chio_sandbox.store.fleet import Checkpoint, FleetStore
 from chio_sandbox.store.postgres.database import PATIENCE_SECONDS, LedgerDatabase
 from chio_sandbox.store.postgres.follower import Follower
 from chio_sandbox.store.sqlite.registry import account_of, put_account
@@ -31,7 +31,7 @@ class Charge(NamedTuple):
     amount: int  # nano-dollars, with its open holds
 
 
-class PostgresFleet(Fleet):
+class PostgresFleet(FleetStore):
     def __init__(self, database: LedgerDatabase, announce_here: Callable[[], None]) -> None:
         self.database, self.follower, self._announce_here = database, Follower(database), announce_here
 

@@ -1,5 +1,9 @@
 """The ledger's tables, in the schema `chio`. Those that SQLite has too take the same statements."""
 
+from collections.abc import Sequence
+
+Statement = tuple[str, Sequence[object]]
+
 VERSION = 1
 
 CREATION = f"""

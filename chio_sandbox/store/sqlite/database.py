@@ -15,6 +15,7 @@ import msgspec
 
 from chio_sandbox.errors import BusyError, StateError
 from chio_sandbox.kernel.receipts.canonical import Json
+from chio_sandbox.linux import files
 from chio_sandbox.store.sqlite import schema, sharing
 
 _PAGE = 4096
@@ -33,10 +34,18 @@ class Sql(Protocol):
     def write(self, sql: str, *values: object) -> None:
         """Within a transaction, it may be put off until the next read or the commit."""
 
-    def parsed(self, text: str) -> Json: ...
+    def damage(self) -> StateError:
+        """What to raise for stored JSON that can't be parsed."""
+
+    def parsed(self, text: str) -> Json:
+        try:
+            parsed: Json = msgspec.json.decode(text)
+        except (msgspec.DecodeError, ValueError):
+            raise self.damage() from None
+        return parsed
 
 
-class Database:
+class Database(Sql):
     def __init__(self, path: str, *, was_used: bool = False) -> None:
         """`was_used` says that an empty file is one that lost its content, not one that never had any."""
         self.path = path
@@ -45,26 +54,25 @@ class Database:
         self._busy_since = self._last_busy = -math.inf
         self._is_durable = False
         self._lock = RLock()
-        with self._explained():
-            directory = os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY)
+        with (
+            self._explained(),
+            files.closing(os.open(os.path.dirname(path), os.O_RDONLY | os.O_DIRECTORY)) as directory,
+        ):
+            # SQLite does not wait its turn when several processes switch a new file to WAL mode.
+            self._patiently(lambda: fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB))
+            if os.path.lexists(path):
+                self._check_size(was_used)
+            else:
+                os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+            if may_be_shared := sharing.may_be_shared(directory):
+                self._leave_wal()
+            self._db = self._connect()
             try:
-                # SQLite does not wait its turn when several processes switch a new file to WAL mode.
-                self._patiently(lambda: fcntl.flock(directory, fcntl.LOCK_EX | fcntl.LOCK_NB))
-                if os.path.lexists(path):
-                    self._check_size(was_used)
-                else:
-                    os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
-                if may_be_shared := sharing.may_be_shared(directory):
-                    self._leave_wal()
-                self._db = self._connect()
-                try:
-                    self._migrate(may_be_shared)
-                    self.is_in_wal_mode: bool = self.one("PRAGMA journal_mode") == "wal"
-                except BaseException:
-                    self._db.close()
-                    raise
-            finally:
-                os.close(directory)
+                self._migrate(may_be_shared)
+                self.is_in_wal_mode: bool = self.one("PRAGMA journal_mode") == "wal"
+            except BaseException:
+                self._db.close()
+                raise
 
     def close(self) -> None:
         self._db.close()
@@ -125,12 +133,8 @@ class Database:
         rows = self.rows(sql, *values)
         return rows[0][0] if rows else None
 
-    def parsed(self, text: str) -> Json:
-        try:
-            parsed: Json = msgspec.json.decode(text)
-        except (msgspec.DecodeError, ValueError):
-            raise StateError(f"{self.path}: a stored grant or consent is damaged", "restore the database") from None
-        return parsed
+    def damage(self) -> StateError:
+        return StateError(f"{self.path}: a stored grant or consent is damaged", "restore the database")
 
     @contextmanager
     def transaction(self, patience: float = math.inf, *, durably: bool = False) -> Iterator[None]:

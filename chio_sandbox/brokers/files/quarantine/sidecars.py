@@ -8,10 +8,11 @@ import msgspec
 
 from chio_sandbox.brokers.files import facts, host
 from chio_sandbox.brokers.files.quarantine import upper
-from chio_sandbox.brokers.files.quarantine.layer import ABSENT, SIDECAR, Layer, dir_of, is_mark, name_of
+from chio_sandbox.brokers.files.quarantine.layer import SIDECAR, Layer, dir_of, is_mark, name_of
 from chio_sandbox.guards.git import git_index
 from chio_sandbox.guards.quarantine import git_config, names
 from chio_sandbox.hostfs.host_files import MAX_GUARDED_BYTES
+from chio_sandbox.linux.files import ABSENT
 
 Values = tuple[bytes, ...]
 HeldEntries = dict[bytes, tuple[Values, Values]]  # for each key, the host's values at the time, and the worker's
