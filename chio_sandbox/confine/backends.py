@@ -55,11 +55,14 @@ def load(name: str, state: "StateDir") -> "Backend":
     return NamespacesBackend()
 
 
-def second_wall() -> str:
-    """Which namespaces the seccomp back end gets on this host."""
+def described(name: str) -> str:
+    """For seccomp, with the namespaces that it gets on this host, and what rules the other back end out."""
+    if name != SECCOMP:
+        return name
     from chio_sandbox.confine.seccomp import launcher
 
-    return launcher.try_namespaces()
+    refusal, chosen = obstacle(), f"{name}, {launcher.try_namespaces()}"
+    return f"{chosen}; the namespaces back end {refusal.cause}" if refusal else chosen
 
 
 def preload() -> None:

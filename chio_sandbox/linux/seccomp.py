@@ -41,7 +41,7 @@ class Comparison(ctypes.Structure):
     _fields_ = (("arg", ctypes.c_uint), ("op", ctypes.c_int), ("a", ctypes.c_uint64), ("b", ctypes.c_uint64))
 
 
-class Rule(Struct, frozen=True):
+class BpfRule(Struct, frozen=True):
     action: int
     call: str
     conditions: tuple[Comparison, ...] = ()  # all of which must hold
@@ -123,62 +123,62 @@ def apply_with_listener(program: BpfProgram) -> int:
 @cache
 def compiled(on_nesting: int = NOTIFY) -> list[BpfProgram]:
     """Two filters, since one can't both allow a call and refuse some of its arguments. The stricter wins."""
-    arguments = [Rule(NOTIFY, call) for call in ("execve", "execveat") if on_nesting == NOTIFY]
+    arguments = [BpfRule(NOTIFY, call) for call in ("execve", "execveat") if on_nesting == NOTIFY]
     arguments += *nesting(on_nesting), *refused_to_every_worker(), *_rare_sockets()
     for thread in (1, syscall_policy.STARTER_THREAD, *syscall_policy.INIT_THREADS):  # init enforces the limits
-        arguments.append(Rule(ERRNO | errno.EPERM, "prlimit64", (equal(0, thread),)))
+        arguments.append(BpfRule(ERRNO | errno.EPERM, "prlimit64", (equal(0, thread),)))
     calls = allowing((*syscall_policy.ALLOWED, *syscall_policy.ALLOWED_BY_NUMBER, "socket", "socketpair"))
     return [build(ALLOW, arguments), build(ERRNO | errno.ENOSYS, calls)]
 
 
-def allowing(calls: Iterable[str]) -> list[Rule]:
+def allowing(calls: Iterable[str]) -> list[BpfRule]:
     """The rules of a worker's allow-list."""
     return [*_listing(ALLOW, calls), *_listing(ERRNO | errno.EPERM, syscall_policy.FORBIDDEN)]
 
 
-def nesting(action: int) -> Iterator[Rule]:
+def nesting(action: int) -> Iterator[BpfRule]:
     for call in ("clone", "unshare"):
         for flag in _NAMESPACES:
-            yield Rule(action, call, (equal(0, flag, flag),))
+            yield BpfRule(action, call, (equal(0, flag, flag),))
     time = process.NEW_TIME  # in clone, this bit is part of the exit signal
-    yield Rule(action, "unshare", (equal(0, time, time),))
+    yield BpfRule(action, "unshare", (equal(0, time, time),))
     # A later listener would be asked before ours, and could let those calls through.
-    yield Rule(action, "seccomp", (equal(1, _NEW_LISTENER, _NEW_LISTENER),))
+    yield BpfRule(action, "seccomp", (equal(1, _NEW_LISTENER, _NEW_LISTENER),))
 
 
-def refused_to_every_worker() -> Iterator[Rule]:
+def refused_to_every_worker() -> Iterator[BpfRule]:
     for request in syscall_policy.FORBIDDEN_IOCTLS:
-        yield Rule(ERRNO | errno.EPERM, "ioctl", (equal(1, request),))
+        yield BpfRule(ERRNO | errno.EPERM, "ioctl", (equal(1, request),))
     # Only a core limit of exactly 1 keeps a crash from the host's handler. Programs that ask for 0, as gpg
     # does, have what they want already, so they are told that it worked.
     for fixed_limit in (resource.RLIMIT_CORE, syscall_policy.TAG_LIMIT):
-        yield Rule(ERRNO, "setrlimit", (equal(0, fixed_limit),))
+        yield BpfRule(ERRNO, "setrlimit", (equal(0, fixed_limit),))
         sets_it = equal(1, fixed_limit), differs(2, 0)
-        yield Rule(ERRNO, "prlimit64", (equal(0, 0), *sets_it))
-        yield Rule(ERRNO | errno.EPERM, "prlimit64", (at_least(0, 2), *sets_it))
+        yield BpfRule(ERRNO, "prlimit64", (equal(0, 0), *sets_it))
+        yield BpfRule(ERRNO | errno.EPERM, "prlimit64", (at_least(0, 2), *sets_it))
 
 
-def _rare_sockets() -> Iterator[Rule]:
+def _rare_sockets() -> Iterator[BpfRule]:
     # Other families reach past a network namespace (vsock) or into rarely used parts of Linux.
     usable = (socket.AF_UNIX, socket.AF_INET, socket.AF_INET6, socket.AF_NETLINK)
     for call in ("socket", "socketpair"):
         for family in set(range(max(usable))).difference(usable):
-            yield Rule(ERRNO | errno.EAFNOSUPPORT, call, (equal(0, family),))
-        yield Rule(ERRNO | errno.EAFNOSUPPORT, call, (at_least(0, max(usable) + 1),))
+            yield BpfRule(ERRNO | errno.EAFNOSUPPORT, call, (equal(0, family),))
+        yield BpfRule(ERRNO | errno.EAFNOSUPPORT, call, (at_least(0, max(usable) + 1),))
     for family, (refused, first_of_the_rest) in _RARE_PROTOCOLS.items():
         for protocol in (*(equal(2, each) for each in refused), at_least(2, first_of_the_rest)):
-            yield Rule(ERRNO | errno.EPROTONOSUPPORT, "socket", (equal(0, family), protocol))
+            yield BpfRule(ERRNO | errno.EPROTONOSUPPORT, "socket", (equal(0, family), protocol))
 
 
-def _listing(action: int, calls: Iterable[str | syscall_policy.When]) -> Iterator[Rule]:
+def _listing(action: int, calls: Iterable[str | syscall_policy.When]) -> Iterator[BpfRule]:
     for each in calls:
         if isinstance(each, str):
-            yield Rule(action, each)
+            yield BpfRule(action, each)
         elif number(each.call) >= 0:  # aarch64 has no `open`
-            yield Rule(action, each.call, (equal(each.argument, each.value, each.mask),))
+            yield BpfRule(action, each.call, (equal(each.argument, each.value, each.mask),))
 
 
-def build(default: int, rules: Iterable[Rule]) -> BpfProgram:
+def build(default: int, rules: Iterable[BpfRule]) -> BpfProgram:
     return program_of(instructions_for(default, rules))
 
 
@@ -186,7 +186,7 @@ def program_of(instructions: bytes) -> BpfProgram:
     return BpfProgram(len(instructions) // _INSTRUCTION_BYTES, instructions)
 
 
-def instructions_for(default: int, rules: Iterable[Rule]) -> bytes:
+def instructions_for(default: int, rules: Iterable[BpfRule]) -> bytes:
     """Rules with different actions must not overlap, since libseccomp keeps no order among them."""
     context = library().seccomp_init(default)
     if not context:
@@ -223,7 +223,7 @@ def at_least(argument: int, value: int) -> Comparison:
 
 
 # fallocate can fill a disk at once. libc then writes the blocks, which the watchdog can see.
-NO_PREALLOCATION = Rule(ERRNO | errno.EOPNOTSUPP, "fallocate", (equal(1, 0, _PUNCH_HOLE),))
+NO_PREALLOCATION = BpfRule(ERRNO | errno.EOPNOTSUPP, "fallocate", (equal(1, 0, _PUNCH_HOLE),))
 
 
 def number(name: str) -> int:

@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -24,6 +24,7 @@ from chio_sandbox.supervisor import resumable
 from chio_sandbox.supervisor.hooks import Hooks
 from chio_sandbox.supervisor.outcome import Outcome, Overtaken
 from chio_sandbox.supervisor.run import supervise
+from chio_sandbox.text import shown
 
 if TYPE_CHECKING:
     from chio_sandbox.brokers.files.undo import UndoRecorder
@@ -223,3 +224,9 @@ def supervised(
         output_dirs,
     )
     return supervise(plan, state, streams, hooks)
+
+
+def say_to_parent(message: str) -> None:
+    """A coordinator reads it, or the tool broker, which shows the user the last of it if the server fails."""
+    with suppress(OSError):
+        os.write(2, os.fsencode(f"chio-run: {shown(message)}\n"))

@@ -8,6 +8,8 @@ from hashlib import sha256
 
 from msgspec import Struct
 
+from chio_sandbox.linux import files
+
 MOST_BYTES_EACH = 2 << 30
 MOST_BYTES_IN_ALL = 4 << 30
 _BLOCK = 4096
@@ -33,12 +35,9 @@ def dir_of(state_directory: str, workspace: str, fork: str | None = None) -> str
 @contextmanager
 def locked(directory: str, wait: bool = True) -> Iterator[None]:
     """A project's directory is locked to add to its caches, and a cache's to remove it. Its runs share that lock."""
-    lock = os.open(directory, os.O_RDONLY)
-    try:
+    with files.closing(os.open(directory, os.O_RDONLY)) as lock:
         fcntl.flock(lock, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
         yield
-    finally:
-        os.close(lock)
 
 
 def listing(state_directory: str) -> list[BuildCache]:

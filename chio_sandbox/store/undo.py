@@ -14,6 +14,7 @@ from msgspec.structs import asdict
 
 from chio_sandbox.errors import StateError
 from chio_sandbox.kernel import paths
+from chio_sandbox.linux import files
 from chio_sandbox.store.state_dir import StateDir
 
 _VERSION = 1
@@ -130,12 +131,8 @@ class UndoDir:
     def locked(self) -> Iterator[None]:
         """Raises BlockingIOError while a run writes to it, or while it is being undone or pruned."""
         fd = os.open(self.log, os.O_RDWR | os.O_CREAT, 0o600)  # NFS gives only a writer an exclusive lock
-        try:
-            fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        with files.flocked(fd, fcntl.LOCK_EX | fcntl.LOCK_NB):
             yield
-        finally:
-            fcntl.flock(fd, fcntl.LOCK_UN)  # a child process may have a copy of the descriptor
-            os.close(fd)
 
     def remove(self) -> None:
         """Remove the record first, so that what a crash leaves is never taken for a complete set."""
@@ -176,7 +173,4 @@ def _read(path: str) -> Any:
 
 
 def _write(path: str, value: Mapping[str, object]) -> None:
-    draft = f"{path}.{os.getpid()}"
-    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-        file.write(msgspec.json.encode(value))
-    os.rename(draft, path)
+    files.write_whole(path, msgspec.json.encode(value))

@@ -200,7 +200,7 @@ class Tracer:
             case _:
                 self._forking.add(tracee.thread)
                 if name == "vfork" or (name == "clone" and not ~stop.arguments[0] & _SHARES_MEMORY_UNTIL_EXEC):
-                    return detours.lend_memory(tracee)
+                    return detours.follow_vfork(tracee)
         return None
 
     def _aim(self, tracee: Tracee, verdict: aims.Verdict) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable, Iterator
 from chio_sandbox.confine.channel import step
 from chio_sandbox.confine.seccomp import calls
 from chio_sandbox.linux import landlock, process, seccomp, syscall_policy
-from chio_sandbox.linux.seccomp import ALLOW, ERRNO, NOTIFY, TRACE, Rule, at_least, differs, equal
+from chio_sandbox.linux.seccomp import ALLOW, ERRNO, NOTIFY, TRACE, BpfRule, at_least, differs, equal
 
 CLONE_UNTRACED = 0x00800000
 
@@ -34,7 +34,7 @@ def filters_for(has_own_ipc: bool = False, has_own_pids: bool = False) -> tuple[
     parked = calls.PARKED.keys() - {*_IPC * has_own_ipc, *_BY_PID * has_own_pids}
     return (
         seccomp.instructions_for(ALLOW, (*_parking(parked), *(_aiming_at_init() if has_own_pids else _aiming()))),
-        seccomp.instructions_for(ALLOW, (*_refusals(), *(Rule(TRACE, call) for call in calls.TRACED))),
+        seccomp.instructions_for(ALLOW, (*_refusals(), *(BpfRule(TRACE, call) for call in calls.TRACED))),
         seccomp.instructions_for(ERRNO | errno.ENOSYS, _allow_list(parked, has_own_ipc, has_own_pids)),
     )
 
@@ -66,15 +66,15 @@ class Wall:
             return seccomp.apply_with_listener(self._parking)
 
 
-def _allow_list(parked: Collection[str], has_own_ipc: bool, has_own_pids: bool) -> Iterator[Rule]:
+def _allow_list(parked: Collection[str], has_own_ipc: bool, has_own_pids: bool) -> Iterator[BpfRule]:
     """It has the parked calls too, since a refusal here would win over their parking."""
     native = {*syscall_policy.ALLOWED, *syscall_policy.ALLOWED_BY_NUMBER, "socketpair"}
     native -= {*_WITHHELD, "fcntl", *(() if has_own_ipc else _IPC)}
     yield from seccomp.allowing(native.union(parked))
-    yield from (Rule(ALLOW, "fcntl", (equal(1, command),)) for command in (*_FCNTLS, *[_SET_OWNER] * has_own_pids))
+    yield from (BpfRule(ALLOW, "fcntl", (equal(1, command),)) for command in (*_FCNTLS, *[_SET_OWNER] * has_own_pids))
 
 
-def _parking(parked: Iterable[str]) -> Iterator[Rule]:
+def _parking(parked: Iterable[str]) -> Iterator[BpfRule]:
     """A handler may get harmless arguments too, but none of the others may pass it by."""
     for call in parked:
         match calls.PARKED[call].split():
@@ -87,55 +87,57 @@ def _parking(parked: Iterable[str]) -> Iterator[Rule]:
                 kept = equal(2, socket.SO_SNDBUF), equal(2, socket.SO_REUSEPORT)
                 yield from _either(call, differs(1, socket.SOL_SOCKET), *kept)
             case _:
-                yield Rule(NOTIFY, call)
+                yield BpfRule(NOTIFY, call)
     yield from seccomp.nesting(NOTIFY)
-    yield Rule(NOTIFY, "clone", (equal(0, CLONE_UNTRACED, CLONE_UNTRACED),))
-    yield Rule(NOTIFY, "ioctl", (equal(1, _DEVICE_IOCTLS, 0xFF00),))
-    yield Rule(NOTIFY, "sendfile", (equal(2, 0, mask=(1 << 64) - 1),))  # with an offset it reads a file
-    yield Rule(NOTIFY, "sendto", (differs(4, 0),))
+    yield BpfRule(NOTIFY, "clone", (equal(0, CLONE_UNTRACED, CLONE_UNTRACED),))
+    yield BpfRule(NOTIFY, "ioctl", (equal(1, _DEVICE_IOCTLS, 0xFF00),))
+    yield BpfRule(NOTIFY, "sendfile", (equal(2, 0, mask=(1 << 64) - 1),))  # with an offset it reads a file
+    yield BpfRule(NOTIFY, "sendto", (differs(4, 0),))
     # A datagram socket could send to any address. Of the types, only STREAM and SEQPACKET end in the bits 01.
     yield from _either("socketpair", differs(0, socket.AF_UNIX), equal(1, 0, mask=1), equal(1, 2, mask=2))
 
 
-def _aiming() -> Iterator[Rule]:
+def _aiming() -> Iterator[BpfRule]:
     for call, row in calls.AIMED.items():
         match row.split():
             case ["process", _]:  # 0 is the caller
-                yield Rule(TRACE, call, (differs(0, 0),))
+                yield BpfRule(TRACE, call, (differs(0, 0),))
             case ["priority", _, _, a_process]:
                 yield from _either(call, differs(0, int(a_process)), differs(1, 0), action=TRACE)
             case ["clock", _]:
-                yield Rule(TRACE, call, (equal(0, _PROCESS_CLOCK, _CLOCK_KIND),))
+                yield BpfRule(TRACE, call, (equal(0, _PROCESS_CLOCK, _CLOCK_KIND),))
             case ["owner", _, _]:
-                yield Rule(TRACE, call, (equal(1, fcntl.F_SETOWN),))
+                yield BpfRule(TRACE, call, (equal(1, fcntl.F_SETOWN),))
             case _:
-                yield Rule(TRACE, call)
+                yield BpfRule(TRACE, call)
 
 
-def _aiming_at_init() -> Iterator[Rule]:
+def _aiming_at_init() -> Iterator[BpfRule]:
     """In a pid namespace only init needs guarding. Linux keeps signals from it, but would let these change it."""
     yield from (rule for rule in _aiming() if rule.call in ("setpriority", "ioprio_set"))
-    yield from (Rule(TRACE, call, (equal(0, 1),)) for call in calls.AIMED if call.startswith(("sched_set", "prlimit")))
-    yield Rule(TRACE, "setpgid", (equal(1, 1),))
+    yield from (
+        BpfRule(TRACE, call, (equal(0, 1),)) for call in calls.AIMED if call.startswith(("sched_set", "prlimit"))
+    )
+    yield BpfRule(TRACE, "setpgid", (equal(1, 1),))
 
 
-def _either(call: str, *conditions: seccomp.Comparison, action: int = NOTIFY) -> list[Rule]:
-    return [Rule(action, call, (condition,)) for condition in conditions]
+def _either(call: str, *conditions: seccomp.Comparison, action: int = NOTIFY) -> list[BpfRule]:
+    return [BpfRule(action, call, (condition,)) for condition in conditions]
 
 
-def _refusals() -> Iterator[Rule]:
+def _refusals() -> Iterator[BpfRule]:
     """ERRNO alone makes the call return 0, and do nothing."""
     yield from seccomp.refused_to_every_worker()
     # File systems have requests, such as chattr's, that change a file through a read-only descriptor.
     for kind in (_TERMINAL_IOCTLS, _DEVICE_IOCTLS):  # their top bits differ
         for bit in (1 << number for number in range(8, 15)):
-            yield Rule(ERRNO | errno.ENOTTY, "ioctl", (equal(1, kind & 0x8000 | ~kind & bit, 0x8000 | bit),))
-    yield Rule(ERRNO | errno.EPERM, "ioctl", (equal(1, _TIOCGPTPEER),))  # programs then open the terminal by name
-    yield Rule(ERRNO, "prctl", (equal(0, _SET_DUMPABLE),))  # the dispatcher could no longer read its calls
-    yield Rule(ERRNO | errno.EINVAL, "prctl", (equal(0, _SCHED_CORE),))  # it takes a pid
-    yield from (Rule(ERRNO | errno.EPERM, call) for call in ("process_vm_readv", "process_vm_writev"))
+            yield BpfRule(ERRNO | errno.ENOTTY, "ioctl", (equal(1, kind & 0x8000 | ~kind & bit, 0x8000 | bit),))
+    yield BpfRule(ERRNO | errno.EPERM, "ioctl", (equal(1, _TIOCGPTPEER),))  # programs then open the terminal by name
+    yield BpfRule(ERRNO, "prctl", (equal(0, _SET_DUMPABLE),))  # the dispatcher could no longer read its calls
+    yield BpfRule(ERRNO | errno.EINVAL, "prctl", (equal(0, _SCHED_CORE),))  # it takes a pid
+    yield from (BpfRule(ERRNO | errno.EPERM, call) for call in ("process_vm_readv", "process_vm_writev"))
     # A terminal sends this signal to its foreground group, which can be init's. Init blocks the rest, or ends the run.
-    yield Rule(ERRNO | errno.EINVAL, "fcntl", (equal(1, fcntl.F_SETSIG), equal(2, signal.SIGSTOP)))
+    yield BpfRule(ERRNO | errno.EINVAL, "fcntl", (equal(1, fcntl.F_SETSIG), equal(2, signal.SIGSTOP)))
     plain = equal(1, socket.SOL_SOCKET)
     for call, option in (("setsockopt", _SO_PASSPIDFD), ("getsockopt", _SO_PEERPIDFD)):  # the peer may be a broker
-        yield Rule(ERRNO | errno.ENOPROTOOPT, call, (plain, equal(2, option)))
+        yield BpfRule(ERRNO | errno.ENOPROTOOPT, call, (plain, equal(2, option)))

@@ -15,11 +15,11 @@ from itertools import chain
 from chio_sandbox.brokers.files import host
 from chio_sandbox.brokers.files.host import Pinned
 from chio_sandbox.linux import files
+from chio_sandbox.linux.files import ABSENT
 
 MIRROR = stat.S_ISUID | stat.S_IRWXU
 SIDECAR = ".chio-held"  # ends the name of a mark that holds the quarantined part of the file beside it
 TABLES = "/reftable/tables.list"  # in a git directory
-ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP)
 _START_BYTES = 256
 
 
