@@ -25,6 +25,8 @@ run = subprocess.call
 """
 _BY_CHIO = """
 from chio_sandbox import Computer
+from chio_sandbox.linux import orphans
+orphans.adopt_orphans()  # so that the fork server's memory counts
 project = Computer.open(os.getcwd())
 def run(command):
     return project.run(command).returncode

@@ -19,6 +19,7 @@ import psutil
 from measuring import share_mb
 
 from chio_sandbox import Computer, Session
+from chio_sandbox.linux import orphans
 
 _MOST_TIMES, _MOST_MB_EACH = 5, (4 << 30) / 100 / 1e6
 _IN_A_ROW = 20  # so that work which a command leaves for later slows the next one, and not the native one
@@ -89,6 +90,7 @@ def main() -> None:
     parser.add_argument("--commands", type=int, default=5000, help="to see whether a session grows")
     parser.add_argument("--sessions", type=int, default=100)
     asked = parser.parse_args()
+    orphans.adopt_orphans()  # so that the fork server and its sessions count as ours
     with tempfile.TemporaryDirectory() as top:
         Path(top, "workspace").mkdir()
         os.chdir(f"{top}/workspace")

@@ -19,6 +19,7 @@ _READ_AT_START = """
     OPENSSL_CONF OPENSSL_CONF_INCLUDE OPENSSL_MODULES OPENSSL_ENGINES
 """.split()  # noqa: SIM905
 _TRIES = 3
+_P_PIDFD = 3
 
 
 class Supervisor:
@@ -43,7 +44,7 @@ class Supervisor:
             return None
         with suppress(ConnectionError, IndexError):
             return int(self._line.recv(32, socket.MSG_PEEK).split()[0])
-        return -signal.SIGKILL  # some signal ended it, and its server had gone
+        return -signal.SIGKILL  # some signal ended it, and its server had been killed
 
     def send_signal(self, number: int) -> None:
         with suppress(ProcessLookupError):
@@ -52,12 +53,12 @@ class Supervisor:
 
 class _Server:
     def __init__(self, command: list[str], variables: dict[str, str], inherited: list[object]) -> None:
-        self.start = command, variables, inherited
+        self.start, self.pid = (command, variables, inherited), 0
         self.requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self.requests.setblocking(True)
         self.requests.send(SMALL)  # so that one spare is always on its way
         with theirs:
-            self.process = subprocess.Popen(
+            self._starter = subprocess.Popen(
                 command,
                 bufsize=0,
                 stdin=theirs.fileno(),
@@ -66,7 +67,19 @@ class _Server:
                 cwd="/",
                 env=variables,
             )
-        self.stop = weakref.finalize(self, _stop, self.requests, self.process, os.getpid())
+        self.stop = weakref.finalize(self, _stop, self.requests, os.getpid())
+
+    def await_start(self) -> bytes:
+        """Returns what it said as it failed. Our child loads it, forks it and ends."""
+        said = self._starter.communicate()[1]
+        with suppress(ConnectionError):
+            pid, fds = descriptors.receive(self.requests, 32)
+            self.pid = int(pid or 0)
+            _living.update(dict.fromkeys(fds, self.pid))
+        return said
+
+    def is_usable(self) -> bool:
+        return self.pid in _living.values() and inheritance.is_within_reach(self.pid)
 
     def spare(self, next_kind: bytes) -> Supervisor | None:
         with suppress(ConnectionError):
@@ -81,22 +94,31 @@ class _Server:
 
 _lock = threading.RLock()
 _server: _Server | None = None
+_living: dict[int, int] = {}  # each server's pid, by pidfd
 
 
 def start(variables: Mapping[str, str], fds: Sequence[int], next_kind: bytes) -> Supervisor:
     """A fork inherits from the server. So if a child of this thread would now inherit anything else, start another."""
     global _server
     command = [*own_python.command("chio_sandbox.runs.fork_server"), str(os.getpid())]
-    wanted = command, {n: variables[n] for n in _READ_AT_START if n in variables}, inheritance.of_this_thread()
+    at_start = {name: variables[name] for name in _READ_AT_START if name in variables} | own_python.kept_locale()
+    wanted = command, at_start, inheritance.of_this_thread()
     complaint = b""
     with _lock:
+        for ended in readable(_living, 0):
+            del _living[ended]
+            with suppress(ChildProcessError):  # it is ours only if we adopt orphans, as a container's pid 1 does
+                os.waitid(_P_PIDFD, ended, os.WEXITED)
+            os.close(ended)
         for _ in range(_TRIES):
-            if not (_server and _server.start == wanted and inheritance.is_within_reach(_server.process.pid)):
+            if not (_server and _server.start == wanted and _server.is_usable()):
                 if _server:
                     _server.stop()
                 _server = _Server(*wanted)
+                complaint = _server.await_start()
             if (supervisor := _server.spare(next_kind)) is None:
-                complaint, _server = _server.stop() or b"", None
+                _server.stop()
+                _server = None
             elif supervisor.take(fds):
                 return supervisor
     raise SandboxError(f"no supervisor could be started ({complaint[-2000:]!r})", "run 'chioctl doctor'")
@@ -107,18 +129,11 @@ def _close(line: socket.socket, pidfd: int) -> None:
     os.close(pidfd)
 
 
-def _stop(requests: socket.socket, server: subprocess.Popen[bytes], owner: int) -> bytes:
-    """Returns what it said as it failed. Its runs go on."""
-    assert server.stderr
-    with server.stderr, requests:
-        if os.getpid() != owner:
-            server.returncode = 0  # it is no child of ours
-            return b""
-        requests.shutdown(socket.SHUT_RDWR)
-        requests.close()
-        said = server.stderr.read()
-    server.wait()
-    return bytes(said)
+def _stop(requests: socket.socket, owner: int) -> None:
+    """Its runs go on."""
+    with requests:
+        if os.getpid() == owner:
+            requests.shutdown(socket.SHUT_RDWR)
 
 
 def _forget() -> None:
@@ -126,6 +141,8 @@ def _forget() -> None:
     global _lock, _server
     if _server:
         _server.stop()
+    while _living:
+        os.close(_living.popitem()[0])
     _lock, _server = threading.RLock(), None
 
 

@@ -63,7 +63,7 @@ def _pair() -> tuple[Channel, Channel]:
 def _spawn(work: str, library_path: str) -> tuple[int, Channel]:
     """After a fork, each page that we wrote to would fault once more. subprocess is slow to load."""
     variables = {name: os.environ[name] for name in ("LANG", "LC_ALL", "LC_CTYPE") if name in os.environ}
-    variables["LD_LIBRARY_PATH"] = library_path
+    variables |= {"LD_LIBRARY_PATH": library_path, **own_python.kept_locale()}
     command = own_python.command(__name__, without=("typing_extensions",))  # as in `scripts/chio-start`
     ours, theirs = _pair()
     with closing(theirs):

@@ -20,19 +20,27 @@ def mapper_among(pids: Iterable[int], file: os.stat_result) -> str:
     return next((entry for pid in pids if still_writes(entry := f"/proc/{pid}/maps", file)), "")
 
 
-def inode_numbers_held_by(pids: Iterable[int]) -> set[int]:
-    """Of all that they have open or mapped, on any file system."""
-    found: set[int] = set()
+def held_by(pids: Iterable[int], files: Iterable[os.stat_result]) -> set[tuple[int, int]]:
+    """The device and number of each of the files that they have open or may have mapped.
+
+    A mapping's device can't be relied on. But only a mapping of a deleted file can be one of a file with no name.
+    """
+    opened, mapped, deleted = set[tuple[int, int]](), set[int](), set[int]()
     for pid in pids:
         with suppress(OSError):
             threads = os.listdir(f"/proc/{pid}/task")  # the first shows nothing once it has ended
             for top in {f"/proc/{pid}", f"/proc/{pid}/task/{threads[-1]}"} if threads[1:] else [f"/proc/{pid}"]:
                 with open(f"{top}/maps", "rb") as maps:
-                    found.update(int(row.split(None, 5)[4]) for row in maps)
+                    for row in maps:
+                        mapped.add(number := int(row.split(None, 5)[4]))
+                        if row.endswith(b" (deleted)\n"):
+                            deleted.add(number)
                 for fd in os.listdir(f"{top}/fd"):
                     with suppress(OSError):
-                        found.add(os.stat(f"{top}/fd/{fd}").st_ino)
-    return found
+                        status = os.stat(f"{top}/fd/{fd}")
+                        opened.add((status.st_dev, status.st_ino))
+    asked = (((file.st_dev, file.st_ino), mapped if file.st_nlink else deleted) for file in files)
+    return {inode for inode, numbers in asked if inode in opened or inode[1] in numbers}
 
 
 def still_writes(entry: str, file: os.stat_result) -> bool:

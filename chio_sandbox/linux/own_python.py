@@ -8,6 +8,7 @@ two commands.
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 
 import msgspec
 
@@ -31,6 +32,19 @@ def command(module: str, *options: str, further_dir: str | None = None, without:
     # So that a file's name means the same bytes to both, even if the locale's variables have changed since we started.
     spelling = f"-Xutf8={sys.getfilesystemencoding() == 'utf-8':d}"
     return [sys.executable, "-I", "-S", *options, spelling, "-c", source]
+
+
+def kept_locale() -> dict[str, str]:
+    """Outside UTF-8, `command` needs this variable to spell names as we do. Ours may have changed since we started."""
+    if (encoding := sys.getfilesystemencoding()) == "utf-8":
+        return {}
+    import codecs
+    import locale
+
+    with suppress(LookupError):
+        if codecs.lookup(locale.getencoding()).name == encoding:
+            return {"LC_ALL": locale.setlocale(locale.LC_CTYPE)}
+    return {}
 
 
 def code_dirs() -> set[str]:

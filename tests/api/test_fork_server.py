@@ -25,8 +25,7 @@ CALLER = """if True:
         assert process.returncode == 0
         return words
     def server():
-        (only,) = psutil.Process().children()
-        return only.pid
+        return sys.modules["chio_sandbox.api.forking"]._server.pid
     def spare():
         while not (unused := [each for each in psutil.Process(server()).children() if each.pid not in used]):
             pass
@@ -63,13 +62,15 @@ def test_runs_share_a_server_and_no_variable(computer, monkeypatch):
                 seen.append(process.communicate()[0])
     assert seen == [b"set,\n", b",set\n"]
     (server,) = servers
-    assert (server.ppid(), server.num_threads(), server.cwd()) == (os.getpid(), 1, "/")
+    assert (server.num_threads(), server.cwd()) == (1, "/")
 
 
 def test_the_server_never_holds_a_secret_variable_or_a_key(project):
     secret = os.urandom(16).hex()
     source = """
     import json
+    from chio_sandbox.linux import orphans
+    orphans.adopt_orphans()  # Yama may let us read only our descendants
     with project.start("cat", stdin=-1) as process:
         said("true")
         with open(os.environ["CHIO_HOME"] + "/keys/kernel.json") as file:
@@ -274,5 +275,67 @@ def test_a_caller_may_choose_the_c_locale_for_its_commands(project):
     source = """
     os.environ.update(LC_ALL="C", PS1="\\xe9")
     assert said("echo \\xe9") == ["\\xe9"]
+    """
+    caller(project, source)
+
+
+@pytest.mark.thorough
+@pytest.mark.skipif(not os.path.exists("/usr/share/i18n/locales/C"), reason="needs the sources of locales")
+def test_a_caller_that_is_not_in_utf_8_may_change_its_locale(project, tmp_path):
+    ok(project.native("localedef", "-i", "C", "-f", "ISO-8859-1", tmp_path / (first := "C.ISO-8859-1")))
+    source = """
+    assert sys.getfilesystemencoding() != "utf-8"
+    for later in ("C.UTF-8", "POSIX"):
+        os.environ["LC_ALL"] = later
+        done = project.run(["sh", "-c", 'echo "$0" $LC_ALL', os.fsdecode(b"\\xe9")], stdout=-1)
+        assert done.stdout == b"\\xe9 %b\\n" % later.encode(), done.stdout
+    """
+    caller(project, source, env={"LC_ALL": first, "LOCPATH": str(tmp_path), "PYTHONUTF8": "0"})
+
+
+def test_a_caller_has_no_child_to_wait_for_and_statuses_outlast_a_change_of_server(project):
+    source = """
+    from chio_sandbox.linux import descriptors
+    from chio_sandbox.runs import spawning
+    with project.start("cat", stdin=-1) as process:
+        first = server()
+        os.umask(0o057)
+        assert (said("echo on"), server() != first) == (["on"], True)
+        replaced = descriptors.of_process(first)
+        process.send_signal(signal.SIGVTALRM)
+        assert process.wait() == -signal.SIGVTALRM
+    spawning.readable([replaced])
+    try:
+        os.waitpid(-1, os.WNOHANG)
+    except ChildProcessError:
+        print("none")
+    """
+    assert caller(project, source).stdout == "none\n"
+
+
+@pytest.mark.thorough
+def test_a_caller_that_adopts_orphans_is_left_no_zombie_of_a_server(project):
+    source = """
+    from chio_sandbox.linux import orphans
+    orphans.adopt_orphans()
+    said("true")
+    first = server()
+    os.umask(0o057)
+    said("true")
+    while psutil.pid_exists(first):
+        said("true")
+    """
+    caller(project, source)
+
+
+def test_a_blocked_signal_from_before_a_session_does_not_end_it(project):
+    source = """
+    os.setsid()
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    said("true")
+    spare()
+    os.killpg(0, signal.SIGTERM)
+    with project.session() as box:
+        box.run(["true"], check=True)
     """
     caller(project, source)

@@ -180,3 +180,12 @@ def test_shutting_a_directory_that_the_search_has_passed_frees_no_target(ordinar
     on_host(project, "cd a/pad; seq 1200 | xargs touch")
     said = attempt(project, [f"chmod 0 {shut}", Denied("cat conf/prod"), f"chmod 700 {shut}"]).stderr
     assert "chmod u+rx" in said
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("first", ["mv a z", "rm a/b/c/local_settings.py", "rm now.d", "mv other.py now.d -T"])
+def test_a_link_that_is_named_like_code_stays_while_the_search_is_unfinished(project, first):
+    project.write("v1/prod", f'SECRET_KEY = "{RANDOM}"\n'), project.write("other.py")
+    on_host(project, "mkdir -p pad a/b/c; ln -s v1 now.d; ln -s ../../../now.d/prod a/b/c/local_settings.py")
+    on_host(project, "cd pad; seq 1200 | xargs touch")
+    attempt(project, [Denied(first), Denied("cat v1/prod")])

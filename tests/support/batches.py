@@ -46,12 +46,29 @@ class Batch:
         raise TimeoutError
 
     def family(self):
-        return psutil.Process(self.process.pid).children(recursive=True)
+        """With the fork servers of its members, which are no children of theirs."""
+        members = psutil.Process(self.process.pid).children(recursive=True)
+        servers = [each for each in psutil.process_iter() if caller_of(each) in members]
+        return list({*members, *servers, *(child for each in servers for child in _descendants(each))})
 
     def results(self):
         return sorted(
             map(json.loads, self.project.read("../results/results.jsonl").splitlines()), key=lambda r: r["number"]
         )
+
+
+def caller_of(process):
+    """For a fork server, or a process that one forked."""
+    with suppress(psutil.Error, IndexError):
+        if "runs.fork_server import main" in (words := process.cmdline())[-2]:
+            return psutil.Process(int(words[-1]))
+    return None
+
+
+def _descendants(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.children(recursive=True)
+    return []
 
 
 @contextmanager

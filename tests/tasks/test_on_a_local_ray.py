@@ -9,7 +9,7 @@ from decimal import Decimal
 import psutil
 import pytest
 
-from support.batches import ASK, batch_in, left_of
+from support.batches import ASK, batch_in, caller_of, left_of
 from support.project import TIMEOUT
 
 
@@ -30,9 +30,7 @@ def test_a_batch_outlives_a_worker_and_leaves_nothing_behind(project, batch):
         {"command": "true", "project": "absent"},
     )
     held, family = batch.next_call(), batch.family()
-    (worker,) = {
-        parent for each in family for parent in _parents_if_asking(each) if parent.cmdline()[0].startswith("ray::")
-    }
+    (worker,) = {caller_of(parent) for each in family for parent in _parents_if_asking(each)} - {None}
     rays = [each for each in worker.parents() if each in family]
     listeners = [
         link.laddr.ip

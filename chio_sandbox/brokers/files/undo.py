@@ -88,7 +88,7 @@ class UndoRecorder:
             with suppress(OSError):
                 if self._awaited:
                     self._settle()
-                if stat.S_ISREG(status.st_mode) and (stamp := Stamp.of(status)) not in self.history.written:
+                if undo_log.has_content(stamp := Stamp.of(status)) and stamp not in self.history.written:
                     self.log(Written(status.st_dev, stamp))
 
     def keep(self, path: str, pinned: Pinned, needs_content: bool = True, is_going: bool = False) -> None:
@@ -100,7 +100,7 @@ class UndoRecorder:
             needs_content = stat.S_ISLNK(stamp.mode) or (needs_content and stat.S_ISREG(stamp.mode))
             if not needs_content and place.origin in history.originals:
                 return
-        elif stat.S_ISREG(stamp.mode) and not self._is_runs(place, status, stamp):
+        elif undo_log.has_content(stamp) and not self._is_runs(place, status, stamp):
             needs_content = True  # someone saved it during the run, and from now on it will pass for the run's
         else:
             return

@@ -218,7 +218,8 @@ class UndoHistory:
 
     def _add_child(self, holder: TrackedPath, name: str) -> TrackedPath:
         child = holder.child(name)
-        if hash(child.origin) in self.compacted:  # so what has the name now is not what the run found
+        was_no_dir = (found := self.originals.get(holder.origin or "")) and not stat.S_ISDIR(found.stamp.mode)
+        if was_no_dir or hash(child.origin) in self.compacted:  # so what has the name now is not what the run found
             child.origin = None
         return child
 

@@ -82,7 +82,8 @@ class Effects:
         self.left[path] = left
         if place.origin and self._history.lacks_content(place):
             self._find_in_place(place.origin, path, present if is_lost(left) else left)
-        if is_moved and present and present.kind == left.kind == "folder":
+        found = self.found.get(place.origin or "", left)
+        if is_moved and present and present.kind == left.kind == found.kind == "folder":
             for name in _names_in(path):
                 place.child(name)
 

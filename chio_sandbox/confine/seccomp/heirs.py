@@ -21,5 +21,12 @@ class Heirs:
         if len(pins) > _MOST_NAMES:
             os.close(pins.pop(1))
 
+    def pass_on(self, directory: Pinned, heir: Pinned) -> None:
+        """As `note`, and also for the directories whose place this one had taken."""
+        for pins in self._pins.values():
+            if os.path.samestat(os.fstat(pins[-1]), directory.status):
+                os.dup2(heir.fd, pins[-1], inheritable=False)
+        self.note(directory, heir)
+
     def of(self, inode: Inode) -> list[int]:
         return self._pins.get(inode, [])

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from chio_sandbox.brokers.files.host import Pinned
 from chio_sandbox.brokers.files.operations.target import Target
+from chio_sandbox.brokers.files.quarantine.layer import as_handed_over
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.brokers.files.view import ViewEntry
 from chio_sandbox.confine import launch as steps
@@ -73,11 +74,10 @@ class Mounts:
 
     def open_dir(self, directory: Place) -> int:
         """Every directory that a worker holds comes from here, or is in /proc, or is a stand-in."""
-        if not self.spaces.root:
-            return files.reopen(directory.pinned.fd, os.O_RDONLY)
-        pairs = ((top, shown) for top, each in self._first_tops.items() for shown in each)
+        pairs = ((top, shown) for top, each in self._first_tops.items() for shown in each) if self.spaces.root else ()
         guesses = (paths.rebase(directory.shown, at, top) for top, at in pairs if paths.is_under(directory.shown, at))
-        return self.spaces.open_dir(directory.pinned, guesses)
+        with as_handed_over(directory.pinned) as pinned:
+            return self.spaces.open_dir(pinned, guesses) if self.spaces.root else files.reopen(pinned.fd, os.O_RDONLY)
 
     def fill_root(self) -> list[str]:
         """Returns the host paths beneath which Linux may start a worker's programs."""

@@ -239,8 +239,11 @@ class Writers:
         del self._replaced[inode]
         self._provenance.writers[inode] += 1
         written.copy, written.rescue = None, next(self._rescues)
+        name = "a file with a very long path"
+        with suppress(OSError):
+            name = shown(os.readlink(copy.path))
         self._notes.append(
-            f"{shown(os.readlink(copy.path))} was opened for writing from outside while the command was writing to "
+            f"{name} was opened for writing from outside while the command was writing to "
             f"it; that version stays, and the command's is in {shown(written.rescue)}"
         )
         self._let_go(copy)

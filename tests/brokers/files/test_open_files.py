@@ -94,6 +94,21 @@ def test_a_working_directory_outlives_its_move_into_quarantine(project):
     assert [name for _, _, names in os.walk(project.workspace) for name in names] == []
 
 
+@pytest.mark.parametrize("flags", [(), ("--backend", "seccomp")])
+def test_a_working_directory_is_not_the_one_that_takes_its_name(project, flags):
+    project.write("node_modules/a/old")
+    with confined(project, *flags) as worker:
+        worker.do("def here(): return os.path.basename(os.getcwd()), os.listdir()")
+        worker.do("os.chdir('node_modules/a'); os.rename('../a', '../b'); os.rename('../b', '../a')")
+        assert worker("here()") == ("a", ["old"])
+        worker.do("os.rename('../a', '../b'); os.mkdir('../a'); Path('../a/new').touch()")
+        assert worker("here()") == ("b", ["old"])
+        assert worker("fd = os.open('../a', os.O_RDONLY); os.path.samestat(os.fstat(fd), os.stat('../a'))") is True
+        assert worker("os.fchdir(fd); here()") == ("a", ["new"])
+        assert worker("os.rename('../a', '../c'); os.mkdir('../a'); here()") == ("c", ["new"])
+        assert worker("os.chdir('../a'); here()") == ("a", [])
+
+
 def test_a_long_listing_has_each_name_once_while_they_are_removed(project):
     names = [f"{'n' * 100}{number}" for number in range(700)]
     for name in names:

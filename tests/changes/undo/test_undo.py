@@ -1,9 +1,11 @@
 """`chioctl undo` puts back what a plain run found, and loses nothing itself."""
 
 import os
+import re
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import pytest
 
@@ -185,7 +187,8 @@ def test_a_worker_can_not_change_an_original_through_a_descriptor(project):
 def test_a_killed_supervisor_loses_nothing(project):
     native(project, TREE)
     before = picture(project.workspace)
-    with paused(project, "rm notes.txt; echo new > tool; echo new > new; mv src lib; rm lib/a; pause") as run:
+    script = "rm notes.txt; echo new > tool; echo new > new; mv src lib; rm lib/a; exec 3> still-open; pause"
+    with paused(project, script) as run:
         run.kill()
     undone(project)
     assert picture(project.workspace) == before
@@ -367,3 +370,15 @@ def test_what_the_user_builds_in_a_directory_that_the_run_had_deleted_comes_back
     undone(project)
     assert (project.read("out/old"), project.read("out/link")) == ("old\n", "mine\n")
     assert (project.workspace / "out/empty").is_dir()
+
+
+def test_what_the_user_builds_in_place_of_a_deleted_file_is_kept_and_the_file_comes_back(project):
+    project.write("out", "old\n")
+    own = "mkdir own; ln -s a own/one; ln -s b own/two; mv own/two own/three; touch -h own/one"
+    with paused(project, f"rm out; {own}; pause; rm -r out own") as run:
+        native(project, "mkdir -p out/deep; echo mine > out/deep/new; ln -s deep/new out/link; ln -s ../out own/link")
+        run.communicate("\n")
+    notes = re.findall(r"a version of (\S+) .* is in (.*)", ok(project.ctl("undo")).stderr)
+    kept = {name: os.readlink(copy) if os.path.islink(copy) else Path(copy).read_text() for name, copy in notes}
+    assert kept == {"out/deep/new": "mine\n", "out/link": "deep/new", "own/link": "../out"}
+    assert (os.listdir(project.workspace), project.read("out")) == (["out"], "old\n")

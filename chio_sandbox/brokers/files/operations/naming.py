@@ -205,6 +205,8 @@ class NameOperations(Operations[T]):
             status = self._host.status(path, directory.resource) or status
         if stat.S_ISREG(status.st_mode):
             self._provenance.note_written(status)
+        elif kind == "link":  # undo must tell it from one that the user makes
+            self._provenance.on_written(status)
         return status
 
     def _note_removed(self, directory: T, name: str, removed: Pinned, was_own: bool, is_idle: bool = False) -> None:

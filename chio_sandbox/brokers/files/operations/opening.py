@@ -71,9 +71,7 @@ class OpenOperations(Operations[T]):
             fd = self._make_in(directory, path, "file", lambda at: os.open(name, opening, mode, dir_fd=at))
         except FileExistsError:  # the host has made it since, and opening that file is another call
             raise host.error(errno.EEXIST if flags & os.O_EXCL else errno.ESTALE) from None
-        status = os.fstat(fd)
-        if access == os.O_RDONLY:  # a writer's file is the worker's own while it is open, and is noted at its close
-            self._provenance.note_written(status)
+        self._provenance.note_written(status := os.fstat(fd))  # the supervisor may not live to see it closed
         return Opened(fd, access, status, self._kernel.judge.touches.withheld(path))
 
     def require_usable(self, target: T, writes: bool) -> None:

@@ -145,8 +145,11 @@ class Changes:
             upper.drop(layer, path)
         with upper.writing_in(layer, dir_of(path)) as held:
             made = make(held.fd)
-        for name in layer.names_on_host(path) if kind == "folder" and is_hidden else ():
-            upper.hide(layer, f"{path}/{name}")
+        if kind == "folder" and is_hidden:
+            for name in layer.names_on_host(path):
+                upper.hide(layer, f"{path}/{name}")
+            if self.run.broker.host.hands_over and (hidden := layer.on_host(path)):
+                layer.remade.add(host.inode_of(hidden))
         self.rezone_if_marker(path)
         return made
 
