@@ -166,9 +166,12 @@ def _credentials(content: bytes, suspicion: Suspicion) -> set[bytes]:
 def _may_be_linked(touch: Touch, files: Files, search: SecondNames) -> bool:
     """Whether the touch justifies searching a large workspace for hard links and symlinks."""
     path = touch.path
-    if path.rpartition(".")[2] in CODE or "/.git/" in path or is_in_package(path):
+    is_code, may_take_the_name = path.rpartition(".")[2] in CODE, touch.action is Action.REMOVE or touch.source
+    if (is_code and not may_take_the_name) or "/.git/" in path or is_in_package(path):
         return False
     search.advance(_ENTRIES_A_LOOK)  # these looks end with the search, so in all they cost about what it does
+    if is_code:  # a symlink may have any name, and the search can't find one that has gone
+        return files.kind(path) == "link"
     if touch.kind is None:
         with suppress(OSError):  # most are regular files, so don't ask first what it is
             return _looks_like_a_secret(path, files, search)

@@ -2,7 +2,8 @@
 
 It has one thread, and all that it ever reads from its caller is a byte. For each, it forks a spare supervisor and hands
 the caller a line to that. The job goes down the line, so no key, variable or setting of a run is ever in the server.
-The supervisor sends its status back on the line, or we do if it was killed. `api/forking.py` is the other end.
+The supervisor sends its status back on the line, or we do if it was killed. So a server that has been replaced stays
+until its runs have ended, or its caller has. `api/forking.py` is the other end.
 """
 
 import gc
@@ -48,15 +49,23 @@ def main() -> None:
     requests = socket.socket(fileno=os.dup(0))
     os.dup2(1, 0)
     os.dup2(1, 2)
+    if os.fork():  # a caller may wait until it has no child left
+        os._exit(0)
     children: dict[int, tuple[int, int]] = {}  # by pidfd: the pid, and its end of the line
     spare, poller = -1, select.poll()
     for fd in (caller_gone, requests.fileno()):
         poller.register(fd, select.POLLIN)
+
+    def report(ready: dict[int, int]) -> None:
+        for ended in ready.keys() & children:
+            poller.unregister(ended)
+            _report(ended, *children.pop(ended))
+
     with suppress(ConnectionError):
+        socket.send_fds(requests, [b"%d" % os.getpid()], [own := descriptors.of_process(os.getpid())])
+        os.close(own)
         while caller_gone not in (ready := dict(poller.poll())):
-            for ended in ready.keys() & children:
-                poller.unregister(ended)
-                _report(ended, *children.pop(ended))
+            report(ready)
             if requests.fileno() not in ready:
                 continue
             if not (request := requests.recv(1)):
@@ -75,7 +84,10 @@ def main() -> None:
                 socket.send_fds(requests, [b"%d" % pid], [theirs, spare])
             finally:
                 os.close(theirs)
+    poller.unregister(requests)
     requests.close()
+    while children and caller_gone not in (ready := dict(poller.poll())):
+        report(ready)
     if spare in children and spawning.readable([spare], _SECONDS_FOR_THE_SPARE):  # a container's pid 1 may reap nothing
         _report(spare, *children[spare])
     os._exit(0)
@@ -110,6 +122,8 @@ def _stand_by(line: socket.socket, request: bytes, caller_gone: int, has_kept_ri
         has_job = caller_gone not in spawning.readable([line.fileno(), caller_gone])
         fds = descriptors.receive(line, 1)[1] if has_job else []
         if fds and has_kept_rights():  # a caller that gave up root must not get it back from us
+            while signal.sigtimedwait(signal.sigpending(), 0):  # they were for the caller's group, before this run
+                pass
             *streams, directory, job_file, reports, wakeups = fds
             for number, fd in enumerate(streams):
                 os.dup2(fd, number)
@@ -119,6 +133,7 @@ def _stand_by(line: socket.socket, request: bytes, caller_gone: int, has_kept_ri
             job = spawning.decode(descriptors.take(job_file), spawning.RunJob)
             if job.options.command == SESSION:  # Ctrl-C must reach only its owner, who may want to go on
                 os.setsid()
+            os.environ.pop("LC_ALL", None)  # it may be one that the caller had only as it started
             os.environ.update(job.variables | dict(os.environ))  # ours are among them, unless Python set a locale
             time.tzset()
             status = spawned.carry_out(job, reports, wakeups, caller_gone)

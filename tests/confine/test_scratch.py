@@ -1,9 +1,14 @@
 """With no mount namespace, the seccomp back end counts scratch space at the dispatcher."""
 
+import mmap
+import os
+
+import psutil
 import pytest
 
+from chio_sandbox.linux import holders
 from support.project import TIMEOUT
-from support.puppet import confined
+from support.puppet import confined, patched
 
 pytestmark = pytest.mark.thorough
 
@@ -71,3 +76,22 @@ def test_what_is_freed_counts_no_more_and_empty_files_are_bounded(project):
         """)
         worker.send("for number in range(1600): os.symlink('a', f'link{number}')")
         assert worker.process.wait(TIMEOUT) == 137
+
+
+def test_a_held_file_is_not_taken_for_a_deleted_one_with_its_number_elsewhere(tmp_path):
+    with open(tmp_path / "held", "w+b", 0) as file, open(tmp_path / "mapped", "w+b", 0) as other:
+        other.write(b"text")
+        with mmap.mmap(other.fileno(), 0):
+            held = [os.fstat(each.fileno()) for each in (file, other)]
+            twins = [os.stat_result((each.st_mode, each.st_ino, each.st_dev + 1, 0, *each[4:])) for each in held]
+            assert holders.held_by([os.getpid()], held + twins) == {(each.st_dev, each.st_ino) for each in held}
+
+
+def test_a_new_file_that_cannot_be_counted_leaves_no_descriptor(project):
+    patch = """if True:
+        import os
+        from chio_sandbox.confine.seccomp.scratch import Scratch
+        Scratch.add = lambda self, directory, made: directory.shown == "/tmp" and os.dup(-1)"""
+    with patched(project, patch, "--backend", "seccomp") as worker:
+        assert worker("open('/tmp/uncounted', 'x')") == "EBADF"
+        assert not [each for each in psutil.Process(worker.process.pid).open_files() if "uncounted" in each.path]

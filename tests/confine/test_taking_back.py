@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 import time
 
 import pytest
@@ -214,3 +215,15 @@ def test_workers_go_on_after_a_hold_even_if_every_round_of_the_supervisor_is_slo
             verdicts.append(held.lets_go())
             now += seconds
     assert not any(verdicts[:5]) and any(verdicts)  # one whole round must follow the removal of the mark
+
+
+@pytest.mark.thorough
+def test_the_workers_version_is_saved_however_long_the_path(project):
+    descend = "for _ in range(17): os.makedirs('d' * 250, exist_ok=True); os.chdir('d' * 250)"
+    with confined(project, *SECCOMP) as worker:
+        worker.do(descend)
+        worker.do("old = open('.envrc', 'wb', buffering=0); os.rename('.envrc', 'plain'); old.write(b'one')")
+        worker.do("os.stat('plain')")
+        ok(project.native(sys.executable, "-c", f"import os\n{descend}\nopen('plain', 'w').write('theirs')"))
+        assert worker("old.write(b' two'), open('plain').read()") == (4, "theirs")
+    assert [saved.read_text() for saved in project.state.glob("rescued/*")] == ["one two"]

@@ -156,7 +156,12 @@ class OpeningCalls:
 
     def _open_new(self, directory: Place, name: str, flags: int, mode: int) -> int:
         self._scratch.watch(directory)
-        self._scratch.add(directory, fd := os.open(name, flags, harmless(mode), dir_fd=directory.pinned.fd))
+        fd = os.open(name, flags, harmless(mode), dir_fd=directory.pinned.fd)
+        try:
+            self._scratch.add(directory, fd)
+        except OSError:
+            os.close(fd)
+            raise
         return fd
 
     def _hand_over(self, caller: Caller, path: str, opened: Opened, flags: int) -> int:

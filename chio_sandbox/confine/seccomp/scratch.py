@@ -69,7 +69,7 @@ class Scratch:
 
     def _measure(self, searches: bool) -> None:
         """A search of the workers' mappings and descriptors settles what a lease can't."""
-        doubtful = []
+        doubtful = {}
         for inode, pin in list(self._pins.items()):
             is_open = _is_open(pin) if searches or inode in self._fresh else True
             status = os.fstat(pin)
@@ -78,13 +78,13 @@ class Scratch:
             # On overlayfs no lease shows a mapping, which keeps a deleted file alive and can fill a hole.
             could_hide = status.st_size > self._sizes[inode] * bool(status.st_nlink) and stat.S_ISREG(status.st_mode)
             if is_open is None or (not is_open and could_hide):
-                doubtful.append(inode)
+                doubtful[inode] = status
             elif not is_open:
                 self._release(inode)
         self._fresh.clear()
         if searches:
-            in_use = holders.inode_numbers_held_by(self._processes.pids()) if doubtful else ()
-            for inode in (each for each in doubtful if each[1] not in in_use):
+            in_use = holders.held_by(self._processes.pids(), doubtful.values()) if doubtful else ()
+            for inode in doubtful.keys() - in_use:
                 self._release(inode)
             self._next_search = monotonic() + _SECONDS_BETWEEN_SEARCHES
 

@@ -15,6 +15,7 @@ from time import monotonic
 from msgspec.structs import replace
 
 from chio_sandbox.brokers.files.host import Inode, Pinned, error, inode_of, scan_dir, temporary_chmod
+from chio_sandbox.brokers.files.quarantine.layer import as_handed_over
 from chio_sandbox.brokers.files.service import FileService
 from chio_sandbox.confine.seccomp.caller import field_of, read_text
 from chio_sandbox.confine.seccomp.fifos import Fifos
@@ -201,7 +202,8 @@ class Walker(ServedFiles):
 
     def _note_replaced(self, old: Pinned, new: Pinned) -> None:
         if inode_of(old.status) in self._last_names:  # so a worker may be in it
-            self._heirs.note(old, new)
+            with as_handed_over(old) as gone, as_handed_over(new) as heir:
+                self._heirs.pass_on(gone, heir)
 
     def _ready_for_use(self, caller: Caller, place: Place) -> Place:
         if stat.S_ISDIR(place.mode):

@@ -8,8 +8,8 @@ A directory that comes as a plain `Pinned` is the host's alone, so the layer nee
 import errno
 import os
 import stat
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext, suppress
 from itertools import chain
 
 from chio_sandbox.brokers.files import host
@@ -35,11 +35,19 @@ class Merged(Pinned):
     __slots__ = ()
 
 
+class Remade(Merged):
+    """It was made in place of the host's, in which a worker may still be. So it has the number of the layer's."""
+
+    __slots__ = ("pin_upper",)
+    pin_upper: Callable[[], Held]
+
+
 class Layer:
     def __init__(self, base: int, upper: int) -> None:
         """The caller still owns both descriptors, and must close them."""
         self.base = base
         self.upper = upper
+        self.remade: set[host.Inode] = set()  # the host's directories that are to come as `Remade`
 
     def pin(self, path: str) -> Pinned:
         return self.pin_over(path) or self.pin_on_host(path)
@@ -69,8 +77,11 @@ class Layer:
         os.close(held.fd)
         if fd < 0:
             return None
-        merged = Merged(fd)
-        merged.status = _merged(merged.status, held.status)
+        merged, numbered = Merged(fd), None
+        if host.inode_of(merged.status) in self.remade and not mode & stat.S_ISUID:
+            merged, numbered = Remade(fd), held.status
+            merged.pin_upper = lambda: self.pin_in_layer(path)
+        merged.status = _merged(merged.status, held.status, numbered or merged.status)
         return merged
 
     def pin_on_host(self, path: str) -> Pinned:
@@ -177,6 +188,11 @@ class Layer:
         return None
 
 
+def as_handed_over(directory: Pinned) -> AbstractContextManager[Pinned]:
+    """What a worker that holds descriptors itself gets for it."""
+    return directory.pin_upper() if isinstance(directory, Remade) else nullcontext(directory)
+
+
 def is_mark(status: os.stat_result | None) -> bool:
     return status is not None and bool(status.st_mode & stat.S_ISUID)
 
@@ -215,8 +231,8 @@ def _status_in(directory: int, name: str) -> os.stat_result | None:
         return None
 
 
-def _merged(base: os.stat_result, upper: os.stat_result) -> os.stat_result:
-    """Stat a merged directory. Keep the host's inode number, as programs notice a change. nlink 1 means unknown."""
+def _merged(base: os.stat_result, upper: os.stat_result, numbered: os.stat_result) -> os.stat_result:
+    """Stat a merged directory. Its inode number must last, as programs notice a change. nlink 1 means unknown."""
     shown = base if is_mark(upper) else upper
     links = base.st_nlink if upper.st_nlink == 2 else 1
     further = {
@@ -227,4 +243,4 @@ def _merged(base: os.stat_result, upper: os.stat_result) -> os.stat_result:
         "st_blksize": base.st_blksize,
         "st_rdev": base.st_rdev,
     }
-    return os.stat_result((shown.st_mode, base.st_ino, base.st_dev, links, *base[4:]), further)
+    return os.stat_result((shown.st_mode, numbered.st_ino, numbered.st_dev, links, *base[4:]), further)
