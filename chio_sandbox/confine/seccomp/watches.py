@@ -166,9 +166,13 @@ class InotifyCalls:
             self._kernel.sees(join(place.path, name)) and self._kernel.keeps_open(place.path)
         ):
             return False
+        ways = self._kernel.ways_through(place.path)
+        if not (self._kernel.may_read(place.path) if ways is None else name in ways):  # a listing would not show it
+            return False
         with suppress(OSError):
-            status = self._host.status(place.path, place.resource)
-            return status is not None and inode_of(status) == inode_of(place.pinned.status)
+            if status := self._host.status(place.path, place.resource):
+                self._host.require_mode(status, os.R_OK)
+                return inode_of(status) == inode_of(place.pinned.status)
         return False
 
 

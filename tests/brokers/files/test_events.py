@@ -120,10 +120,15 @@ def test_the_workers_own_changes_are_heard_once(project, flags):
     for puppet in (on_host(project), confined(project, *flags)):
         for name in ("src/old", "node_modules/old"):
             project.write(name)
-        with watching(puppet, project, "src", "node_modules") as (worker, heard):
+        with watching(puppet, project, "src", "node_modules") as (worker, _):
             worker.do(steps)
-            # A fork's first change in a directory copies that. Linux may or may not merge repeats.
-            events = [each for each in heard() if not flags or each not in ("attrib src/", "attrib node_modules/")]
+            worker.do(f"os.mkdir('{(mark := f'mark{next(_marks)}')}')")  # a copy would not show one of the host's
+            *events, last = worker(f"heard_until('create {mark}/')")
+            assert last == f"create {mark}/"
+            if flags:  # A fork's first change in a directory copies that. Linux may or may not merge repeats.
+                events = [each for each in events if each not in ("attrib src/", "attrib node_modules/")]
+            if BACKEND == "seccomp":  # which watches a directory's quarantine only from the next tick
+                events = [each for each in events if "node_modules" not in each]
             heard_by.append([each for each, _ in groupby(events)])
     assert heard_by[1] == heard_by[0]
 
@@ -154,16 +159,21 @@ def test_a_directory_that_may_not_be_listed_tells_of_no_new_name(project, how):
     with confined(project, *flags) as worker:
         worker.do(WATCHER + "os.stat('drop/known'); watch('drop', 'open')")
         known.parent.chmod(0o300 if how == "mode" else 0o700)
-        assert worker("heard_until('attrib drop/')") == ["attrib drop/"]
+        if BACKEND == "seccomp" and how in ("write only", "rule"):  # as Linux does, it refuses the watch
+            assert worker("watched[-1]") == "drop"
+        else:
+            assert worker("heard_until('attrib drop/')") == ["attrib drop/"]
         assert worker("attempt(os.listdir, 'drop')") in ("EACCES", ["open"])
         project.write("drop/private", "text")
         known.unlink()
+        of_known = ["delete drop/known"] if BACKEND == "namespaces" else []  # the other remembers no look-up
         (project.workspace / "open/last").mkdir()
-        assert worker("heard_until('create open/last/')") == ["delete drop/known", "create open/last/"]
+        assert worker("heard_until('create open/last/')") == [*of_known, "create open/last/"]
     known.parent.chmod(0o700)
 
 
 @pytest.mark.thorough
+@pytest.mark.only_on("namespaces", "it patches their FUSE")
 @pytest.mark.parametrize("step", ["contents.Contents.open", "contents.Contents.release", "locks.Locks.setlk"])
 def test_a_change_made_while_the_worker_reads_is_not_taken_for_its_own(project, step):
     file = project.write("file")

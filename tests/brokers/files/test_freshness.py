@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from chio_sandbox.linux import fuse
+from support.project import BACKEND
 from support.puppet import confined, patched
 
 # Nothing expires by age, so only an event can make a test pass.
@@ -60,7 +61,8 @@ def test_names_and_attributes_are_the_hosts_at_once(each_user, shortage):
                 seen = worker(f"[look(name) for name in {names}]")
                 assert seen == [look(each_user.workspace / name) for name in names], number
         worker.process.stdin.close()
-        assert ("inotify watches ran short" in worker.process.stderr.read()) == bool(shortage)
+        is_short = bool(shortage) and BACKEND == "namespaces"  # the other caches nothing, so it watches nothing
+        assert ("inotify watches ran short" in worker.process.stderr.read()) == is_short
 
 
 @pytest.mark.parametrize(
