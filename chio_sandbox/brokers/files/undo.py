@@ -238,16 +238,16 @@ class UndoRecorder:
                 continue
             with pinned:
                 status, slot = pinned.status, None
-                if stat.S_ISREG(status.st_mode) and not self._is_runs(place, status, Stamp.of(status)):
+                if undo_log.has_content(stamp := Stamp.of(status)) and not self._is_runs(place, status, stamp):
                     continue
                 is_small = copies < _MOST_RESULTS and status.st_size <= min(room, _RESULT_BYTES)
                 is_wanted = "/objects/" not in path if "/.git/" in path else is_small
-                if is_wanted and undo_log.has_content(Stamp.of(status)):
+                if is_wanted and undo_log.has_content(stamp):
                     with suppress(OSError):
                         name = next(self._slots)
                         room -= self._copy(pinned, name, room + _GITS_BYTES)
                         slot, copies = name, copies + 1
-                found.append(Left(paths.to_wire(path), Stamp.of(status), (status.st_uid, status.st_gid), slot))
+                found.append(Left(paths.to_wire(path), stamp, (status.st_uid, status.st_gid), slot))
         return found
 
 

@@ -75,7 +75,7 @@ class Effects:
             if place.origin not in self._history.originals:
                 return
             left = UNKNOWN if self.found[place.origin].kind != "folder" else self.found[place.origin]
-        elif is_runs or present.kind != "file" or (is_moved and self._is_untouched(place, status)):
+        elif is_runs or present.kind not in ("file", "link") or (is_moved and self._is_untouched(place, status)):
             left = present
         else:
             left = UNKNOWN

@@ -46,9 +46,10 @@ class Redo:
                 self._recorder.log(Removed(names.to_wire(path)))
             elif not (before and before.kind == after.kind == "folder"):
                 self._recorder.log(Created(names.to_wire(path)))
-            if after and after.kind == "file" and (status := status_at(path)):
+            if after and after.kind in ("file", "link") and (status := status_at(path)):
                 self._recorder.written(status)
-                self._recorder.log(Restored(Stamp.of(status), Stamp(stat.S_IFREG | after.mode, *after.stamp)))
+                earlier = Stamp(stat.S_IFMT(status.st_mode) | after.mode, *after.stamp)
+                self._recorder.log(Restored(Stamp.of(status), earlier))
 
     def close(self) -> None:
         self._recorder.close(is_last=True)

@@ -382,3 +382,19 @@ def test_what_the_user_builds_in_place_of_a_deleted_file_is_kept_and_the_file_co
     kept = {name: os.readlink(copy) if os.path.islink(copy) else Path(copy).read_text() for name, copy in notes}
     assert kept == {"out/deep/new": "mine\n", "out/link": "deep/new", "own/link": "../out"}
     assert (os.listdir(project.workspace), project.read("out")) == (["out"], "old\n")
+
+
+def test_a_symlink_that_the_user_points_elsewhere_during_the_run_is_not_taken_for_the_runs(project):
+    with paused(project, "ln -s theirs link; pause") as run:
+        native(project, "ln -sfn mine link")
+        run.communicate("\n")
+    assert "link (replaced)" in refused(project)
+    assert os.readlink(project.workspace / "link") == "mine"
+
+
+def test_the_users_symlinks_come_back_however_the_run_handled_them(project):
+    native(project, "mkdir d; for name in moved touched twin d/inside; do ln -s nowhere $name; done")
+    before = picture(project.workspace)
+    ok(project.run("--", "sh", "-c", "mv moved there; touch -h touched; ln -P twin other; mv d e"))
+    undone(project)
+    assert picture(project.workspace) == before
