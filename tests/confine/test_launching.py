@@ -100,7 +100,8 @@ def test_no_variable_of_the_callers_reaches_the_sandboxs_own_processes(project):
         project.env |= extra
         with running(project.start("chio-run", "--", "sh", "-c", "echo; read line", stdin=subprocess.PIPE)) as run:
             assert run.stdout.readline() == "\n", run.stderr.read()
-            (init,) = [pid for pid in descendants(run.pid) if psutil.Process(pid).cmdline()[:1] == ["chio-init"]]
+            # On seccomp, the anchor above init has the same name.
+            *_, init = [pid for pid in descendants(run.pid) if psutil.Process(pid).cmdline()[:1] == ["chio-init"]]
             line = {init, psutil.Process(init).ppid(), run.pid}
             assert {pid for pid in line if any(b"no name gives away" in part for part in memory_of(pid))} == {run.pid}
             assert psutil.Process(init).environ()["LD_LIBRARY_PATH"] == (str(outside) if extra else "")
