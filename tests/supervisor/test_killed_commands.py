@@ -22,7 +22,7 @@ def test_a_command_that_outlives_its_kill_fails_the_run(timeout):
         if timeout is None:
             for _ in range(1000):
                 joining.tick()
-            jobs.send(caller, jobs.Signal(signal.SIGKILL.value))
+            jobs.send(caller, jobs.SendSignal(signal.SIGKILL.value))
             loop.also_read.call_args.args[1]()
 
         with pytest.raises(SandboxError, match="outlived its kill"):
