@@ -73,7 +73,7 @@ def failing(action, fault, at):
 
 def main(fault, staging):
     os.fsync = lambda fd: None  # a killed process loses nothing that Linux has been given
-    ForkSource.passing = lambda self, edits, guarded: edits  # it changes nothing, and is most of the time
+    ForkSource.reaching_project = lambda self, edits, guarded: edits  # it changes nothing, and is most of the time
     state, fork = fork_commands.choose(None, os.environ)
     if staging == "project":
         journal._staging_path = lambda *_: f"{fork.workspace}/.chio-apply-test"
