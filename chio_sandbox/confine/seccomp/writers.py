@@ -32,6 +32,7 @@ from chio_sandbox.kernel.paths import ancestors
 from chio_sandbox.linux import files, holders, inotify
 from chio_sandbox.text import shown
 
+_BALLAST_BYTES, _AMPLE_BYTES = 1 << 20, 4 << 30
 _MOST_OPEN = 8192
 _POLLED_BEFORE_A_CALL = _REMEMBERED_OPENERS = 16
 _COPYING_SHARE = 0.1  # of the time, for a copy whose writer goes on
@@ -68,6 +69,7 @@ class Writers:
         self._watched: dict[int, _Written] = {}
         self._polled: dict[_Written, None] = {}  # those whose end may raise no event
         self._disks: set[int] = set()
+        self._ballast: list[int] = []
         self.readers = Readers(service)
         self._queue = inotify.Queue()
         self._most_open = share_of_descriptors(4, _MOST_OPEN)
@@ -175,6 +177,8 @@ class Writers:
                 self._close(next(iter(self._open.values())))
         finally:
             self._queue.close()
+            for fd in self._ballast:
+                os.close(fd)
 
     def _watch_disk(self, file: Pinned) -> None:
         """By a directory that is likely to last: a resource, or else the top of the disk."""
@@ -186,7 +190,15 @@ class Writers:
                 if os.path.exists(place) and os.stat(place).st_dev == file.status.st_dev:
                     DISK_RESERVE.watch(place)
                     self._disks.add(file.status.st_dev)
+                    self._take_ballast(os.path.dirname(os.readlink(file.path)))
                     return
+
+    def _take_ballast(self, directory: str) -> None:
+        """A fast writer can cross a small reserve between two looks. This much comes back when the run has ended."""
+        space = os.statvfs(directory)
+        if (free := space.f_bavail * space.f_frsize) < _AMPLE_BYTES:
+            self._ballast.append(os.open(directory, os.O_TMPFILE | os.O_WRONLY, 0o600))
+            os.posix_fallocate(self._ballast[-1], 0, min(_BALLAST_BYTES, free // 8))
 
     def _close_if_done(self, written: _Written) -> None:
         if not self._is_still_open(written):
