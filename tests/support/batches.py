@@ -46,15 +46,19 @@ class Batch:
         raise TimeoutError
 
     def family(self):
-        """With the fork servers of its members, which are no children of theirs."""
-        members = psutil.Process(self.process.pid).children(recursive=True)
-        servers = [each for each in psutil.process_iter() if caller_of(each) in members]
-        return list({*members, *servers, *(child for each in servers for child in _descendants(each))})
+        return started_by(self.process.pid)
 
     def results(self):
         return sorted(
             map(json.loads, self.project.read("../results/results.jsonl").splitlines()), key=lambda r: r["number"]
         )
+
+
+def started_by(pid):
+    """A process's descendants, with their fork servers and its own, which are no children of theirs."""
+    members = (process := psutil.Process(pid)).children(recursive=True)
+    servers = [each for each in psutil.process_iter() if caller_of(each) in (process, *members)]
+    return list({*members, *servers, *(child for each in servers for child in _descendants(each))})
 
 
 def caller_of(process):

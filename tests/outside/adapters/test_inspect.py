@@ -19,6 +19,7 @@ from inspect_ai.util import SandboxEnvironmentSpec, sandbox
 
 from chio_sandbox import Computer, InputError
 from chio_sandbox.adapters.inspect_ai import ChioSandboxEnvironment, ChioSettings
+from support.batches import started_by
 from support.project import BIN, TIMEOUT, ok
 
 
@@ -193,7 +194,7 @@ def test_an_interrupt_ends_the_sandbox_and_discards_its_fork(project, empty):
     with project.start(*command, stderr=subprocess.STDOUT, start_new_session=True) as inspect:
         try:
             assert "started\n" in inspect.stdout
-            started = psutil.Process(inspect.pid).children(recursive=True)
+            started = started_by(inspect.pid)
             os.killpg(inspect.pid, signal.SIGINT)
             inspect.communicate(timeout=TIMEOUT)
         finally:
