@@ -321,7 +321,8 @@ def test_a_projects_cap_is_counted_in_the_ledger_too(hosts):
 def test_two_machines_that_ask_at_once_share_one_budget(hosts):
     """A call's worst case needs five cents, and it costs three. So twelve cents pay for three."""
     alpha, beta, _ = hosts
-    asking = "[post(input='word ' * 2000, max_output_tokens=4000)[0] for _ in range(3)].count(200)"
+    # No request repeats another, whose reported tokens would lower its worst case.
+    asking = "[post(input=f'{n}ord ' * 2000, max_output_tokens=4000)[0] for n in range(3)].count(200)"
     with provider_of(alpha) as one, provider_of(beta) as other:
         one.script = other.script = lambda asked: Say("x", input_tokens=5000, output_tokens=1000)
         ok(alpha.ctl("grant", "--fleet", "--to", "evals", "--model", "gpt", "--budget", "0.12"))
