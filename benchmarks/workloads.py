@@ -187,6 +187,8 @@ def gibibyte(bench: Bench, writes: bool, in_bits: bool = False) -> Row:
         file.unlink(missing_ok=True)
     if in_bits:
         _check_seccomp(row, 0.35)
+    else:
+        row.at_most(3)
     return row
 
 
