@@ -8,6 +8,7 @@ import time
 
 import pytest
 
+from chio_sandbox.brokers.files.host import copy_data
 from chio_sandbox.confine.seccomp import heartbeat
 from chio_sandbox.errors import SandboxError
 from chio_sandbox.store import sandboxes
@@ -227,3 +228,10 @@ def test_the_workers_version_is_saved_however_long_the_path(project):
         ok(project.native(sys.executable, "-c", f"import os\n{descend}\nopen('plain', 'w').write('theirs')"))
         assert worker("old.write(b' two'), open('plain').read()") == (4, "theirs")
     assert [saved.read_text() for saved in project.state.glob("rescued/*")] == ["one two"]
+
+
+def test_a_copy_of_a_growing_file_stops_at_the_size_that_had_room(tmp_path):
+    (tmp_path / "source").write_bytes(b"checked" + b"x" * 10_000)
+    with open(tmp_path / "source", "rb") as source, open(tmp_path / "copy", "wb") as copy:
+        copy_data(source.fileno(), copy.fileno(), end=7)
+    assert (tmp_path / "copy").read_bytes() == b"checked"

@@ -3,6 +3,7 @@
 import errno
 import os
 import stat
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from itertools import chain
@@ -123,13 +124,16 @@ def made_writable(pinned: Pinned) -> AbstractContextManager[None]:
     return temporary_chmod(pinned, 0 if os.access(pinned.path, os.W_OK) else stat.S_IWUSR)
 
 
-def copy_data(source: int, copy: int, require_live: Callable[[], None] = lambda: None) -> None:
+def copy_data(source: int, copy: int, require_live: Callable[[], None] = lambda: None, end: int = sys.maxsize) -> None:
+    """`end` bounds the copy of a file that may be growing."""
     for offset, size in _pieces_of_data(source):
+        if (size := min(size, end - offset)) <= 0:
+            break
         require_live()  # a large file must not hold up the end of the run
         os.lseek(copy, offset, os.SEEK_SET)
         while size and (sent := os.sendfile(copy, source, offset, size)):
             offset, size = offset + sent, size - sent
-    os.ftruncate(copy, os.fstat(source).st_size)
+    os.ftruncate(copy, min(os.fstat(source).st_size, end))
 
 
 def copy_attributes(source: int | str, copy: int | str) -> None:

@@ -336,7 +336,8 @@ class Writers:
             if (growth := source.status.st_blocks - copy.status.st_blocks) > 0:
                 DISK_RESERVE.require(copy.fd, growth * 512)
             os.ftruncate(copy.fd, 0)
-            host.copy_data(source.fd, copy.fd, self._host.on_long_work if is_last else self._host.require_live)
+            between_pieces = self._host.on_long_work if is_last else self._host.require_live
+            host.copy_data(source.fd, copy.fd, between_pieces, source.status.st_size)  # the rest has no room yet
 
 
 def _is_copy_edited(written: _Written) -> bool:
